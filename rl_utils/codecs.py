@@ -1,0 +1,131 @@
+"""Lossless byte codecs, chosen by a name such as `zstd-3` or `lz4-frame/5`."""
+
+import re
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import lz4.block
+import lz4.frame
+import zstandard
+from isal import isal_zlib
+
+from rl_utils import _rle
+from rl_utils.errors import UserError
+
+__all__ = ["Codec"]
+
+_Functions = tuple[Callable[[bytes], bytes], Callable[[bytes, int], bytes]]
+_DAMAGE = (ValueError, RuntimeError, zstandard.ZstdError, zlib.error, isal_zlib.error, lz4.block.LZ4BlockError)
+
+
+def _check_size(claimed: int, limit: int) -> None:
+    if not 0 <= claimed <= limit:
+        raise ValueError(f"it claims to hold {claimed} bytes")
+
+
+def _identity(_: int) -> _Functions:
+    return bytes, lambda data, limit: data
+
+
+def _zstd(level: int) -> _Functions:
+    decompressor = zstandard.ZstdDecompressor()
+
+    def decompress(data: bytes, limit: int) -> bytes:
+        _check_size(zstandard.frame_content_size(data), limit)
+        return decompressor.decompress(data)
+
+    return zstandard.ZstdCompressor(level=level).compress, decompress
+
+
+def _deflate(library: Any, level: int) -> _Functions:
+    def decompress(data: bytes, limit: int) -> bytes:
+        stream = library.decompressobj()
+        out = stream.decompress(data, limit + 1)
+        if not stream.eof:
+            raise ValueError("it is cut short or too long")
+        return out
+
+    return lambda data: library.compress(data, level), decompress
+
+
+def _lz4_frame(level: int) -> _Functions:
+    def decompress(data: bytes, limit: int) -> bytes:
+        _check_size(lz4.frame.get_frame_info(data)["content_size"], limit)
+        return lz4.frame.decompress(data)
+
+    return partial(lz4.frame.compress, compression_level=level), decompress
+
+
+def _lz4_block(level: int) -> _Functions:
+    def decompress(data: bytes, limit: int) -> bytes:
+        _check_size(int.from_bytes(data[:4], "little"), limit)
+        return lz4.block.decompress(data)
+
+    if level > 0:
+        return partial(lz4.block.compress, mode="high_compression", compression=level), decompress
+    return partial(lz4.block.compress, mode="fast", acceleration=max(-level, 1)), decompress
+
+
+class _Family(NamedTuple):
+    build: Callable[[int], _Functions]
+    levels: range = range(0)
+    default: int = 0
+
+
+_FAMILIES = {
+    "none": _Family(_identity),
+    "delta": _Family(_identity),
+    "zstd": _Family(_zstd, range(-100, 23), 3),
+    "gzip": _Family(partial(_deflate, zlib), range(10), 6),
+    "igzip": _Family(partial(_deflate, isal_zlib), range(4), 2),
+    "lz4-frame": _Family(_lz4_frame, range(-65537, 17)),
+    "lz4-block": _Family(_lz4_block, range(-65537, 17)),
+    "rle": _Family(lambda _: (_rle.encode_numpy, _rle.decode_numpy)),
+    "rle-jit": _Family(lambda _: (_rle.encode_jit, _rle.decode_jit)),
+    "rle-old": _Family(lambda _: (_rle.encode_numpy, _rle.decode_loop)),
+}
+_NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:/?([+-]?[0-9]{{1,9}}))?")
+
+
+def _refuse(problem: str) -> UserError:
+    choices = (f"{n} ({f.levels[0]}..{f.levels[-1]})" if f.levels else n for n, f in _FAMILIES.items())
+    return UserError(f"{problem}; choose from {', '.join(choices)}, with the level as in zstd-3, gzip1 or lz4-frame/5")
+
+
+class Codec:
+    """A byte codec. The number in its name is the level, with its sign: `zstd-3` is level minus 3.
+
+    `none` and `delta` leave bytes as they are; the stores give those two names their meaning.
+    One instance must not be used by two threads at once.
+    """
+
+    def __init__(self, name: str) -> None:
+        match = _NAME.fullmatch(str(name).strip().lower())
+        if not match:
+            raise _refuse(f"unknown compression {name!r}")
+        self.family = match[1]
+        family = _FAMILIES[self.family]
+        self.level = family.default if match[2] is None else int(match[2])
+        if match[2] is not None and self.level not in family.levels:
+            raise _refuse(f"compression {name!r}: {self.family} has no level {self.level}")
+        separator = "/" if "-" in self.family else ""
+        self.name = f"{self.family}{separator}{self.level}" if family.levels else self.family
+        self._compress, self._decompress = family.build(self.level)
+
+    def compress(self, data: bytes) -> bytes:
+        # Copy, because zstd's result keeps its worst-case allocation: several times its len().
+        return bytes(memoryview(self._compress(data)))
+
+    def decompress(self, data: bytes, limit: int = 2**30) -> bytes:
+        """Undo `compress`. Damaged data, or data that would grow past `limit` bytes, raises UserError."""
+        try:
+            return self._decompress(data, limit)
+        except _DAMAGE as error:
+            raise UserError(f"damaged {self.family} data: {error}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec, (self.name,)
+
+
