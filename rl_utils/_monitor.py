@@ -1,0 +1,122 @@
+"""Watching a run: averaged metrics, the progress bar, non-finite losses and the buffer's memory."""
+
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from rl_utils import hardware
+from rl_utils._metrics import Metrics
+from rl_utils.errors import UserError, notice
+
+_STEPS_PER_POINT = 1000
+_SECONDS_PER_LINE = 10
+_FORECAST_FROM = 2000  # transitions: enough to outweigh the clips that are still open
+
+
+def format_bytes(count: float) -> str:
+    return tqdm.format_sizeof(count, "B")
+
+
+class Monitor:
+    def __init__(self, metrics: Metrics, buffer: Any, scores: deque[float], step: int, total: int) -> None:
+        self._metrics, self._buffer, self._scores, self._total = metrics, buffer, scores, total
+        self._sums: dict[str, Any] = {}
+        self._counts: dict[str, int] = {}
+        self._step = self._point_step = self._shown_step = step
+        self._point_time = self._shown_time = time.perf_counter()
+        self._forecast_due = hasattr(buffer, "capacity")
+        self._bar = None
+        if sys.stderr.isatty():
+            layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}<{remaining}] {desc}"
+            self._bar = tqdm(total=total, initial=step, bar_format=layout, dynamic_ncols=True)
+
+    def add(self, scalars: dict[str, Any]) -> None:
+        for tag, value in scalars.items():
+            if isinstance(value, torch.Tensor) and not value.is_cpu:
+                value = value.detach()  # summed on the device and read later: reading now would wait for the GPU
+            else:
+                value = self._finite(tag, value.item() if isinstance(value, torch.Tensor) else float(value))
+            self._sums[tag] = self._sums.get(tag, 0.0) + value
+            self._counts[tag] = self._counts.get(tag, 0) + 1
+
+    def advance(self, step: int, games: list[tuple[float, int]]) -> None:
+        self._step = step
+        if games:  # one point a step, so games that end together are averaged
+            self._scores.extend(score for score, _ in games)
+            score, length = (sum(column) / len(games) for column in zip(*games, strict=True))
+            self._metrics.write(step, {"charts/episodic_return": score, "charts/episodic_length": length})
+        if step // _STEPS_PER_POINT > self._point_step // _STEPS_PER_POINT:
+            self.flush()
+        if time.perf_counter() - self._shown_time > (0.5 if self._bar else _SECONDS_PER_LINE) or step >= self._total:
+            self._show()
+
+    def flush(self) -> None:
+        """Write the means since the last point. Raises if a loss among them was not finite."""
+        if self._step == self._point_step:
+            return
+        now = time.perf_counter()
+        point = {tag: self._finite(tag, float(total) / self._counts[tag]) for tag, total in self._sums.items()}
+        point["charts/SPS"] = (self._step - self._point_step) / (now - self._point_time)
+        if sizes := self._sizes():
+            point["buffer/megabytes"], point["buffer/uncompressed_megabytes"] = (size / 1e6 for size in sizes)
+        self._metrics.write(self._step, point)
+        self._sums, self._counts, self._point_step, self._point_time = {}, {}, self._step, now
+        if self._forecast_due and sizes and len(self._buffer) >= _FORECAST_FROM:
+            self._forecast(sizes[0])
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps evaluations and checkpoints out of the steps per second."""
+        start = time.perf_counter()
+        yield
+        pause = time.perf_counter() - start
+        self._point_time += pause
+        self._shown_time += pause
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()
+
+    def _finite(self, tag: str, value: float) -> float:
+        if tag.endswith("loss") and not math.isfinite(value):
+            raise UserError(
+                f"{tag} became {value} near step {self._step:,}, so training stopped; the last checkpoint is untouched"
+            )
+        return value
+
+    def _sizes(self) -> tuple[int, int] | None:
+        if hasattr(self._buffer, "uncompressed_nbytes"):
+            return self._buffer.nbytes, self._buffer.uncompressed_nbytes
+        return None
+
+    def _forecast(self, used: int) -> None:
+        self._forecast_due = False
+        held = len(self._buffer)
+        final = min(self._buffer.capacity, held + self._total - self._step)
+        size, room = used / held * final, used + hardware._available_memory()
+        message = f"the buffer should reach about {format_bytes(size)} with {final:,} transitions"
+        if size > room:
+            notice(f"warning: {message}, but only {format_bytes(room)} is available: shrink it, or compress harder")
+        elif final > held:
+            notice(message)
+
+    def _show(self) -> None:
+        now = time.perf_counter()
+        parts = [f"{(self._step - self._shown_step) / (now - self._shown_time):,.0f} steps/s"]
+        if self._scores:
+            parts.append(f"score {sum(self._scores) / len(self._scores):.1f}")
+        if sizes := self._sizes():
+            parts.append(f"buffer {format_bytes(sizes[0])} (uncompressed {format_bytes(sizes[1])})")
+        self._shown_step, self._shown_time = self._step, now
+        if self._bar:
+            self._bar.set_description_str(", ".join(parts), refresh=False)
+            self._bar.update(min(self._step, self._total) - self._bar.n)
+        else:
+            print(f"step {self._step:,}/{self._total:,}: {', '.join(parts)}", flush=True)

@@ -1,0 +1,76 @@
+"""Recording an env to an H.264 file, frame by frame and with no display."""
+
+import ctypes.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl_utils.errors import UserError, import_extra, notice, one_line
+
+
+def _headless() -> bool:
+    return sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def require_display() -> None:
+    if _headless() and not os.environ.get("SDL_VIDEODRIVER"):
+        raise UserError("--watch needs a display and there is none; --capture-video works without one")
+
+
+def require_encoder() -> Any:
+    return import_extra("imageio_ffmpeg", "video", "recording video")
+
+
+def _render(env: gym.Env) -> np.ndarray:
+    if not (env.has_wrapper_attr("mujoco_renderer") and _headless() and "MUJOCO_GL" not in os.environ):
+        return np.ascontiguousarray(env.render())
+    if env.get_wrapper_attr("mujoco_renderer").viewer is not None:
+        return np.ascontiguousarray(env.render())
+    # MuJoCo's default backend needs a display. Name another for the first frame only: left in the
+    # environment, a backend that does not work would break `import mujoco` in child processes.
+    backends = [name for name, library in (("egl", "EGL"), ("osmesa", "OSMesa")) if ctypes.util.find_library(library)]
+    if not backends:
+        raise UserError("MuJoCo needs EGL or OSMesa to render with no display (Debian: apt install libosmesa6)")
+    try:
+        os.environ["MUJOCO_GL"] = backends[0]
+        return np.ascontiguousarray(env.render())
+    finally:
+        del os.environ["MUJOCO_GL"]
+
+
+class Recorder:
+    """A failure to render or encode is reported once and stops the video, never the evaluation."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._writer: Any = None
+        self._stopped = False
+
+    def add_frame(self, env: gym.Env) -> None:
+        if self._stopped:
+            return
+        try:
+            frame = _render(env)
+            if self._writer is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                # Atari's metadata gives the emulator's rate, and an agent sees every fourth frame.
+                fps = 15 if env.has_wrapper_attr("ale") else env.metadata.get("render_fps", 30)
+                self._writer = require_encoder().write_frames(
+                    str(self._path.absolute()), frame.shape[1::-1], fps=fps, macro_block_size=2, quality=7
+                )
+                self._writer.send(None)
+            self._writer.send(frame)
+        except Exception as error:  # OpenGL, pygame and ffmpeg share no error type
+            hint = ': pip install "cleanrl-compressed[video]"' if "pygame" in str(error) else ""
+            notice(f"warning: no video was recorded ({one_line(error)}){hint}")
+            self.close()
+            self._path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._stopped = True
+        if self._writer is not None:
+            self._writer.close()

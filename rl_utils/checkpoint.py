@@ -1,0 +1,67 @@
+"""Saving and restoring the live objects of a run: atomic, checksummed, versioned and free of pickle."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_utils import _archive
+from rl_utils.errors import UserError
+
+__all__ = ["load", "restore", "save", "snapshot"]
+
+_VERSION = 1
+
+
+def snapshot(objects: dict[str, Any]) -> dict[str, Any]:
+    """The state of each entry: an object with `state_dict()`, a NumPy generator, a dict of such, or plain data.
+
+    Arrays are shared with the result, not copied. Devices are left out: a run may continue on another.
+    """
+    state = {}
+    for name, value in objects.items():
+        if hasattr(value, "state_dict"):
+            state[name] = value.state_dict()
+        elif isinstance(value, np.random.Generator):
+            state[name] = value.bit_generator.state
+        elif isinstance(value, dict):
+            state[name] = snapshot(value)
+        elif not isinstance(value, torch.device):
+            state[name] = value
+    return state
+
+
+def restore(objects: dict[str, Any], state: dict[str, Any]) -> None:
+    """Undo `snapshot`. Objects, arrays, tensors, lists and dicts change in place; other entries are replaced.
+
+    An entry that the snapshot lacks keeps its value, so that old checkpoints open after a script has grown.
+    """
+    for name, saved in state.items():
+        value: Any = objects.get(name)
+        if hasattr(value, "load_state_dict"):
+            value.load_state_dict(saved)
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = saved
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            if value.shape != saved.shape:
+                raise UserError(f"{name} was saved with shape {tuple(saved.shape)}, and now has {tuple(value.shape)}")
+            with torch.no_grad():
+                value[...] = saved
+        elif isinstance(value, dict):
+            restore(value, saved)
+        elif isinstance(value, list):
+            value[:] = saved
+        else:
+            objects[name] = saved
+
+
+def save(path: str | PathLike[str], state: dict[str, Any]) -> None:
+    """Write a snapshot. If this fails or is killed, the file that was there stays whole."""
+    _archive.write(Path(path), "checkpoint", _VERSION, state)
+
+
+def load(path: str | PathLike[str]) -> dict[str, Any]:
+    """Read a snapshot. A damaged, foreign or newer file raises UserError."""
+    return _archive.read(Path(path), "checkpoint", _VERSION)
