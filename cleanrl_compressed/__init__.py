@@ -1,0 +1,1 @@
+"""Single-file reinforcement learning scripts with losslessly compressed experience buffers."""
