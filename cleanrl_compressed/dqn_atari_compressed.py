@@ -24,7 +24,7 @@ from rl_utils import atari, checkpoint, cli
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.evaluation import Games
 from rl_utils.flags import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, RunArgs, StickyActions
-from rl_utils.hardware import scale_pixels, to_device
+from rl_utils.hardware import scale_pixels, to_device, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
 
@@ -35,7 +35,6 @@ class Args(RunArgs):
 
     algorithm = "DQN"
 
-    # Flags that every script has: RunArgs explains these, and adds those for resuming, evaluating and the Hub.
     exp_name: str = Path(__file__).stem
     env_id: str = "MsPacmanNoFrameskip-v4"
     compression: str = "zstd-3"
@@ -252,7 +251,7 @@ def epsilon_greedy(
     greedy = rng.random(len(obs)) >= epsilon  # drawn for each env, or they would all explore together
     if greedy.any():
         with torch.inference_mode():
-            actions[greedy] = q_network(to_device(obs[greedy], device)).argmax(dim=1).cpu().numpy()
+            actions[greedy] = to_numpy(q_network(to_device(obs[greedy], device)).argmax(dim=1))
     return actions
 
 

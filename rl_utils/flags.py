@@ -13,6 +13,7 @@ from rl_utils.codecs import Codec
 from rl_utils.errors import UserError
 
 __all__ = [
+    "AutoSwitch",
     "Fraction",
     "NonNegativeFloat",
     "NonNegativeInt",
@@ -42,6 +43,7 @@ NonNegativeInt = Annotated[int, _Rule("0 or more", lambda value: value >= 0)]
 PositiveFloat = Annotated[float, _Rule("above 0", lambda value: value > 0)]
 NonNegativeFloat = Annotated[float, _Rule("0 or more and finite", lambda value: 0 <= value < math.inf)]
 Fraction = Annotated[float, _Rule("between 0 and 1", lambda value: 0 <= value <= 1)]
+AutoSwitch = Annotated[bool | None, _Switch("True", "False")]
 StickyActions = Annotated[Fraction | None, _Switch("0.25", "0")]
 _Name = Annotated[
     str, _Rule("usable as a file name", lambda value: re.fullmatch(r'[^\x00-\x1f<>:"/\\|?*]+', value) is not None)
@@ -64,7 +66,7 @@ class RunArgs:
     """how many steps to train for; a larger value on resume extends the run"""
     num_envs: PositiveInt = 1
     """how many envs step together"""
-    async_envs: Annotated[bool | None, _Switch("True", "False")] = False
+    async_envs: AutoSwitch = False
     """step each env in a process of its own; None does so if there are more cores than envs"""
     device: str = "auto"
     """auto (CUDA, else MPS, else CPU) or a torch device"""

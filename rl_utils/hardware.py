@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -12,7 +13,7 @@ import torch
 from rl_utils._jit import jit
 from rl_utils.errors import UserError, one_line
 
-__all__ = ["scale_pixels", "to_device"]
+__all__ = ["scale_pixels", "to_device", "to_numpy"]
 
 _CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -28,6 +29,11 @@ def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
     if kind == "cuda":  # only a copy from pinned memory leaves the host free to go on
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """A tensor on any device, or anything else array-like, as an array."""
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
 @jit

@@ -25,6 +25,8 @@ from rl_utils.models import save_model
 
 __all__ = ["Run"]
 
+_RECENT_GAMES = 20
+
 # A sweep sets this. It is called with the folder after each checkpoint, and evaluations then checkpoint too.
 _observer: Callable[[Path], None] | None = None
 
@@ -55,8 +57,7 @@ class Run:
         """The script's own random stream, for exploration. It is saved with the checkpoint."""
         self.step = 0
         """Steps taken so far, over all envs."""
-        self.recent_returns: deque[float] = deque(maxlen=20)
-        """The scores of the latest training games."""
+        self._recent_returns: deque[float] = deque(maxlen=_RECENT_GAMES)
         self._generators, self._signals, self._cleanup = GlobalGenerators(self.device), Signals(), ExitStack()
         self._envs: Envs | None = None
         self._evaluations: list[tuple[int, float]] = []
@@ -86,6 +87,11 @@ class Run:
         """From 0 at the start to 1 at the end, for schedules. Extending the run slows it but never sets it back."""
         step, progress = self._anchor
         return min(progress + (1 - progress) * (self.step - step) / max(self._total - step, 1), 1.0)
+
+    @property
+    def recent_mean_return(self) -> float:
+        """The mean score of the last 20 training games; minus infinity until there are that many."""
+        return sum(self._recent_returns) / _RECENT_GAMES if len(self._recent_returns) == _RECENT_GAMES else -np.inf
 
     def make_envs(self) -> Envs:
         """`--num-envs` envs from `make_env`, already reset. They are saved and closed with the run."""
@@ -144,7 +150,7 @@ class Run:
             metrics = Metrics(self.dir, self._args, self._folder.status["id"], self.step, event_sizes)
         self._cleanup.push(lambda error_type, *_: metrics.close(failed=error_type is not None))
         notice(f"{f'resuming at step {self.step:,}' if self.step else 'training'} on {self.device} in {self.dir}")
-        self._metrics, self._monitor = metrics, Monitor(metrics, buffer, self.recent_returns, self.step, self._total)
+        self._metrics, self._monitor = metrics, Monitor(metrics, buffer, self._recent_returns, self.step, self._total)
         self._cleanup.callback(self._monitor.close)
 
     def _restore(self) -> dict[str, int]:
@@ -160,7 +166,7 @@ class Run:
         except (KeyError, RuntimeError, ValueError) as error:
             raise UserError(f"{path} does not fit this script: {one_line(error)}") from error
         self.step, self._evaluations = saved["step"], saved["evaluations"]
-        self.recent_returns.extend(saved["recent_returns"])
+        self._recent_returns.extend(saved["recent_returns"])
         extended = saved["total"] != self._total
         self._anchor = (self.step, saved["progress"]) if extended else saved["anchor"]
         self._stopped = saved["stopped"] and not extended
@@ -231,7 +237,7 @@ class Run:
             "anchor": self._anchor,
             "progress": self.progress,
             "evaluations": self._evaluations,
-            "recent_returns": list(self.recent_returns),
+            "recent_returns": list(self._recent_returns),
             "event_sizes": self._metrics.sizes(),
         }
         self._checkpointed = self.step

@@ -1,0 +1,53 @@
+"""Partly observed tasks. Importing this registers `StatelessCartPole-v1`."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+
+__all__ = ["AppendActionAndReward", "StatelessCartPole"]
+
+_POSITIONS = [0, 2]
+
+
+class StatelessCartPole(CartPoleEnv):
+    """CartPole showing only the cart's position and the pole's angle. Their velocities must be remembered."""
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        super().__init__(render_mode=render_mode)
+        full: Any = self.observation_space
+        self.observation_space = gym.spaces.Box(full.low[_POSITIONS], full.high[_POSITIONS])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = super().reset(seed=seed, options=options)
+        return observation[_POSITIONS], info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = super().step(action)
+        return observation[_POSITIONS], *rest
+
+
+gym.register("StatelessCartPole-v1", "rl_utils.pomdp:StatelessCartPole", max_episode_steps=500, reward_threshold=475)
+
+
+class AppendActionAndReward(gym.Wrapper):
+    """Extends a flat observation with the previous action, one-hot, and reward. Both are zero after a reset."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        spaces: Any = env.observation_space, env.action_space
+        self._n_actions = int(spaces[1].n)
+        low = np.concatenate((spaces[0].low, [0] * self._n_actions, [-np.inf]), dtype=np.float32)
+        high = np.concatenate((spaces[0].high, [1] * self._n_actions, [np.inf]), dtype=np.float32)
+        self.observation_space = gym.spaces.Box(low, high)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return np.concatenate((observation, np.zeros(self._n_actions + 1)), dtype=np.float32), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        one_hot = np.arange(self._n_actions) == action
+        extended = np.concatenate((observation, one_hot, [float(reward)]), dtype=np.float32)
+        return extended, reward, terminated, truncated, info
