@@ -140,7 +140,14 @@ class CompressedReplayBuffer:
         return len(self) * (4 * (2 * math.prod(self._shape) + self._actions.shape[1] + 1) + 1)
 
     def add(
-        self, obs: Any, next_obs: Any, actions: Any, rewards: Any, dones: Any, infos: Any = None, truncations: Any = None
+        self,
+        obs: Any,
+        next_obs: Any,
+        actions: Any,
+        rewards: Any,
+        dones: Any,
+        infos: Any = None,
+        truncations: Any = None,
     ) -> np.ndarray:
         """Add one transition for each env, and return their slots. `next_obs` is the true one, not a reset's.
 

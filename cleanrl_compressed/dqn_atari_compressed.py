@@ -161,7 +161,14 @@ class CompressedReplayBuffer:
         return 2 * len(self) * self._clips.observation_nbytes
 
     def add(
-        self, obs: Any, next_obs: Any, actions: Any, rewards: Any, dones: Any, infos: Any = None, truncations: Any = None
+        self,
+        obs: Any,
+        next_obs: Any,
+        actions: Any,
+        rewards: Any,
+        dones: Any,
+        infos: Any = None,
+        truncations: Any = None,
     ) -> np.ndarray:
         """Add one transition for each env, and return their slots. `next_obs` is the true one, not a reset's."""
         clips, n_envs = self._clips, self._n_envs

@@ -26,10 +26,10 @@ def write(path: Path, kind: str, version: int, content: Any, *, deflate: bool = 
         archive.writestr(_MANIFEST, json.dumps(manifest))
 
 
-def read(path: Path, kind: str, newest_version: int) -> Any:
-    """Load what `write` saved, or raise a UserError that says what is wrong with the file."""
+def read(path: Path, kind: str, newest_version: int, file: IO[bytes] | None = None) -> Any:
+    """Load what `write` saved, from `file` if it is open already. A UserError says what is wrong with it."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file or path) as archive:
             manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else {}
             if manifest.get("format") != f"cleanrl-compressed {kind}":
                 raise UserError(f"{path} is not a cleanrl-compressed {kind}, or is damaged")

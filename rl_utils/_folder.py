@@ -19,7 +19,7 @@ EVENTS = "events.out.tfevents.*"
 _STATUS_VERSION = 1
 
 
-def find_model(folder: Path) -> Path:
+def best_model(folder: Path) -> Path:
     """A run folder's best model, else its latest."""
     if (folder / BEST_MODEL).is_file():
         return folder / BEST_MODEL
@@ -35,6 +35,16 @@ def read_status(folder: Path) -> dict[str, Any]:
     status = read_json(folder / STATUS)
     check_version(folder / STATUS, status.get("format_version"), _STATUS_VERSION)
     return status
+
+
+def lock_folder(folder: Path) -> FileLock:
+    """The system drops the lock when its process dies, so a killed run leaves none behind."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"another process is using {folder}") from None
+    return lock
 
 
 class RunFolder:
@@ -74,14 +84,7 @@ class RunFolder:
             raise UserError(f"cannot write to the run folder {self.path}: {one_line(error)}") from error
 
     def lock(self) -> None:
-        """The system drops the lock when its process dies, so a killed run leaves none behind."""
-        if self._lock is None:
-            lock = FileLock(self.path / ".lock")
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                raise UserError(f"another process is using {self.path}") from None
-            self._lock = lock
+        self._lock = self._lock or lock_folder(self.path)
 
     def unlock(self) -> None:
         if self._lock:

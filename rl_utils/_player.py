@@ -20,6 +20,12 @@ def describe(scores: list[float]) -> str:
     return f"mean return {np.mean(scores):.2f} +/- {np.std(scores):.2f} over {len(scores)} games"
 
 
+def bind_flags(make_env: Callable[..., gym.Env], args: RunArgs) -> Callable[..., gym.Env]:
+    """`make_env`, with each parameter after the first set from the flag of the same name."""
+    names = list(inspect.signature(make_env).parameters)[1:]
+    return partial(make_env, **{name: getattr(args, name) for name in names if name in vars(args)})
+
+
 class Player:
     def __init__(self, args: RunArgs, make_env: Callable[..., gym.Env], evaluate: Callable[..., list[float]]) -> None:
         self._args, self._make_env, self._evaluate = args, make_env, evaluate
@@ -33,9 +39,7 @@ class Player:
 
     @property
     def make_env(self) -> Callable[..., gym.Env]:
-        """`make_env`, with each parameter after the first set from the flag of the same name."""
-        names = list(inspect.signature(self._make_env).parameters)[1:]
-        return partial(self._make_env, **{name: getattr(self._args, name) for name in names if name in vars(self._args)})
+        return bind_flags(self._make_env, self._args)  # late, since a script may fill in flags from its data
 
     def play(self, model: Path, video: Path | None = None, watch: bool = False) -> list[float]:
         args = self._args

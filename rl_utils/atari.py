@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_utils.errors import UserError
 
-__all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "UnpooledFrames", "make"]
+__all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "FireToServe", "UnpooledFrames", "make"]
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner for each emulator
 
@@ -41,6 +41,10 @@ def _emulator(env: gym.Env) -> Any:
     return env.get_wrapper_attr("ale")
 
 
+def _has_fire(env: gym.Env) -> bool:
+    return env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
+
+
 class EpisodicLife(gym.Wrapper):
     """Reports a lost life as a termination. The reset that follows lets the same game play on."""
 
@@ -69,7 +73,7 @@ class FireOnReset(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self._has_fire = env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
+        self._has_fire = _has_fire(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -80,6 +84,24 @@ class FireOnReset(gym.Wrapper):
                 break
             self.env.reset(options=options)
         return observation, info
+
+
+class FireToServe(gym.Wrapper):
+    """Makes the first action of each life FIRE, in games that have it. For envs whose episodes are whole games."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._ale, self._has_fire = _emulator(env), _has_fire(env)
+        self._served_with: int | None = None  # lives
+
+    def step(self, action: Any) -> _Step:
+        lives, before = self._ale.lives(), self._served_with
+        self._served_with = lives
+        return self.env.step(1 if self._has_fire and (before is None or lives < before) else action)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
+        self._served_with = None
+        return self.env.reset(seed=seed, options=options)
 
 
 class _ColourFrames(gym.Wrapper):

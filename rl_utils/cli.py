@@ -10,10 +10,11 @@ from typing import TypeVar
 import gymnasium as gym
 import tyro
 
-from rl_utils import _saved_args, _sources, hardware
+from rl_utils import _saved_args, hardware
 from rl_utils._player import Player, describe
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.flags import RunArgs, _flag, _hints, _parts, _Switch
+from rl_utils.models import find_model
 
 __all__ = ["main", "parse"]
 
@@ -89,9 +90,7 @@ def _short_errors() -> Iterator[None]:
 
 def _play(args: RunArgs, source: str, make_env: Callable[..., gym.Env], evaluate: Callable[..., list[float]]) -> None:
     args.check()
-    downloaded = _sources.is_repo_id(source)
-    model = _sources.locate(source)
-    has_flags = (model.parent / _saved_args.FILE).is_file()
+    model, has_flags, downloaded = find_model(source)
     if has_flags:
         _saved_args.merge_for_evaluation(args, model.parent, downloaded)
         args.check()

@@ -197,6 +197,17 @@ class ClipStore:
         self._clips, self._holds, self._free = list(state["clips"]), state["holds"].tolist(), state["free"].tolist()
         self._closed_bytes = sum(len(clip) + _CLIP_OVERHEAD for clip in self._clips if clip)
 
+    def _recoded(self, codec: Codec) -> "ClipStore | None":
+        """The same clips and keys under another codec, without decoding any frame. None if only one side is plain."""
+        if codec.family == self._codec.family:
+            return self
+        if self._plain or codec.family == "none":
+            return None
+        other, state = ClipStore(self.shape, self.dtype, codec.name, self._stack_axis), self.state_dict()
+        clips = [c and codec.compress(self._codec.decompress(c, self._max_clip_bytes)) for c in self._clips]
+        other.load_state_dict(state | {"clips": clips, "layout": other._layout()})
+        return other
+
     def _layout(self) -> dict[str, Any]:
         return {"shape": self.shape, "dtype": self.dtype.name, "axis": self._stack_axis, "codec": self._codec.family}
 

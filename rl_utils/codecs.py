@@ -127,5 +127,3 @@ class Codec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codec, (self.name,)
-
-

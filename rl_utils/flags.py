@@ -117,9 +117,7 @@ class RunArgs:
 
     def check(self) -> None:
         """Raise a UserError that names the flag, if a value is out of range or two contradict each other."""
-        for name, hint in _hints(type(self)).items():
-            if problem := _problem(getattr(self, name), hint):
-                raise UserError(f"{_flag(name)} must be {problem}, not {getattr(self, name)!r}")
+        _check_values(self)
         Codec(self.compression)
         if self.exp_name == "best":
             raise UserError("--exp-name best would give the latest model the name of the best one")
@@ -154,7 +152,13 @@ def _flag(name: str) -> str:
 def _hints(args_class: type) -> dict[str, Any]:
     """The annotation of each flag. A script's plain `exp_name: str` keeps the rule of the flag it overrides."""
     hints = typing.get_type_hints(args_class, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(args_class)} | {"exp_name": _Name}
+    return {f.name: _Name if f.name == "exp_name" else hints[f.name] for f in dataclasses.fields(args_class)}
+
+
+def _check_values(args: Any) -> None:
+    for name, hint in _hints(type(args)).items():
+        if problem := _problem(getattr(args, name), hint):
+            raise UserError(f"{_flag(name)} must be {problem}, not {getattr(args, name)!r}")
 
 
 def _parts(hint: Any) -> list[Any]:

@@ -1,20 +1,55 @@
 """`.cleanrl_model` files: a torch state dict, or a tuple of them, with CleanRL's parameter names."""
 
+import hashlib
 import io
+import re
 import zipfile
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
+from rl_utils import _saved_args
 from rl_utils._files import write_bytes
+from rl_utils._folder import MODEL_SUFFIX, best_model
 from rl_utils.errors import UserError, one_line
 
-__all__ = ["load_model", "save_model"]
+__all__ = ["SavedModel", "find_model", "load_model", "save_model"]
 
 _Model = TypeVar("_Model", bound=nn.Module | tuple[nn.Module, ...])
+
+
+class SavedModel(NamedTuple):
+    path: Path
+    flags: dict[str, Any]  # from the `args.json` beside it; empty if there is none
+    downloaded: bool
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.path.read_bytes()).hexdigest()[:12]
+
+
+def find_model(source: str | PathLike[str]) -> SavedModel:
+    """The model that a user means by a file, a run folder (its best model, else its latest) or a Hub repo id."""
+    path, downloaded = Path(source).expanduser(), isinstance(source, str) and _is_repo_id(source)
+    if downloaded:
+        from rl_utils import huggingface
+
+        path = huggingface.pull_from_hub(str(source))
+    elif not (source and path.exists()):
+        raise UserError(f"{str(source)!r} is not a model file, a run folder or a Hub repo id (owner/name)")
+    elif path.is_dir():
+        path = best_model(path)
+    flags = _saved_args.read(path.parent) if (path.parent / _saved_args.FILE).is_file() else {}
+    return SavedModel(path, flags, downloaded)
+
+
+def _is_repo_id(source: str) -> bool:
+    """A mistyped path such as `runs/x` must not be sent to the Hub, so an owner that is a folder here is no owner."""
+    shaped = re.fullmatch(r"[\w-][\w.-]*/\w[\w.-]*", source) is not None and not source.endswith(MODEL_SUFFIX)
+    return shaped and not source.startswith("runs/") and not Path(source).parent.exists()
 
 
 def save_model(model: nn.Module | tuple[nn.Module, ...], path: str | PathLike[str]) -> None:

@@ -47,9 +47,15 @@ class Run:
         args.check()
         self._total, self._eval_frequency = args.schedule()
         if self._total < self._folder.status.get("total", 0):
-            raise UserError(f"--total-timesteps can only grow on resume: the run has {self._folder.status['total']}")
+            raise UserError(
+                f"--total-timesteps (or --epochs) can only grow on resume: the run has {self._folder.status['total']} steps"
+            )
+        self.finished: bool = self._folder.status.get("finished", False) and self._total == self._folder.status["total"]
+        """Whether the folder holds this run, done already. The loop then takes no turn."""
+        self.resumed = self._folder.continued and (self.dir / CHECKPOINT).exists()
+        """Whether the loop will begin from a checkpoint."""
         self._player = Player(args, make_env, evaluate)
-        self._repo_id = self._player.check_upload() if args.upload_model else None
+        self._repo_id = self._player.check_upload() if args.upload_model and not self.finished else None
         if args.track:
             import_wandb()
         self.device: torch.device = self._player.device
@@ -68,6 +74,8 @@ class Run:
         self._cleanup.callback(self._folder.unlock)
         if self._folder.continued:
             self._folder.lock()
+        if self.finished:
+            notice(f"the run in {self.dir} is finished; a larger --total-timesteps extends it")
         hardware._tune(self._args.torch_deterministic)
         self._generators.seed(self._args.seed)
         return self
@@ -93,13 +101,15 @@ class Run:
         """The mean score of the last 20 training games; minus infinity until there are that many."""
         return sum(self._recent_returns) / _RECENT_GAMES if len(self._recent_returns) == _RECENT_GAMES else -np.inf
 
-    def make_envs(self) -> Envs:
-        """`--num-envs` envs from `make_env`, already reset. They are saved and closed with the run."""
+    def make_envs(self, for_training: bool = True) -> Envs:
+        """`--num-envs` envs from `make_env`, already reset. Those for training set the loop's pace and are saved."""
         args = self._args
         asynchronous = 1 < args.num_envs < hardware._usable_cores() if args.async_envs is None else args.async_envs
-        self._envs = Envs(self._player.make_env, args.env_id, args.num_envs, args.seed, asynchronous)
-        self._cleanup.callback(self._envs.close)
-        return self._envs
+        envs = Envs(self._player.make_env, args.env_id, args.num_envs, args.seed, asynchronous)
+        self._cleanup.callback(envs.close)
+        if for_training:
+            self._envs = envs
+        return envs
 
     def log(self, scalars: dict[str, Any]) -> None:
         """Log numbers or tensors, averaged over 1,000 steps. A tag that ends in `loss` must stay finite."""
@@ -118,9 +128,7 @@ class Run:
         """
         self._model = model
         self._state = {"script": state, "envs": self._envs, "rng": self.rng, "generators": self._generators}
-        status = self._folder.status
-        if status.get("finished") and self._total == status["total"]:
-            notice(f"the run in {self.dir} is finished; a larger --total-timesteps extends it")
+        if self.finished:
             return
         self._begin(state.get("buffer"))
         stride = self._envs.num_envs if self._envs else 1

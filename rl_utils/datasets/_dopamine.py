@@ -1,0 +1,95 @@
+"""One checkpoint of a Dopamine replay log, the format of the DQN Replay dataset."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl_utils.datasets import _unpickle
+from rl_utils.datasets._dataset import Dataset, Origin, Slab, spans
+from rl_utils.datasets._frames import stack
+from rl_utils.datasets._io import open_stream, with_or_without_gz
+from rl_utils.errors import UserError
+
+FILE_NAME = re.compile(r"(\$store\$_\w+|add_count|invalid_range|episode_end_indices)_ckpt\.(\d+)(\.gz)?")
+_FRAME_BYTES = 84 * 84
+
+
+class Dopamine(Dataset):
+    format = "dopamine"
+
+    def __init__(self, folder: Path, number: int) -> None:
+        self._folder, self._number = folder, number
+        self._actions, self._rewards = self._load("$store$_action"), self._load("$store$_reward")
+        self._terminal = self._load("$store$_terminal").astype(bool)
+        capacity, added = len(self._terminal), int(self._load("add_count"))
+        with open_stream(self._file("$store$_observation")) as stream:
+            self._skip_header(stream)
+
+        cut = np.zeros(capacity, bool)  # the last rows of truncated episodes
+        if self._file("episode_end_indices").exists():
+            ends = _unpickle.load(self._file("episode_end_indices"))
+            cut[[_unpickle.plain(row) for row in (ends.args[0] if isinstance(ends, _unpickle.StandIn) else ends)]] = 1
+        cut &= ~self._terminal
+        self._valid = ~cut
+        for distance in (1, 2, 3):  # three rows of zeros pad the next episode
+            self._valid &= ~np.roll(self._terminal | cut, distance)
+        self._valid[self._load("invalid_range")] = False
+        if added < capacity:
+            self._valid[:3] = self._valid[added:] = False
+        self._truncated = np.roll(cut, -1) & ~self._terminal
+        self._starts = ~np.concatenate(([False], self._valid[:-1]))
+
+        game = folder.resolve().parent.parent.name  # the published logs lie in <Game>/<run>/replay_logs
+        named = folder.resolve().name == "replay_logs" and f"{game}NoFrameskip-v4" in gym.registry
+        env_id = f"{game}NoFrameskip-v4" if named else None
+        origin = Origin(env_id=env_id, sticky_actions=0.25, padding="zero", max_pooled=True, clipped_rewards=True)
+        super().__init__(self._file("$store$_observation"), origin, self._valid.sum())
+
+    def _file(self, name: str) -> Path:
+        return with_or_without_gz(self._folder / f"{name}_ckpt.{self._number}")
+
+    def _load(self, name: str) -> np.ndarray:
+        if not self._file(name).exists():
+            raise UserError(f"checkpoint {self._number} lacks its {name} file")
+        with open_stream(self._file(name)) as stream:
+            return np.load(stream, allow_pickle=False)
+
+    def _skip_header(self, stream: Any) -> None:
+        formats = np.lib.format
+        read_header = (
+            formats.read_array_header_1_0 if formats.read_magic(stream)[0] == 1 else formats.read_array_header_2_0
+        )
+        shape, fortran, dtype = read_header(stream)
+        if shape != (len(self._terminal), 84, 84) or dtype != np.uint8 or fortran:
+            raise UserError(f"the frames are {dtype} {shape}, not uint8 ({len(self._terminal)}, 84, 84)")
+
+    def _slabs(self) -> Iterator[Slab]:
+        capacity = len(self._valid)
+        with open_stream(self.path) as stream:
+
+            def read(count: int) -> np.ndarray:
+                return np.frombuffer(stream.read(count * _FRAME_BYTES), np.uint8).reshape(count, 84, 84)
+
+            self._skip_header(stream)
+            history = np.zeros((3, 84, 84), np.uint8)
+            if self._valid[:3].any():  # the first stacks wrap around the ring: an extra pass, rare in real logs
+                beginning = stream.tell()
+                stream.seek(beginning + (capacity - 3) * _FRAME_BYTES)
+                history = read(3)
+                stream.seek(beginning)
+            first_frame = read(1)
+            window = np.concatenate((history, first_frame))
+            for start, stop in spans(capacity):
+                fresh = read(min(stop, capacity - 1) - start)
+                window = np.concatenate((window[-4:], fresh, first_frame[: stop == capacity]))  # rows start-3..stop
+                rows = start + np.flatnonzero(self._valid[start:stop])
+                if len(rows):
+                    obs, next_obs = (stack(window, rows - start + lead, 0) for lead in (3, 4))
+                    terminal = self._terminal[rows]
+                    flags = terminal, self._truncated[rows], ~terminal, self._starts[rows]
+                    yield Slab(obs, self._actions[rows], self._rewards[rows], next_obs, *flags)
+            stream.read(1)  # gzip checks its CRC only at the end

@@ -1,0 +1,146 @@
+"""A dataset held in memory as clips. Saved as it is, this is our own file format."""
+
+import dataclasses
+import zlib
+from array import array
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from rl_utils import _archive
+from rl_utils.clips import NO_KEY, ClipStore
+from rl_utils.codecs import Codec
+from rl_utils.datasets._dataset import STACK_SHAPE, Dataset, Origin, Slab, spans
+from rl_utils.datasets._io import open_seekable
+from rl_utils.errors import UserError, one_line
+
+_VERSION = 1
+FILE_COMPRESSION = "zstd-3"
+_RUN_ROWS = 1000  # a fraction is taken in runs of up to this many rows, so that clips stay long
+_COLUMNS = {
+    "keys": "q",
+    "next_keys": "q",
+    "actions": "q",
+    "rewards": "f",
+    "terminations": "?",
+    "truncations": "?",
+    "has_next": "?",
+    "episode_starts": "?",
+}
+
+
+class Packed(Dataset):
+    """`columns` has one array for each field of `Slab`, but `keys` and `next_keys` into `clips` for the frames."""
+
+    format = "cleanrl-compressed"
+
+    def __init__(self, path: Path, origin: Origin, clips: ClipStore, columns: dict[str, np.ndarray]) -> None:
+        super().__init__(path, origin, len(columns["keys"]))
+        self.clips, self.columns = clips, columns
+
+    @property
+    def nbytes(self) -> int:
+        return self.clips.nbytes + sum(column.nbytes for column in self.columns.values())
+
+    @property
+    def fingerprint(self) -> int:
+        """A checksum that tells datasets apart, whatever their compression."""
+        samples = self.clips.read(self.columns["keys"][:: max(len(self) // 16, 1)])
+        return zlib.crc32(samples.data, zlib.crc32(self.columns["actions"].data))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write our own format: versioned, checksummed and lossless."""
+        content = {
+            "origin": dataclasses.asdict(self.origin),
+            "clips": self.clips.state_dict(),
+            "columns": self.columns,
+        }
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            _archive.write(Path(path), "dataset", _VERSION, content, deflate=True)
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {one_line(error)}") from error
+
+    def _slabs(self) -> Iterator[Slab]:
+        for start, stop in spans(len(self)):
+            keys, next_keys, actions, rewards, *flags = (self.columns[name][start:stop].copy() for name in _COLUMNS)
+            obs, next_obs = self.clips.read([keys, next_keys])
+            yield Slab(obs, actions, rewards, next_obs, *flags)
+
+
+def load(path: Path) -> Packed:
+    with open_seekable(path) as file:
+        content = _archive.read(path, "dataset", _VERSION, file)
+    clips = ClipStore(STACK_SHAPE, np.uint8, content["clips"]["layout"]["codec"])
+    clips.load_state_dict(content["clips"])
+    columns = {name: content["columns"][name] for name in _COLUMNS}
+    if any(column.shape != columns["keys"].shape[:1] or column.dtype != _COLUMNS[n] for n, column in columns.items()):
+        raise UserError("its columns are damaged")
+    return Packed(path, Origin(**content["origin"]), clips, columns)
+
+
+class Stream:
+    """Packs the rows of one env, in time order, into a store that other streams may share."""
+
+    def __init__(self, clips: ClipStore) -> None:
+        self._clips, self._key = clips, NO_KEY
+        self._columns: list[Any] = [array(code.replace("?", "B")) for code in _COLUMNS.values()]
+
+    def add(self, slab: Slab) -> None:
+        clips, key = self._clips, self._key
+        keys, next_keys, *others = self._columns
+        for obs, next_obs in zip(slab.observations, slab.next_observations, strict=True):
+            if clips.is_full(key) or not clips.ends_with(key, obs):
+                clips.close(key)
+                key = clips.start(obs)
+            keys.append(key)
+            key = clips.append(key, next_obs)
+            next_keys.append(key)
+        self._key = key
+        for column, name in zip(others, list(_COLUMNS)[2:], strict=True):
+            column.frombytes(np.asarray(getattr(slab, name), _COLUMNS[name]).tobytes())
+
+    def finish(self) -> dict[str, np.ndarray]:
+        self._clips.close(self._key)
+        return {
+            n: np.frombuffer(column, code) for (n, code), column in zip(_COLUMNS.items(), self._columns, strict=True)
+        }
+
+
+def _share(length: int, fraction: float) -> np.ndarray:
+    """Which rows to keep: `fraction` of them, in runs spread evenly from the first row to the last."""
+    count = max(round(length * fraction), 1)
+    runs = -(-length // _RUN_ROWS)
+    keep = np.zeros(length, bool)
+    for run in range(runs):
+        first = count * run // runs + (length - count) * run // runs
+        keep[first : first + count * (run + 1) // runs - count * run // runs] = True
+    return keep
+
+
+def pack(dataset: Dataset, compression: str = FILE_COMPRESSION, fraction: float = 1.0) -> Packed:
+    """Compress an evenly spread `fraction` of a dataset, a slab at a time."""
+    if not 0 < fraction <= 1:
+        raise UserError(f"the fraction must be above 0 and at most 1, not {fraction}")
+    if isinstance(dataset, Packed) and fraction == 1 and (clips := dataset.clips._recoded(Codec(compression))):
+        return Packed(dataset.path, dataset.origin, clips, dataset.columns)
+    clips = ClipStore(STACK_SHAPE, np.uint8, compression)
+    stream, keep, done = Stream(clips), _share(len(dataset), fraction), 0
+    episode = kept_episode = 0
+    with tqdm(
+        desc=f"reading {dataset.path.name}", total=len(dataset), unit=" rows", unit_scale=True, disable=None
+    ) as bar:
+        for slab in dataset:
+            kept = keep[done : done + len(slab.actions)]
+            episodes = episode + np.cumsum(slab.episode_starts)
+            if kept.any():  # an episode whose first row is dropped starts at its first kept row
+                slab = slab if kept.all() else Slab._make(field[kept] for field in slab)
+                stream.add(slab._replace(episode_starts=np.diff(episodes[kept], prepend=kept_episode) > 0))
+                kept_episode = episodes[kept][-1]
+            episode, done = episodes[-1], done + len(kept)
+            bar.update(len(kept))
+    return Packed(dataset.path, dataset.origin, clips, stream.finish())
