@@ -237,7 +237,8 @@ class RecurrentNetwork(nn.Module):
 
     def forward(self, obs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """(batch, time, features) and (batch, 2 * HIDDEN) -> (batch, time, actions) and the state after them"""
-        encoded = self.encoder(obs.float())
+        # asinh magnifies small values and tames large ones. Velocities hide in differences of a few thousandths.
+        encoded = self.encoder(torch.asinh(20 * obs.float()))
         if not self.memory:  # every step is a sequence of its own
             return self.head(self.lstm(encoded.reshape(-1, 1, HIDDEN))[0].view_as(encoded)), state
         hidden, (h, c) = self.lstm(encoded, [part.contiguous() for part in state[None].chunk(2, dim=2)])

@@ -45,8 +45,9 @@ class Player:
         args = self._args
         options: dict[str, Any] = {"num_envs": args.eval_num_envs, "seed": args.seed, "watch": watch}
         for name, parameter in inspect.signature(self._evaluate).parameters.items():
-            if parameter.kind is parameter.KEYWORD_ONLY:  # `epsilon` is set by --eval-epsilon, else by --epsilon
-                options |= {name: getattr(args, flag) for flag in (name, f"eval_{name}") if flag in vars(args)}
+            flags = [flag for flag in (f"eval_{name}", name) if flag in vars(args)]
+            if flags and parameter.kind is parameter.KEYWORD_ONLY:
+                options[name] = getattr(args, flags[0])
         options |= {"device": self.device, "capture_video": video is not None, "video_path": video}
         return self._evaluate(model, self.make_env, args.env_id, args.eval_episodes, **options)
 

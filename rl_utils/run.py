@@ -48,7 +48,7 @@ class Run:
         self._total, self._eval_frequency = args.schedule()
         if self._total < self._folder.status.get("total", 0):
             raise UserError(
-                f"--total-timesteps (or --epochs) can only grow on resume: the run has {self._folder.status['total']} steps"
+                f"--total-timesteps (or --epochs) can only grow on resume, from {self._folder.status['total']} steps"
             )
         self.finished: bool = self._folder.status.get("finished", False) and self._total == self._folder.status["total"]
         """Whether the folder holds this run, done already. The loop then takes no turn."""

@@ -35,9 +35,10 @@ def private_ray(local: bool = True) -> Iterator[Any]:
 @contextmanager
 def connected(sweep: SweepArgs) -> Iterator[None]:
     with private_ray(local=sweep.address is None or sweep.address.startswith(("127.", "localhost"))) as ray:
-        options = {"address": sweep.address} if sweep.address else {"address": "local", "include_dashboard": False}
+        # On a host with TPUs, Ray would ask the metadata server about them.
+        options = {} if sweep.address else {"include_dashboard": False, "resources": {"TPU": 0}}
         try:
-            ray.init(**options, log_to_driver=False, logging_level=logging.WARNING)
+            ray.init(sweep.address or "local", **options, log_to_driver=False, logging_level=logging.WARNING)
         except (ConnectionError, ValueError) as error:
             raise UserError(f"cannot reach Ray at {sweep.address or 'this machine'}: {one_line(error)}") from error
     try:

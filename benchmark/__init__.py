@@ -1,0 +1,1 @@
+"""Measurements beside other libraries. Run them from the repository root, as `python -m benchmark.NAME`."""

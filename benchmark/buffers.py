@@ -1,0 +1,191 @@
+"""Replay buffers side by side: resident memory, and the time to add and to sample.
+
+python -m benchmark.buffers
+python -m benchmark.buffers --games Pong Enduro --scaling-size 0
+"""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cpprb
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from sb3_extra_buffers.compressed import CompressedReplayBuffer as ExtraBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from benchmark._common import Recording, hardware, record, resident, settled_resident, table
+from cleanrl_compressed.dqn_atari_compressed import CompressedReplayBuffer
+from rl_utils import cli
+
+_BATCH = 32
+_OURS, _PEER = "ours, zstd-3", "sb3-extra-buffers, zstd-3"
+_STILL = ("MsPacman", "Pong", "Breakout", "SpaceInvaders", "Seaquest")
+_SCROLLING_OR_FLASHING = ("BeamRider", "Enduro", "Riverraid", "Zaxxon", "UpNDown", "YarsRevenge")
+
+
+@dataclass
+class _Args:
+    """Replay buffers side by side, on 84x84x4 frames from a random policy and batches of 32."""
+
+    games: tuple[str, ...] = _STILL + _SCROLLING_OR_FLASHING
+    """the first one also gets the detailed table, the plot and the scaling test"""
+    steps: int = 10_000
+    """transitions of each game"""
+    scaling_size: int = 1_000_000
+    """compare a buffer of this size with one a tenth of it; 0 skips that"""
+    plot: Path | None = None
+    """where to draw memory against speed"""
+
+
+class _Cpprb:
+    """cpprb with its frames shared between stacks, behind SB3's interface. It needs channels last."""
+
+    def __init__(self, size: int) -> None:
+        fields = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "act": {"dtype": np.int64}, "rew": {}, "done": {}}
+        self._buffer = cpprb.ReplayBuffer(size, fields, next_of="obs", stack_compress="obs")
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, _: Any) -> None:
+        obs, next_obs = np.moveaxis(obs, 1, 3), np.moveaxis(next_obs, 1, 3)
+        self._buffer.add(obs=obs, next_obs=next_obs, act=action, rew=reward, done=done)
+        if done[0]:
+            self._buffer.on_episode_end()
+
+    def sample(self, batch_size: int) -> list[torch.Tensor]:
+        return [torch.from_numpy(field) for field in self._buffer.sample(batch_size).values()]
+
+
+class _Result(NamedTuple):
+    resident: float  # bytes a transition
+    reported: float | None  # the same, as the buffer counts them
+    add: float  # microseconds
+    sample: float
+
+
+def _makers(spaces: tuple[Any, Any]) -> dict[str, Callable[[int], Any]]:
+    def ours(compression: str) -> Callable[[int], Any]:
+        return lambda size: CompressedReplayBuffer(size, *spaces, "cpu", compression=compression, seed=0)
+
+    return {
+        "SB3": lambda size: ReplayBuffer(size, *spaces, "cpu"),
+        "cpprb": _Cpprb,
+        _PEER: lambda size: ExtraBuffer(size, *spaces, "cpu", compression_method="zstd-3"),
+        **{f"ours, {name}": ours(name) for name in ("delta", "lz4-block", "zstd-3", "zstd3")},
+    }
+
+
+def _fill(buffer: Any, recording: Recording, start: int, stop: int) -> float:
+    """Microseconds an add."""
+    seconds = 0.0
+    for index in range(start, stop):
+        step = recording.step(index)
+        began = time.perf_counter()
+        buffer.add(*step)
+        seconds += time.perf_counter() - began
+    return seconds / (stop - start) * 1e6
+
+
+def _time_sampling(buffers: dict[str, Any], rounds: int = 9, batches: int = 30) -> dict[str, float]:
+    """Median microseconds a batch. The buffers take turns, so that a slow moment of the machine hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in buffers}
+    for _ in range(rounds):
+        for name, buffer in buffers.items():
+            began = time.perf_counter()
+            for _ in range(batches):
+                buffer.sample(_BATCH)
+            times[name].append((time.perf_counter() - began) / batches * 1e6)
+    return {name: float(np.median(values)) for name, values in times.items()}
+
+
+def _reported_bytes(buffer: Any) -> int | None:
+    if isinstance(buffer, ExtraBuffer):  # its payload alone: the best case for it
+        return sum(len(blob) for column in (buffer.observations, buffer.next_observations) for blob in column.flat)
+    return getattr(buffer, "nbytes", None)
+
+
+def _compare(recording: Recording) -> dict[str, _Result]:
+    size, buffers, partial = len(recording), {}, {}
+    for name, make in _makers(recording.spaces).items():
+        warm = make(100)  # compiles and imports before anything is measured
+        _fill(warm, recording, 0, 100)
+        warm.sample(_BATCH)
+        before = settled_resident()
+        buffers[name] = make(size)
+        add = _fill(buffers[name], recording, 0, size)
+        held, reported = resident() - before, _reported_bytes(buffers[name])
+        partial[name] = held / size, reported and reported / size, add
+    return {name: _Result(*partial[name], sample) for name, sample in _time_sampling(buffers).items()}
+
+
+def _detail_table(results: dict[str, _Result]) -> str:
+    header = ["Buffer", "Resident B", "Reported B", "Add µs", "Sample µs", "Sampling speed, SB3 = 1"]
+    rows = []
+    for name, result in results.items():
+        numbers = [f"{value:,.0f}" if value else "" for value in result]
+        rows.append([name, *numbers, f"{results['SB3'].sample / result.sample:.2f}"])
+    return table(header, rows)
+
+
+def _games_table(games: dict[str, dict[str, _Result]]) -> str:
+    header = ["Game", "Ours, resident B", "Peer, payload B", "Smaller", "Samples faster", "Adds faster"]
+    rows = []
+    for game, results in games.items():
+        ours, peer = results[_OURS], results[_PEER]
+        ratios = (peer.reported or 0) / max(ours.resident, 1), peer.sample / ours.sample, peer.add / ours.add
+        others = (f"{results[name].sample / ours.sample:.2f}x" for name in ("SB3", "cpprb"))
+        rows.append([game, f"{ours.resident:,.0f}", f"{peer.reported:,.0f}", *(f"{r:.1f}x" for r in ratios), *others])
+    return table([*header, "Sampling against SB3", "against cpprb"], rows)
+
+
+def _scaling(recording: Recording, size: int) -> str:
+    make, buffers, memory = _makers(recording.spaces)[_OURS], {}, {}
+    for capacity, laps in ((size // 10, 5), (size, 1)):
+        name, before = f"{capacity:,}", settled_resident()
+        buffers[name], memory[name] = make(capacity), []
+        for lap in range(laps):
+            _fill(buffers[name], recording, lap * capacity, (lap + 1) * capacity)
+            memory[name].append(f"{(resident() - before) / capacity:.0f}")
+    rows = [
+        [name, ", ".join(memory[name]), f"{buffers[name].nbytes / len(buffers[name]):.0f}", f"{sample:.0f}"]
+        for name, sample in _time_sampling(buffers).items()
+    ]
+    return table(["Transitions", "Resident B, after each lap", "`nbytes` B", "Sample µs"], rows)
+
+
+def _plot(game: str, results: dict[str, _Result], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name, result in results.items():
+        ours = name.startswith("ours")
+        gigabytes = max(result.resident, 1) / 1000
+        axes.scatter(gigabytes, result.sample, s=50, color="tab:green" if ours else "tab:gray")
+        offset, align = ((8, -3), "left") if ours else ((-8, -3), "right")
+        axes.annotate(name, (gigabytes, result.sample), offset, textcoords="offset points", ha=align, fontsize=9)
+    axes.set(xscale="log", xlabel="resident GB for a million transitions", ylabel="µs to sample 32", ylim=0)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_title(f"Replay buffers on {game}: lower left is better")
+    figure.savefig(path, dpi=110)
+
+
+def _main(args: _Args) -> None:
+    warnings.filterwarnings("ignore", module="s(table_baselines|b3_extra_buffers)3?")
+    print(hardware() + "\n")
+    games: dict[str, dict[str, _Result]] = {}
+    for game in args.games:
+        recording = record(f"{game}NoFrameskip-v4", args.steps)
+        scaling = _scaling(recording, args.scaling_size) if args.scaling_size and not games else ""
+        games[game] = _compare(recording)
+        if len(games) == 1:
+            print(f"{game}, per transition:\n\n{_detail_table(games[game])}\n{scaling}", flush=True)
+    print(f"zstd-3 against sb3-extra-buffers' zstd-3:\n\n{_games_table(games)}")
+    if args.plot:
+        _plot(args.games[0], games[args.games[0]], args.plot)
+
+
+if __name__ == "__main__":
+    with cli._short_errors():
+        _main(cli.parse(_Args))

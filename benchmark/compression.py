@@ -1,0 +1,181 @@
+"""Which codec for my env? Gives one rollout to every method, and reports memory and time.
+
+python -m benchmark.compression
+python -m benchmark.compression --env-id PongNoFrameskip-v4 --model runs/pong --methods delta zstd-3 zstd3
+"""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from stable_baselines3.common.buffers import RolloutBuffer
+from tqdm import tqdm
+
+from benchmark._common import Recording, hardware, record, table
+from cleanrl_compressed import dqn_atari_compressed as dqn
+from cleanrl_compressed import ppo_atari_compressed as ppo
+from rl_utils import cli
+from rl_utils.codecs import Codec
+from rl_utils.envs import Envs
+from rl_utils.flags import PositiveInt, _check_values
+from rl_utils.hardware import _pick_device, to_device, to_numpy
+from rl_utils.models import _read, find_model, load_model
+
+_METHODS = """none delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3 zstd-5 zstd10
+zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4-frame/9 lz4-frame/12 lz4-block/1 lz4-block/5
+lz4-block/9 lz4-block/16"""
+_BATCH, _STACKS_SAMPLED = 64, 200
+_BASELINE = "SB3 RolloutBuffer"
+
+
+@dataclass
+class _Args:
+    """Give one rollout to every compression method, check that it is lossless, and report memory and time."""
+
+    env_id: str = "MsPacmanNoFrameskip-v4"
+    """an Atari game"""
+    steps: PositiveInt = 40_000
+    """transitions in the rollout, over all envs"""
+    num_envs: PositiveInt = 4
+    """envs that play it"""
+    model: str | None = None
+    """a trained DQN or PPO policy (file, run folder or Hub repo id); by default actions are random"""
+    methods: tuple[str, ...] = tuple(_METHODS.split())
+    """the compression names to try"""
+    device: str = "auto"
+    """where batches are read to"""
+    out: Path = Path("runs/compression")
+    """writes this path with the suffixes .md, .json and .png"""
+
+
+def _policy(source: str, device: torch.device) -> Callable[[Envs], Any]:
+    path, rng = find_model(source).path, np.random.default_rng(0)
+
+    def make(envs: Envs) -> Callable[[np.ndarray], np.ndarray]:
+        if "actor.weight" in _read(path):
+            agent = load_model(ppo.Agent(envs), path, device).requires_grad_(False)
+            return lambda obs: to_numpy(ppo.sample_actions(agent(to_device(obs, device))[0], rng))
+        q_network = load_model(dqn.QNetwork(envs), path, device)
+        return lambda obs: dqn.epsilon_greedy(q_network, obs, envs.single_action_space.n, 0.01, rng, device)
+
+    return make
+
+
+def _fill(buffer: Any, recording: Recording, steps: int) -> float:
+    """Seconds spent adding. Each transition's "value" is its number, by which `_check` finds it again."""
+    num_envs, seconds = recording.envs.num_envs, 0.0
+    starts, zeros = np.ones(num_envs, bool), torch.zeros(num_envs)
+    for step in range(steps):
+        obs, _, actions, rewards, dones, _ = recording.step(step)
+        numbers = step * num_envs + torch.arange(num_envs, dtype=torch.float32)
+        began = time.perf_counter()
+        buffer.add(obs, actions, rewards, starts, numbers, zeros)
+        seconds += time.perf_counter() - began
+        starts = dones
+    buffer.compute_returns_and_advantage(zeros, starts)
+    return seconds
+
+
+def _check(batch: Any, recording: Recording, method: str) -> None:
+    steps, envs = np.divmod(to_numpy(batch.old_values).astype(int), recording.envs.num_envs)
+    if not np.array_equal(to_numpy(batch.observations), recording.frames[recording.stacks[steps, 0, envs]]):
+        raise AssertionError(f"{method} is not lossless")
+
+
+def _read_epoch(buffer: Any, recording: Recording, method: str, device: torch.device) -> float:
+    """Seconds until each batch is on the device. Every one is checked, off the clock."""
+    seconds, began = 0.0, time.perf_counter()
+    for batch in buffer.get(_BATCH):
+        if device.type != "cpu":
+            torch.get_device_module(device).synchronize()
+        seconds += time.perf_counter() - began
+        _check(batch, recording, method)
+        began = time.perf_counter()
+    return seconds
+
+
+def _one_by_one(method: str, recording: Recording) -> float | None:
+    """The rollout's bytes if this codec compressed each stack on its own, from an even sample of stacks."""
+    codec, stacks = Codec(method), recording.stacks[:, 0].reshape(-1, 4)
+    if codec.family == "delta":  # there is no earlier frame to code against
+        return None
+    sample = stacks[:: max(len(stacks) // _STACKS_SAMPLED, 1)]
+    return len(stacks) * float(np.mean([len(codec.compress(recording.frames[s].tobytes())) for s in sample]))
+
+
+def _measure(method: str, recording: Recording, device: torch.device) -> dict[str, Any]:
+    for steps in (min(len(recording), 40), len(recording)):  # the short pass takes the JIT's warm-up
+        arguments, n_envs = (steps, *recording.spaces, device), recording.envs.num_envs
+        buffer: Any = (
+            RolloutBuffer(*arguments, n_envs=n_envs)
+            if method == _BASELINE
+            else ppo.CompressedRolloutBuffer(*arguments, n_envs=n_envs, compression=method, seed=0)
+        )
+        add, read = _fill(buffer, recording, steps), _read_epoch(buffer, recording, method, device)
+    if method == _BASELINE:
+        size, stacks = sum(value.nbytes for value in vars(buffer).values() if isinstance(value, np.ndarray)), None
+    else:
+        size, stacks = buffer.nbytes, _one_by_one(method, recording)
+    return {"method": method, "bytes": size, "one_by_one_bytes": stacks, "add_s": add, "read_s": read}
+
+
+def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
+    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    axes = figure.subplots()
+    families: dict[str, list[tuple[float, float]]] = {}
+    for result in results:
+        family = _BASELINE if result["method"] == _BASELINE else Codec(result["method"]).family
+        families.setdefault(family, []).append((result["latency_s"], result["bytes"] / 1e6))
+    for (family, points), marker in zip(families.items(), "osD^v<>pPX*", strict=False):
+        axes.scatter(*zip(*points, strict=True), label=family, marker=marker, s=28)
+    front = [result for result in results if result["pareto"]]
+    axes.plot([r["latency_s"] for r in front], [r["bytes"] / 1e6 for r in front], "k--", lw=1, label="Pareto front")
+    for rank, result in enumerate(front):  # staggered, since neighbours on the front lie close together
+        point, offset = (result["latency_s"], result["bytes"] / 1e6), (8 + 6 * rank, 18 + 13 * (rank % 5))
+        line = {"arrowstyle": "-", "lw": 0.4}
+        axes.annotate(result["method"], point, offset, textcoords="offset points", fontsize=8, arrowprops=line)
+    axes.set(xscale="log", yscale="log", xlabel="seconds to add and read one epoch", ylabel="MB", title=title)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.legend(fontsize=8, ncols=2)
+    figure.savefig(path, dpi=110)
+
+
+def _main(args: _Args) -> None:
+    _check_values(args)
+    for method in args.methods:
+        Codec(method)
+    device = _pick_device(args.device, cuda=True)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    recording = record(args.env_id, args.steps, args.num_envs, _policy(args.model, device) if args.model else None)
+    results = [_measure(method, recording, device) for method in tqdm((_BASELINE, *args.methods), desc="methods")]
+    baseline, smallest = results[0]["bytes"], np.inf
+    results.sort(key=lambda result: result["add_s"] + result["read_s"])
+    rows = []
+    for result in results:
+        result["latency_s"] = result["add_s"] + result["read_s"]
+        result["percent"], result["pareto"] = 100 * result["bytes"] / baseline, bool(result["bytes"] < smallest)
+        smallest = min(smallest, result["bytes"])
+        name = f"**{result['method']}**" if result["pareto"] else result["method"]
+        stacks = f"{result['one_by_one_bytes'] / 1e6:,.1f}" if result["one_by_one_bytes"] else ""
+        seconds = (f"{result[key]:.2f}" for key in ("add_s", "read_s", "latency_s"))
+        rows.append([name, f"{result['bytes'] / 1e6:,.1f}", f"{result['percent']:.2f}", stacks, *seconds])
+
+    title = f"{args.env_id}, {len(recording) * args.num_envs:,} steps, {'trained' if args.model else 'random'} policy"
+    header = ["Method", "MB", "% of SB3", "MB, stack by stack", "Add s", "Read s", "Latency s"]
+    text = f"{title}; read to {device}; {hardware()}. Bold: on the Pareto front.\n\n{table(header, rows)}"
+    print(text)
+    Path(f"{args.out}.md").write_text(text, encoding="utf-8")
+    Path(f"{args.out}.json").write_text(json.dumps({"title": title, "hardware": hardware(), "results": results}))
+    _plot(results, title, Path(f"{args.out}.png"))
+
+
+if __name__ == "__main__":
+    with cli._short_errors():
+        _main(cli.parse(_Args))

@@ -1,0 +1,130 @@
+"""Time and peak memory for saving and loading: checkpoints, and datasets in each streamed format.
+
+python -m benchmark.storage checkpoint
+python -m benchmark.storage datasets --model runs/pong
+"""
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import h5py
+import numpy as np
+import tyro
+from isal import igzip
+
+from benchmark._common import Recording, hardware, peak_growth, record, table
+from cleanrl_compressed import dqn_atari_compressed as dqn
+from cleanrl_compressed.il_offline import CompressedDataset
+from rl_utils import checkpoint, cli, datasets
+from rl_utils.envs import Envs
+from rl_utils.models import find_model, load_model
+
+
+@dataclass
+class _Args:
+    """Saving and loading at full size. A short recording is repeated; no clip can refer to another, so that is fair."""
+
+    what: tyro.conf.Positional[Literal["checkpoint", "datasets"]]
+    """a MsPacman replay buffer, or Pong datasets"""
+    size: int = 1_000_000
+    """transitions; datasets are also measured at a tenth of this"""
+    compression: str = "zstd-3"
+    """with none, a million transitions make a checkpoint of over 4 GiB"""
+    model: str | None = None
+    """a DQN that plays the Pong data at epsilon 0.2; by default actions are random"""
+
+
+def _timed(work: Callable[[], Any]) -> tuple[Any, float, int]:
+    with peak_growth() as peak:
+        began = time.perf_counter()
+        result = work()
+        seconds = time.perf_counter() - began
+    return result, seconds, peak[0]
+
+
+def _checkpoint(args: _Args, folder: Path) -> str:
+    recording, path = record("MsPacmanNoFrameskip-v4", min(args.size, 10_000)), folder / "checkpoint.zip"
+    saved, loaded = (
+        dqn.CompressedReplayBuffer(args.size, *recording.spaces, compression=args.compression) for _ in "ab"
+    )
+    for index in range(args.size):
+        saved.add(*recording.step(index))
+    _, save_seconds, save_peak = _timed(lambda: checkpoint.save(path, saved.state_dict()))
+    _, load_seconds, load_peak = _timed(lambda: loaded.load_state_dict(checkpoint.load(path)))
+    if not saved.sample(256).observations.equal(loaded.sample(256).observations):
+        raise AssertionError("the loaded buffer differs")
+    size = saved.nbytes
+    row = [f"{args.size:,}", args.compression, f"{size / 1e6:,.0f}", f"{path.stat().st_size / 1e6:,.0f}"]
+    row += [f"{save_seconds:.1f}", f"{save_peak / size:.0%}", f"{load_seconds:.1f}", f"{load_peak / size - 1:.0%}"]
+    header = ["Transitions", "Compression", "Buffer MB", "File MB", "Save s", "Extra memory", "Load s", "Extra memory"]
+    return table(header, [row])
+
+
+def _newest_frames(recording: Recording, size: int) -> Iterator[tuple[int, np.ndarray]]:
+    for start in range(0, size, 1000):
+        steps = np.arange(start, min(start + 1000, size)) % len(recording)
+        yield start, recording.frames[recording.stacks[steps, 0, 0, -1]]
+
+
+def _write_tianshou(recording: Recording, size: int, path: Path) -> None:
+    with h5py.File(path, "w") as file:
+        file.attrs["_size"], file["last_index"] = size, [size - 1]
+        for name, column in (("act", recording.actions), ("rew", recording.rewards), ("done", recording.dones)):
+            file[f"_meta/{name}"] = np.resize(column, size)
+        stored = file.create_dataset("_meta/obs", (size, 84, 84), np.uint8)
+        for start, frames in _newest_frames(recording, size):
+            stored[start : start + len(frames)] = frames
+
+
+def _write_dopamine(recording: Recording, size: int, folder: Path) -> None:
+    folder.mkdir()
+    columns = {"action": recording.actions, "reward": recording.rewards, "terminal": recording.dones}
+    small = {f"$store$_{name}": np.resize(column, size) for name, column in columns.items()}
+    for name, values in {**small, "add_count": np.array(size - 1), "invalid_range": np.array([size - 2])}.items():
+        with igzip.open(folder / f"{name}_ckpt.0.gz", "wb") as file:
+            np.save(file, values)
+    with igzip.open(folder / "$store$_observation_ckpt.0.gz", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": (size, 84, 84)})
+        for _, frames in _newest_frames(recording, size):
+            file.write(frames.tobytes())
+
+
+def _load(path: Path, compression: str, copy: Path | None) -> list[str]:
+    data, seconds, peak = _timed(lambda: CompressedDataset([datasets.read(path)], compression=compression))
+    if copy:
+        data._parts[0].save(copy)
+    on_disk = sum(file.stat().st_size for file in (path, *path.glob("*")) if file.is_file())
+    return [*(f"{size / 1e6:,.0f}" for size in (on_disk, data.nbytes, peak)), f"{seconds:.1f}"]
+
+
+def _datasets(args: _Args, folder: Path) -> str:
+    def expert(envs: Envs) -> Callable[[np.ndarray], np.ndarray]:
+        q_network, rng = load_model(dqn.QNetwork(envs), find_model(str(args.model)).path), np.random.default_rng(0)
+        return lambda obs: dqn.epsilon_greedy(q_network, obs, envs.single_action_space.n, 0.2, rng, "cpu")
+
+    recording = record("PongNoFrameskip-v4", min(args.size, 10_000), 1, expert if args.model else None)
+    rows = []
+    for size in (args.size // 10, args.size):
+        paths = {name: folder / f"{name}-{size}" for name in ("Tianshou HDF5", "Dopamine", "ours")}
+        _write_tianshou(recording, size, paths["Tianshou HDF5"])
+        _write_dopamine(recording, size, paths["Dopamine"])
+        for name, path in paths.items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # a fresh heap for each
+                copy = paths["ours"] if name == "Tianshou HDF5" else None
+                rows.append([name, f"{size:,}", *pool.submit(_load, path, args.compression, copy).result()])
+    return table(["Format", "Transitions", "On disk MB", "In memory MB", "Peak growth MB", "Load s"], rows)
+
+
+def _main(args: _Args) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"{hardware()}\n\n{(_checkpoint if args.what == 'checkpoint' else _datasets)(args, Path(folder))}")
+
+
+if __name__ == "__main__":
+    _main(cli.parse(_Args))

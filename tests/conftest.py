@@ -1,0 +1,41 @@
+import os
+import tempfile
+
+# Before anything is imported. Child processes inherit these.
+os.environ.update(
+    OMP_NUM_THREADS="1",  # tests run side by side, and bit-identical weights need equal thread counts
+    HF_ENDPOINT="http://127.0.0.1:9",  # test_hub.py starts a server and names it; nothing else may be reached
+    HF_HOME=tempfile.mkdtemp(prefix="hf-home-"),
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_UPDATE_CHECK="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    CUDA_VISIBLE_DEVICES="",
+    NO_PROXY="127.0.0.1,localhost",
+)
+for name in ("HF_TOKEN", "DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "SDL_VIDEODRIVER", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("helpers")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def toy_pixels(monkeypatch):
+    """Makes the DQN and PPO scripts train on a small pixel env, by replacing `make_env` and nothing else."""
+    import helpers
+
+    for script in (helpers.dqn, helpers.ppo):
+        monkeypatch.setattr(script, "make_env", helpers.make_toy_env)

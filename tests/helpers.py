@@ -1,0 +1,156 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from cleanrl_compressed import ddpg_continuous as ddpg
+from cleanrl_compressed import dqn_atari_compressed as dqn
+from cleanrl_compressed import il_offline as il
+from cleanrl_compressed import ppo_atari_compressed as ppo
+from cleanrl_compressed import rnnsac_pomdp as rnnsac
+from rl_utils import cli
+from rl_utils._monitor import Monitor
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+PONG = "PongNoFrameskip-v4"
+PONG_DATA = DATA / "datasets" / "tianshou" / "v2.1.0_wrapped" / "buffer.hdf5.gz"
+FAMILIES = ["none", "delta", "zstd-3", "gzip1", "igzip0", "lz4-frame/5", "lz4-block/1", "rle", "rle-jit", "rle-old"]
+SCRIPTS = {"dqn": dqn, "ppo": ppo, "ddpg": ddpg, "il": il, "rnnsac": rnnsac}
+
+# Flags for a run of a second or two that still makes updates.
+_SMALL = {
+    dqn: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --target-network-frequency 16",
+    ppo: "--total-timesteps 48 --num-envs 2 --num-steps 8 --update-epochs 1 --num-minibatches 2 --no-async-envs",
+    ddpg: "--total-timesteps 120 --learning-starts 30 --batch-size 8 --buffer-size 70 --env-id Pendulum-v1",
+    il: f"--total-timesteps 8 --batch-size 4 --env-id {PONG}",
+    rnnsac: "--total-timesteps 240 --learning-starts 100 --batch-size 4 --buffer-size 150 --sequence-length 6",
+}
+
+
+def small(script):
+    data = ["--dataset", str(PONG_DATA)] if script is il else []
+    return [*_SMALL[script].split(), *data, "--eval-episodes", "0", "--device", "cpu"]
+
+
+def main(script, *argv):
+    """The script's command line, in this process."""
+    cli.main(script.Args, script.make_env, script.evaluate, script.train, [str(word) for word in argv])
+
+
+def train(script, *argv, run_dir="run"):
+    main(script, *small(script), *argv, "--run-dir", run_dir)
+    return Path(run_dir)
+
+
+def refusal(capsys, call, *arguments, **options):
+    """The one line with which a command fails."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        call(*arguments, **options)
+    assert stop.value.code == 1
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith("error: ")
+    return last
+
+
+def python(*argv, check=True, env=None, **options):
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), **(env or {})}
+    done = subprocess.run([sys.executable, *map(str, argv)], capture_output=True, text=True, env=env, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def at_step(step, action):
+    """Calls `action` once a run has taken `step` steps."""
+    advance, due = Monitor.advance, [action]
+
+    def spy(self, now, games):
+        advance(self, now, games)
+        if now >= step and due:
+            due.pop()()
+
+    with mock.patch.object(Monitor, "advance", spy):
+        yield
+
+
+@contextlib.contextmanager
+def interrupted_at(step, number=signal.SIGTERM):
+    with at_step(step, lambda: signal.raise_signal(number)), pytest.raises(SystemExit) as stop:
+        yield
+    assert stop.value.code == 128 + number
+
+
+def weights(folder):
+    (path,) = (path for path in Path(folder).glob("*.cleanrl_model") if path.stem != "best")
+    saved = torch.load(path, weights_only=True)
+    return torch.cat(
+        [v.flatten() for state in (saved if isinstance(saved, tuple) else [saved]) for v in state.values()]
+    )
+
+
+def scalars(folder, tag):
+    """(step, value) straight from the files, without TensorBoard's own removal of doubled steps."""
+    files = sorted(Path(folder).glob("events.out.tfevents.*"))
+    events = (event for path in files for event in LegacyEventFileLoader(str(path)).Load())
+    return [(event.step, value.simple_value) for event in events for value in event.summary.value if value.tag == tag]
+
+
+def spaces(observations, actions):
+    return SimpleNamespace(single_observation_space=observations, single_action_space=actions)
+
+
+def copy_weights(source, target):
+    """Between two networks whose parameters come in the same order."""
+    for old, new in zip(source, target, strict=True):
+        new.data.copy_(old.data)
+
+
+def assert_same_gradients(ours, theirs):
+    for mine, other in zip(ours, theirs, strict=True):
+        assert other.grad.abs().max() > 0
+        torch.testing.assert_close(mine.grad, other.grad, rtol=1e-3, atol=1e-6)
+
+
+class Lamp(gym.Env):
+    """One half of a 36x36 screen is lit, and pressing that side pays 1. Twelve steps an episode."""
+
+    observation_space = gym.spaces.Box(0, 255, (36, 36), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def _light(self):
+        self.side = self.np_random.integers(2)
+        self.screen = np.zeros((36, 36), np.uint8)
+        self.screen[:, 18 * self.side :][:, :18] = 255
+        return self.screen
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._light(), {}
+
+    def step(self, action):
+        reward, self.steps = float(action == self.side), self.steps + 1
+        return self._light(), reward, False, self.steps == 12, {}
+
+    def render(self):
+        return np.dstack([self.screen] * 3)
+
+
+def make_toy_env(env_id, render_mode=None, frame_stack=4):
+    return gym.wrappers.FrameStackObservation(Lamp(render_mode), frame_stack)

@@ -1,0 +1,124 @@
+import dataclasses
+import io
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import tyro
+from helpers import SCRIPTS, ddpg, dqn, il, interrupted_at, main, ppo, refusal, rnnsac, scalars, small, train
+
+from rl_utils import cli
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("--total-timesteps 1e6", "total_timesteps", 1_000_000),
+        ("--total_timesteps=2.5E5", "total_timesteps", 250_000),
+        ("--buffer-size 1_000_000", "buffer_size", 1_000_000),
+        ("--env_id ALE/Pong-v5", "env_id", "ALE/Pong-v5"),
+        ("--exp-name 1e3", "exp_name", "1e3"),
+        ("--compression ZSTD-3", "compression", "ZSTD-3"),
+        ("--sticky-actions --seed 2", "sticky_actions", 0.25),
+        ("--sticky-actions 0.1", "sticky_actions", 0.1),
+        ("--no-sticky-actions", "sticky_actions", 0),
+        ("--no_cuda", "cuda", False),
+        ("--async-envs", "async_envs", True),
+    ],
+)
+def test_values_as_people_type_them(words, name, value):
+    args = cli.parse(dqn.Args, words.split())
+    args.check()
+    assert getattr(args, name) == value
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "cause"),
+    [
+        (dqn, "--compression zip", "unknown compression 'zip'; choose from none, delta, zstd (-100..22)"),
+        (dqn, "--compression zstd99", "zstd has no level 99"),
+        (dqn, "--env-id PongNoFrameSkip-v4", "did you mean PongNoFrameskip-v4"),
+        (ppo, "--env-id CartPole-v1", "is not an Atari game; choose <Game>NoFrameskip-v4"),
+        (ddpg, "--env-id Pendullum-v1", "did you mean Pendulum-v1"),
+        (rnnsac, "--env-id StatelessCartpole-v1", "did you mean StatelessCartPole-v1"),
+        (dqn, "--total-timesteps 0", "--total-timesteps must be 1 or more"),
+        (dqn, "--total-timesteps 1.5", "--total-timesteps must be a whole number"),
+        (dqn, "--n-step -1", "--n-step must be 1 or more"),
+        (dqn, "--gamma nan", "--gamma must be between 0 and 1"),
+        (dqn, "--sticky-actions 2", "--sticky-actions must be between 0 and 1"),
+        (dqn, "--buffer-size 8", "--batch-size 32 cannot exceed --buffer-size 8"),
+        (dqn, "--exp-name a/b", "--exp-name must be usable as a file name"),
+        (dqn, "--device abacus", "--device abacus cannot be used"),
+        (dqn, "--no-cuda --device cuda", "contradicts"),
+        (dqn, "--resume a --evaluate b", "--resume and --evaluate cannot be combined"),
+        (dqn, "--upload-model --no-save-model", "contradicts"),
+        (dqn, "--capture-video --eval-episodes 0", "--capture-video needs --eval-episodes"),
+        (dqn, "--evaluate runs/typo", "is not a model file, a run folder or a Hub repo id"),
+        (ppo, "--total-timesteps 1000", "must cover one rollout"),
+        (ddpg, "--learning-rate 0", "--learning-rate must be above 0"),
+        (rnnsac, "--burn-in 30", "--burn-in 30 cannot exceed --sequence-length 20"),
+        (il, "", "give --dataset"),
+        (il, "--expert x", "--save-dataset"),
+        (il, "--dataset x --epochs 0", "--epochs 0 only records"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(script, words, cause, capfd):
+    with pytest.raises(SystemExit, match="1"):
+        main(script, *words.split())
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("error: ") and cause in line
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("module", "flag", "extra"),
+    [
+        ("wandb", "--track", "wandb"),
+        ("imageio_ffmpeg", "--capture-video", "video"),
+        ("huggingface_hub", "--upload-model", "hub"),
+    ],
+)
+def test_a_missing_extra_gives_its_install_command(module, flag, extra, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f'pip install "cleanrl-compressed[{extra}]"' in refusal(capsys, main, rnnsac, flag)
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_args_json_saved_again_on_windows(encoding):
+    with interrupted_at(40):
+        train(ddpg, run_dir="my runs/first try/")
+    path = Path("my runs/first try/args.json")
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    main(ddpg, "--resume", "my runs/first try/")
+    assert json.loads(path.with_name("status.json").read_text())["finished"]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_help_explains_every_flag(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        tyro.cli(SCRIPTS[name].Args, args=["--help"])
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    for field in dataclasses.fields(SCRIPTS[name].Args):
+        assert "--" + field.name.replace("_", "-") in text
+        assert tyro._docstrings.get_field_docstring(SCRIPTS[name].Args, field.name, ()), field.name
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_speed_score_and_sizes(terminal, toy_pixels, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stdout", screen)
+    monkeypatch.setattr(sys, "stderr", screen)
+    run = train(dqn)
+    assert all(part in screen.getvalue() for part in ("60/60", "steps/s, score", "(uncompressed 518kB)"))
+    assert ("\r" in screen.getvalue()) == terminal
+    assert scalars(run, "buffer/uncompressed_megabytes") == [(60, pytest.approx(50 * 2 * 4 * 36 * 36 / 1e6))]
+    assert scalars(run, "charts/SPS") and scalars(run, "buffer/megabytes")
+
+
+def test_no_save_model(toy_pixels):
+    main(ppo, *small(ppo), "--no-save-model", "--eval-episodes", 1, "--run-dir", "run")
+    assert scalars("run", "eval/mean_return") and not list(Path("run").glob("*.cleanrl_model"))
