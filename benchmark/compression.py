@@ -27,9 +27,9 @@ from rl_utils.flags import PositiveInt, _check_values
 from rl_utils.hardware import _pick_device, to_device, to_numpy
 from rl_utils.models import _read, find_model, load_model
 
-_METHODS = """none delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3 zstd-5 zstd10
-zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4-frame/9 lz4-frame/12 lz4-block/1 lz4-block/5
-lz4-block/9 lz4-block/16"""
+_METHODS = """none delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3 zstd-5
+zstd10 zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4-frame/9 lz4-frame/12 lz4-block/1
+lz4-block/5 lz4-block/9 lz4-block/16"""
 _BATCH, _STACKS_SAMPLED = 64, 200
 _BASELINE = "SB3 RolloutBuffer"
 

@@ -30,6 +30,7 @@ from rl_utils.rows import RowStore
 from rl_utils.run import Run
 
 HIDDEN = 64
+VALUE_GAIN = 10
 
 
 @dataclass(kw_only=True)
@@ -51,11 +52,11 @@ class Args(RunArgs):
     stop_return: float | None = None
     """stop once the last 20 training episodes reach this mean return"""
 
-    learning_rate: PositiveFloat = 2e-3
+    learning_rate: PositiveFloat = 1e-3
     """Adam's step size, for actor, critics and temperature"""
     max_grad_norm: PositiveFloat = 1.0
     """each network's gradients are scaled down to this norm"""
-    gamma: Fraction = 0.97
+    gamma: Fraction = 0.98
     """the discount factor"""
     buffer_size: PositiveInt = 100_000
     """steps in the replay buffer, over all envs"""
@@ -71,7 +72,7 @@ class Args(RunArgs):
     """steps before the first update"""
     train_frequency: PositiveInt = 4
     """steps between updates"""
-    tau: Fraction = 0.05
+    tau: Fraction = 0.1
     """how far the target critics move towards the trained ones in each update"""
     alpha: PositiveFloat = 0.1
     """the temperature at the start"""
@@ -93,6 +94,7 @@ def make_env(env_id: str, render_mode: str | None = None, memory: bool = True) -
     if not isinstance(actions, gym.spaces.Discrete):
         raise UserError(f"RNNSAC needs discrete actions, as in CartPole-v1; {env_id} has {actions}")
     env = gym.wrappers.TransformAction(env, lambda action: action + actions.start, gym.spaces.Discrete(actions.n))
+    env = pomdp.ScaleByBounds(env)  # or a pole's angle of 0.02 would drown beside the one-hot action
     env = gym.wrappers.RecordEpisodeStatistics(env)
     return pomdp.AppendActionAndReward(env) if memory else env
 
@@ -237,8 +239,7 @@ class RecurrentNetwork(nn.Module):
 
     def forward(self, obs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """(batch, time, features) and (batch, 2 * HIDDEN) -> (batch, time, actions) and the state after them"""
-        # asinh magnifies small values and tames large ones. Velocities hide in differences of a few thousandths.
-        encoded = self.encoder(torch.asinh(20 * obs.float()))
+        encoded = self.encoder(obs.float())
         if not self.memory:  # every step is a sequence of its own
             return self.head(self.lstm(encoded.reshape(-1, 1, HIDDEN))[0].view_as(encoded)), state
         hidden, (h, c) = self.lstm(encoded, [part.contiguous() for part in state[None].chunk(2, dim=2)])
@@ -258,6 +259,12 @@ class Actor(RecurrentNetwork):
 
 class QNetwork(RecurrentNetwork):
     """Outputs soft Q-values."""
+
+    def forward(self, obs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        outputs, state = super().forward(obs, state)
+        # Values are large and the gaps between actions small. Magnifying what the actions share lets the
+        # LSTM reach the values without saturating, and leaves the gaps their precision.
+        return outputs + VALUE_GAIN * outputs.mean(dim=2, keepdim=True), state
 
 
 @torch.no_grad()

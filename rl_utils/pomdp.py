@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
-__all__ = ["AppendActionAndReward", "StatelessCartPole"]
+__all__ = ["AppendActionAndReward", "ScaleByBounds", "StatelessCartPole"]
 
 _POSITIONS = [0, 2]
 
@@ -29,6 +29,22 @@ class StatelessCartPole(CartPoleEnv):
 
 
 gym.register("StatelessCartPole-v1", "rl_utils.pomdp:StatelessCartPole", max_episode_steps=500, reward_threshold=475)
+
+
+class ScaleByBounds(gym.ObservationWrapper):
+    """Scales each component that has real bounds so that they lie within -4 and 4. The others stay as they are."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        space: Any = env.observation_space
+        reach = np.maximum(np.abs(space.low.astype(float)), np.abs(space.high.astype(float)))
+        self._scale = 4 / np.where(
+            (reach > 0) & (reach < 1e6), reach, 4
+        )  # some envs write "unbounded" as a huge number
+        self.observation_space = gym.spaces.Box(self.observation(space.low), self.observation(space.high))
+
+    def observation(self, observation: Any) -> np.ndarray:
+        return (observation * self._scale).astype(np.float32)
 
 
 class AppendActionAndReward(gym.Wrapper):

@@ -155,15 +155,14 @@ def test_minari(path):
     assert (dataset.origin.env_id, dataset.origin.max_pooled) == (
         ("ALE/Pong-v5", False) if "rgb" in path.name else (PONG, True)
     )
-    lossy = path.name == "v0.5.4_rgb_jpeg"  # the same games as the raw sample
-    expected = np.load((path.with_name("v0.5.2_rgb_raw") if lossy else path) / "expected.npz")
+    expected = np.load(path / "expected.npz")
     frames = expected["obs"]
     if "rgb" in path.name:
         frames = [
             cv2.cvtColor(cv2.resize(f, (84, 84), interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2GRAY) for f in frames
         ]
     ours = rows.observations if "stacked" in path.name else rows.observations[:, -1]
-    assert np.abs(ours - np.array(frames, int)).mean() <= (1 if lossy else 0)
+    assert np.abs(ours - np.array(frames, int)).max() <= ("jpeg" in path.name)  # decoders may round differently
     assert_same((*rows[1:3], *rows[4:6]), (expected[k] for k in ("actions", "rewards", "terminated", "truncated")))
     assert (
         np.diff([*np.flatnonzero(rows.episode_starts), len(dataset)]).tolist() == expected["episode_lengths"].tolist()

@@ -135,7 +135,7 @@ gym.register("UnboundedAim-v0", Aim, kwargs={"bounded": False})
 
 def test_it_learns():
     flags = "--env-id Aim-v0 --total-timesteps 900 --learning-starts 300 --buffer-size 900 --batch-size 64"
-    run = train(ddpg, *flags.split(), "--learning-rate", 1e-3, "--eval-episodes", 1)
+    run = train(ddpg, *flags.split(), "--exploration-noise", 0.5, "--eval-episodes", 1)
     assert scalars(run, "eval/mean_return")[-1][1] > -0.35  # the centre gives -1.3
 
 

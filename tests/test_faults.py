@@ -23,8 +23,8 @@ def test_sigkill_in_the_middle_of_a_save():
     with interrupted_at(50):
         train(ddpg)
     code = (
-        "import os, numpy\nfrom helpers import *\nwrite, count = numpy.lib.format.write_array, iter(range(99))\n"
-        "numpy.lib.format.write_array = lambda *a, **k: os.kill(os.getpid(), 9) if next(count) == 20 else write(*a, **k)\n"
+        "import os, numpy\nfrom helpers import *\nwrite, n = numpy.lib.format.write_array, iter(range(99))\n"
+        "numpy.lib.format.write_array = lambda *a, **k: os.kill(os.getpid(), 9) if next(n) == 20 else write(*a, **k)\n"
         "main(ddpg, '--resume', 'run')"
     )
     assert python("-c", code, check=False).returncode == -9

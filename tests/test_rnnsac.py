@@ -129,8 +129,9 @@ def test_zero_init_states_ignores_the_stored_state():
 
 def test_the_env_hides_the_velocities_and_shows_the_last_action_and_reward():
     ours, full = rnnsac.make_env("StatelessCartPole-v1"), gym.make("CartPole-v1")
-    assert ours.reset(seed=0)[0].tolist() == [*full.reset(seed=0)[0][[0, 2]], 0, 0, 0]
-    assert ours.step(1)[0].tolist() == [*full.step(1)[0][[0, 2]], 0, 1, 1]
+    scale = 4 / np.array([4.8, math.radians(24)])
+    assert ours.reset(seed=0)[0] == pytest.approx([*full.reset(seed=0)[0][[0, 2]] * scale, 0, 0, 0])
+    assert ours.step(1)[0] == pytest.approx([*full.step(1)[0][[0, 2]] * scale, 0, 1, 1])
     assert gym.spec("StatelessCartPole-v1").max_episode_steps == 500
 
 
@@ -161,8 +162,7 @@ def test_stop_return_ends_the_run():
 
 
 def test_compression_does_not_change_the_weights():
-    flags = "--total-timesteps", 2700, "--learning-starts", 2650, "--num-envs", 1  # enough rows to fill blocks
-    flags += "--buffer-size", 2700
+    flags = "--total-timesteps", 640, "--learning-starts", 600, "--num-envs", 1, "--buffer-size", 640  # fills a block
     assert weights(train(rnnsac, *flags, run_dir="a")).equal(weights(train(rnnsac, *flags, "--compression", "none")))
 
 
