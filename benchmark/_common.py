@@ -2,10 +2,12 @@
 
 import ctypes
 import gc
+import multiprocessing
 import os
 import platform
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,6 +95,12 @@ def peak_growth() -> Iterator[list[int]]:
         done.set()
         watcher.join()
         peak[0] = max(peak[0], resident() - start)
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that no measurement inherits another's heap or settings."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def hardware() -> str:

@@ -4,11 +4,9 @@ python -m benchmark.storage checkpoint
 python -m benchmark.storage datasets --model runs/pong
 """
 
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +16,7 @@ import numpy as np
 import tyro
 from isal import igzip
 
-from benchmark._common import Recording, hardware, peak_growth, record, table
+from benchmark._common import Recording, hardware, in_new_process, peak_growth, record, table
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed.il_offline import CompressedDataset
 from rl_utils import checkpoint, cli, datasets
@@ -115,9 +113,8 @@ def _datasets(args: _Args, folder: Path) -> str:
         _write_tianshou(recording, size, paths["Tianshou HDF5"])
         _write_dopamine(recording, size, paths["Dopamine"])
         for name, path in paths.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # a fresh heap for each
-                copy = paths["ours"] if name == "Tianshou HDF5" else None
-                rows.append([name, f"{size:,}", *pool.submit(_load, path, args.compression, copy).result()])
+            copy = paths["ours"] if name == "Tianshou HDF5" else None
+            rows.append([name, f"{size:,}", *in_new_process(_load, path, args.compression, copy)])
     return table(["Format", "Transitions", "On disk MB", "In memory MB", "Peak growth MB", "Load s"], rows)
 
 

@@ -7,18 +7,16 @@ python -m benchmark.training --algorithms dqn --rounds 5
 import contextlib
 import dataclasses
 import io
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 from unittest import mock
 
 import numpy as np
 
-from benchmark._common import hardware, peak_growth, resident, table
+from benchmark._common import hardware, in_new_process, peak_growth, resident, table
 from cleanrl_compressed import ddpg_continuous, dqn_atari_compressed, ppo_atari_compressed
 from rl_utils import cli
 from rl_utils.envs import Envs
@@ -111,16 +109,11 @@ def _run(algorithm: str, ours: bool, device: str) -> tuple[float, float, float]:
     return measured / seconds, in_buffer / seconds, before + peak[0]
 
 
-def _in_new_process(*arguments: Any) -> tuple[float, float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run, *arguments).result()
-
-
 def _main(args: _Args) -> None:
     rows = []
     for algorithm in args.algorithms:
         runs = np.array(
-            [[_in_new_process(algorithm, ours, args.device) for ours in (True, False)] for _ in range(args.rounds)]
+            [[in_new_process(_run, algorithm, ours, args.device) for ours in (True, False)] for _ in range(args.rounds)]
         )
         (speed, share, memory), (peer_speed, _, peer_memory) = np.median(runs, axis=0)
         ratios = runs[:, 0, 0] / runs[:, 1, 0]

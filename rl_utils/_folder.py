@@ -15,7 +15,7 @@ from rl_utils.errors import UserError, notice, one_line
 from rl_utils.flags import RunArgs
 
 CHECKPOINT, STATUS, BEST_MODEL, MODEL_SUFFIX = "checkpoint.zip", "status.json", "best.cleanrl_model", ".cleanrl_model"
-EVENTS = "events.out.tfevents.*"
+EVENTS, LOCK = "events.out.tfevents.*", ".lock"
 _STATUS_VERSION = 1
 
 
@@ -39,7 +39,7 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 def lock_folder(folder: Path) -> FileLock:
     """The system drops the lock when its process dies, so a killed run leaves none behind."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=0)
     except Timeout:

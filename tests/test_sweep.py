@@ -1,7 +1,7 @@
 import ipaddress
-import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -106,7 +106,7 @@ def test_a_local_sweep_is_private_and_resumes_after_an_interruption(tmp_path, ca
     assert row in output and row in Path("sweep/results.md").read_text()
     assert Path("sweep/curves.png").read_bytes().startswith(b"\x89PNG")
     capsys.readouterr()
-    main(rnnsac, "--evaluate", "sweep/best")
+    main(rnnsac, *shlex.split(re.search(r"best trial .*: (.*)", output)[1])[2:])
     assert f"mean return {max(best):.2f}" in capsys.readouterr().out
 
 
@@ -138,7 +138,7 @@ def test_a_trial_continues_on_another_node_when_its_own_is_killed(cluster, tmp_p
         output = process.communicate()[0]
     assert process.returncode == 0, output
     assert re.findall(r"seed=1: step (\d+)", output) == ["80", "160", "240"]
-    assert weights("sweep/best").equal(weights(train(rnnsac, *FLAGS)))
+    assert weights("sweep/trial-0").equal(weights(train(rnnsac, *FLAGS)))
 
 
 def test_asha_prunes_and_a_score_stops(tmp_path):
@@ -149,6 +149,6 @@ def test_asha_prunes_and_a_score_stops(tmp_path):
     Path("mine.py").write_text(source.replace("    with Games(", "    return [alpha]\n    with Games("))
     words = "--grid", "alpha=5,1,9", "--asha", "--grace-steps", 80, "--stop-return", 9, "--cpus", os.cpu_count()
     python("-m", "rl_utils.sweep", "mine.py", *words, "--sweep-dir", "sweep", "--", *FLAGS)
-    rows = [line.split(" | ") for line in Path("sweep/results.md").read_text().splitlines()[2:]]
+    rows = [line.split(" | ") for line in Path("sweep/results.md").read_text().splitlines()[2:5]]
     assert [(row[1], row[-1]) for row in rows] == [("alpha=9", "80 |"), ("alpha=5", "240 |"), ("alpha=1", "80 |")]
-    assert json.loads(Path("sweep/best/args.json").read_text())["alpha"] == 9
+    assert Path("sweep/results.md").read_text().endswith("trial-2\n")

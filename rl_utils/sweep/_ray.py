@@ -1,19 +1,21 @@
 """Starting Ray without its network side effects, and running the trials on Tune."""
 
 import logging
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from rl_utils.errors import UserError, import_extra, one_line
 from rl_utils.sweep._plan import SweepArgs, Trial
-
-_EXPERIMENT = "trials"
+from rl_utils.sweep._state import SweepFolder
 
 
 @contextmanager
@@ -52,58 +54,66 @@ def connected(sweep: SweepArgs) -> Iterator[None]:
         ray.shutdown()
 
 
-def fit(sweep: SweepArgs, script: Path, source: bytes, trials: list[Trial], folder: Path) -> tuple[list[Any], bool]:
-    """Run or resume the trials. Returns Tune's result for each that has one, and whether none is left to run."""
-    os.environ["TUNE_DISABLE_STRICT_METRIC_CHECKING"] = "1"  # checkpoints between evaluations carry no score
+def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder) -> dict[int, str]:
+    """Run the trials that have not ended, until they all have or a signal comes. Returns the errors, by trial."""
+    os.environ["TUNE_DISABLE_STRICT_METRIC_CHECKING"] = "1"  # a trial that was done already reports nothing
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"  # each run has its own TensorBoard file
     from ray import tune
 
     from rl_utils.sweep._worker import run_trial
 
-    argvs = [trial.argv for trial in trials]
-    job = {"script": str(script), "source": source, "argvs": argvs, "cwd": os.getcwd(), "cpus": sweep.cpus}
-    resources = {"CPU": sweep.cpus, "GPU": sweep.gpus, "memory": sweep.memory_gb * 1e9}
-    trainable = tune.with_resources(tune.with_parameters(run_trial, job=job), resources)
-    space = {"trial": tune.grid_search(list(range(len(trials))))}
-    if tune.Tuner.can_restore(folder / _EXPERIMENT):
-        tuner = tune.Tuner.restore(str(folder / _EXPERIMENT), trainable, resume_errored=True, param_space=space)
-    else:
-        tuner = tune.Tuner(trainable, param_space=space, **_configs(tune, sweep, trials, folder))
-    if threading.current_thread() is threading.main_thread():  # Tune saves the sweep's state on SIGINT only
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    results = tuner.fit()
-    ended = [trial.is_finished() for trial in results._experiment_analysis.trials]
-    return [result for result in results if result.config], len(ended) == len(trials) and all(ended)
-
-
-def _configs(tune: Any, sweep: SweepArgs, trials: list[Trial], folder: Path) -> dict[str, Any]:
     def should_stop(_: str, result: dict[str, Any]) -> bool:
-        if "eval_return" not in result:
-            return False
-        scored = sweep.stop_return is not None and result["eval_return"] >= sweep.stop_return
-        return scored or (sweep.stop_steps is not None and result["step"] >= sweep.stop_steps)
+        scored = sweep.stop_return is not None and result.get("eval_return", -math.inf) >= sweep.stop_return
+        return scored or (sweep.stop_steps is not None and result.get("step", 0) >= sweep.stop_steps)
 
-    class Narrator(tune.Callback):
-        def on_trial_result(self, iteration: int, _trials: Any = None, **event: Any) -> None:
+    job = {
+        "trials": [(trial.argv, folder.run_dir(index)) for index, trial in enumerate(trials)],
+        "script": folder.script,
+        "import_path": script.parent,
+        "cwd": Path.cwd(),
+        "cpus": sweep.cpus,
+    }
+    resources = {"CPU": sweep.cpus, "GPU": sweep.gpus, "memory": sweep.memory_gb * 1e9}
+    tuner = tune.Tuner(
+        tune.with_resources(tune.with_parameters(run_trial, job=job), resources),
+        param_space={"trial": tune.grid_search([index for index in range(len(trials)) if index not in folder.ended])},
+        tune_config=tune.TuneConfig(scheduler=_asha(tune, sweep, trials, folder) if sweep.asha else None),
+        run_config=tune.RunConfig(
+            name=str(time.time_ns()),
+            storage_path=str(folder.path / "tune"),
+            stop=should_stop,
+            failure_config=tune.FailureConfig(max_failures=sweep.max_failures),
+            callbacks=[_bookkeeper(tune, trials, folder)],
+            verbose=0,
+        ),
+    )
+    if threading.current_thread() is threading.main_thread():  # Tune winds down in order on SIGINT only
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    return {result.config["trial"]: one_line(result.error) for result in tuner.fit() if result.error}
+
+
+def _bookkeeper(tune: Any, trials: list[Trial], folder: SweepFolder) -> Any:
+    class Bookkeeper(tune.Callback):
+        def on_trial_result(self, **event: Any) -> None:
             result, trial = event["result"], trials[event["trial"].config["trial"]]
             if "eval_return" in result:
                 name = " ".join(filter(None, (trial.env_id, trial.setting, f"seed={trial.seed}")))
                 print(f"{name}: step {result['step']:,}, return {result['eval_return']:.2f}", flush=True)
 
+        def on_trial_complete(self, **event: Any) -> None:
+            folder.mark_ended(event["trial"].config["trial"])
+
+    return Bookkeeper()
+
+
+def _asha(tune: Any, sweep: SweepArgs, trials: list[Trial], folder: SweepFolder) -> Any:
     longest = max(trial.total_steps for trial in trials)
-    scheduler = None
-    if sweep.asha:
-        grace = min(sweep.grace_steps or max(longest // 9, 1), longest)
-        scheduler = tune.schedulers.ASHAScheduler("step", "eval_return", "max", longest, grace, reduction_factor=3)
-    return {
-        "tune_config": tune.TuneConfig(scheduler=scheduler, trial_dirname_creator=lambda t: str(t.config["trial"])),
-        "run_config": tune.RunConfig(
-            name=_EXPERIMENT,
-            storage_path=str(folder),
-            stop=should_stop,
-            failure_config=tune.FailureConfig(max_failures=sweep.max_failures),
-            checkpoint_config=tune.CheckpointConfig(num_to_keep=2),  # the newest may be cut short by a dying node
-            callbacks=[Narrator()],
-            verbose=0,
-        ),
-    }
+    grace = min(sweep.grace_steps or max(longest // 9, 1), longest)
+    # Its limit lies past the runs' end, which they reach by themselves.
+    scheduler = tune.schedulers.ASHAScheduler("step", "eval_return", "max", 2 * longest, grace, reduction_factor=3)
+    for index in folder.ended:  # in a resumed sweep, the earlier trials still set the bar
+        earlier = SimpleNamespace(trial_id=f"earlier-{index}")
+        scheduler.on_trial_add(None, earlier)
+        for step, score in folder.evaluations(index):
+            scheduler.on_trial_result(None, earlier, {"step": step, "eval_return": score})
+    return scheduler

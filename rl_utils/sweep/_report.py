@@ -1,17 +1,14 @@
 """The end of a sweep: a table, a plot of the curves, and the best trial's run folder."""
 
-import re
-import shutil
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl_utils._folder import read_status
 from rl_utils._process import command
 from rl_utils.sweep._plan import Trial
+from rl_utils.sweep._state import SweepFolder
 
 _Curves = dict[tuple[str, str], list[np.ndarray]]  # (env, setting) -> for each seed, rows of (step, score)
 
@@ -43,30 +40,19 @@ def _plot(curves: _Curves, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def report(script: Path, trials: list[Trial], results: list[Any], folder: Path) -> None:
+def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
     curves: _Curves = defaultdict(list)
-    best: dict[str, tuple[float, Any]] = {}
-    for result in results:
-        trial, evaluations = trials[result.config["trial"]], result.metrics.get("evaluations")
-        if evaluations and result.checkpoint:
-            curves[trial.env_id, trial.setting].append(np.array(evaluations))
-            score = max(score for _, score in evaluations)
-            if trial.env_id not in best or score > best[trial.env_id][0]:
-                best[trial.env_id] = score, result.checkpoint
+    scores: dict[str, dict[int, float]] = defaultdict(dict)  # by env: scores of different envs cannot be ranked
+    for index, trial in enumerate(trials):
+        if len(curve := folder.evaluations(index)):
+            curves[trial.env_id, trial.setting].append(curve)
+            scores[trial.env_id][index] = curve[:, 1].max()
     if not curves:
         return
-    table = _table(curves)
-    (folder / "results.md").write_text(table + "\n", encoding="utf-8")
-    _plot(curves, folder / "curves.png")
-    print(f"\n{table}\n\ncurves: {folder / 'curves.png'}")
-    for env_id, (score, checkpoint) in best.items():  # scores of different envs cannot be ranked together
-        target = folder / ("best" if len(best) == 1 else "best-" + re.sub(r"[^\w.-]", "-", env_id))
-        if not target.exists() or _differs(target, Path(checkpoint.path)):
-            shutil.rmtree(target, ignore_errors=True)
-            checkpoint.to_directory(target)
-        print(f"best trial ({score:.2f}): {command(script, '--evaluate', target)}")
-
-
-def _differs(copy: Path, original: Path) -> bool:
-    """Whether the copy is of another trial. One of the same trial is kept: the user may have trained it further."""
-    return read_status(copy).get("id") != read_status(original).get("id")
+    lines = [_table(curves), ""]
+    for by_trial in scores.values():
+        best, score = max(by_trial.items(), key=lambda item: item[1])
+        lines.append(f"best trial ({score:.2f}): {command(script, '--evaluate', folder.run_dir(best))}")
+    (folder.path / "results.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    _plot(curves, folder.path / "curves.png")
+    print("", *lines, f"curves: {folder.path / 'curves.png'}", sep="\n")

@@ -1,0 +1,96 @@
+"""Writes the files that test_formats.py opens. Run it for a new format version; never rewrite an old folder.
+
+OMP_NUM_THREADS=1 python tests/make_format_samples.py v2
+"""
+
+import json
+import os
+import shutil
+import sys
+import zipfile
+import zlib
+from pathlib import Path
+
+import torch
+from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rnnsac, train
+
+from rl_utils import _archive, checkpoint, datasets
+from rl_utils.sweep._plan import SweepArgs, plan
+from rl_utils.sweep._state import SweepFolder
+
+FLAGS = {"dqn": ["--env-id", PONG, "--n-step", 2], "ppo": ["--env-id", PONG], "il": ["--dataset", "pong.clips"]}
+FLAGS |= {"ddpg": ["--compression", "zstd3", "--total-timesteps", 1400, "--learning-starts", 1390], "rnnsac": []}
+
+
+def checksum(arrays):
+    return zlib.crc32(b"".join(torch.as_tensor(array).contiguous().numpy().tobytes() for array in arrays))
+
+
+def contents(buffer):
+    """Everything that a buffer holds, through its public interface."""
+    if hasattr(buffer, "reset"):
+        return next(buffer.get())
+    return buffer.sample(500) if isinstance(buffer, rnnsac.CompressedSequenceBuffer) else buffer.get(range(len(buffer)))
+
+
+def buffer_checksum(script, folder):
+    """Resumes a copy of the run, and looks into its buffer just as the checkpoint has been restored."""
+    found, restore = [], checkpoint.restore
+
+    def spy(objects, state):
+        restore(objects, state)
+        if "script" in objects:
+            found.append(checksum(contents(objects["script"]["buffer"])))
+
+    total = json.loads((folder / "status.json").read_text())["total"]
+    checkpoint.restore = spy
+    try:
+        script.train(script.Args(resume=shutil.copytree(folder, "resumed"), total_timesteps=total + 16))
+    finally:
+        checkpoint.restore = restore
+    assert json.loads(Path("resumed/status.json").read_text())["step"] == total + 16
+    shutil.rmtree("resumed")
+    return found[0]
+
+
+def flatten(node):
+    """Real weights would take megabytes. Constant ones deflate to almost nothing."""
+    if isinstance(node, torch.Tensor) and node.is_floating_point() and node.numel() > 500:
+        node.fill_(2**-10)
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ():
+        flatten(child)
+    return node
+
+
+def shrink(folder):
+    for path in list(folder.iterdir()):
+        if path.name == "checkpoint.zip":
+            _archive.write(path, "checkpoint", checkpoint._VERSION, flatten(checkpoint.load(path)), deflate=True)
+        elif path.suffix == ".cleanrl_model":
+            torch.save(flatten(torch.load(path, weights_only=True)), path)
+        elif path.suffix != ".json":
+            path.unlink()
+    for path in folder.glob("*.[zc]*"):
+        with zipfile.ZipFile(path) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+
+
+def sweep_folder(path):
+    sweep = SweepArgs("rnnsac_pomdp", seeds=(1, 2))
+    return SweepFolder(path, sweep, Path(rnnsac.__file__), plan(sweep, rnnsac, []))
+
+
+if __name__ == "__main__":
+    (DATA / "formats" / sys.argv[1] / "sweep").mkdir(parents=True)
+    os.chdir(DATA / "formats" / sys.argv[1])
+    datasets.pack(datasets.read(PONG_DATA)).save("pong.clips")
+    sweep_folder(Path("sweep")).mark_ended(1)
+    Path("sweep/rnnsac_pomdp.py").unlink()
+    expected = {}
+    for name, script in SCRIPTS.items():
+        shrink(train(script, *FLAGS[name], run_dir=name))
+        expected[name] = buffer_checksum(script, Path(name))
+    Path("expected.json").write_text(json.dumps(expected))

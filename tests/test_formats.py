@@ -1,0 +1,33 @@
+"""Files written by earlier releases must open whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import DATA, PONG_DATA, SCRIPTS, main, rnnsac
+from make_format_samples import buffer_checksum, sweep_folder
+from test_datasets import assert_same, whole
+
+from rl_utils.evaluation import Games
+
+pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").iterdir()), ids=lambda path: path.name)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_stored_run_resumes_with_its_buffer_and_plays(version, name, monkeypatch, capsys):
+    shutil.copy(version / "pong.clips", ".")
+    expected = json.loads((version / "expected.json").read_text())[name]
+    assert buffer_checksum(SCRIPTS[name], version / name) == expected
+    monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 20)
+    main(SCRIPTS[name], "--evaluate", version / name, "--eval-episodes", 1)
+    assert "mean return" in capsys.readouterr().out
+
+
+def test_a_stored_dataset_reads(version):
+    assert_same(whole(version / "pong.clips"), whole(PONG_DATA))
+
+
+def test_a_stored_sweep_knows_which_trials_ended(version):
+    shutil.copy(rnnsac.__file__, shutil.copytree(version / "sweep", "sweep"))
+    assert sweep_folder(Path("sweep")).ended == [1]
