@@ -142,7 +142,8 @@ def _games_table(games: dict[str, dict[str, _Result]]) -> str:
 
 
 def _scaling(recording: Recording, size: int) -> str:
-    make, buffers, memory = _makers(recording.spaces)[_OURS], {}, {}
+    make, buffers = _makers(recording.spaces)[_OURS], {}
+    memory: dict[str, list[str]] = {}
     for capacity, laps in ((size // 10, 5), (size, 1)):
         name, before = f"{capacity:,}", settled_resident()
         buffers[name], memory[name] = make(capacity), []

@@ -133,7 +133,8 @@ def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
         family = _BASELINE if result["method"] == _BASELINE else Codec(result["method"]).family
         families.setdefault(family, []).append((result["latency_s"], result["bytes"] / 1e6))
     for (family, points), marker in zip(families.items(), "osD^v<>pPX*", strict=False):
-        axes.scatter(*zip(*points, strict=True), label=family, marker=marker, s=28)
+        seconds, megabytes = zip(*points, strict=True)
+        axes.scatter(seconds, megabytes, label=family, marker=marker, s=28)
     front = [result for result in results if result["pareto"]]
     axes.plot([r["latency_s"] for r in front], [r["bytes"] / 1e6 for r in front], "k--", lw=1, label="Pareto front")
     for rank, result in enumerate(front):  # staggered, since neighbours on the front lie close together

@@ -76,8 +76,9 @@ class _Clock:
 def _train_ours(script: Any, buffer_name: str, args: Any, clock: _Clock) -> None:
     buffer = getattr(script, buffer_name)
     methods = ("add", "sample") if hasattr(buffer, "sample") else ("add", "get", "compute_returns_and_advantage")
+    timed: dict[str, Any] = {name: clock.charging(getattr(buffer, name)) for name in methods}
     with (
-        mock.patch.multiple(buffer, **{name: clock.charging(getattr(buffer, name)) for name in methods}),
+        mock.patch.multiple(buffer, **timed),
         mock.patch.object(Envs, "step", clock.ticking(Envs.step)),
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),

@@ -79,7 +79,7 @@ class RunFolder:
                 raise UserError(f"another process has started a run in {self.path}")
             if script:
                 self._copy_script(script)
-            _saved_args.write(self.path, args, args.algorithm, script and script.name)
+            _saved_args.write(self.path, args, args.algorithm, script.name if script else None)
         except OSError as error:
             raise UserError(f"cannot write to the run folder {self.path}: {one_line(error)}") from error
 

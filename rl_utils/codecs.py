@@ -17,7 +17,7 @@ from rl_utils.errors import UserError
 __all__ = ["Codec"]
 
 _Functions = tuple[Callable[[bytes], bytes], Callable[[bytes, int], bytes]]
-_DAMAGE = (ValueError, RuntimeError, zstandard.ZstdError, zlib.error, isal_zlib.error, lz4.block.LZ4BlockError)
+_DAMAGE: Any = (ValueError, RuntimeError, zstandard.ZstdError, zlib.error, isal_zlib.error, lz4.block.LZ4BlockError)
 
 
 def _check_size(claimed: int, limit: int) -> None:

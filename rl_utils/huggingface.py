@@ -45,12 +45,13 @@ def push_to_hub(
     name = f"{getattr(args, 'exp_name', 'model')}{MODEL_SUFFIX}"
     files: dict[str, Path | bytes] = {name: Path(model) if model else best_model(folder)}
     files |= {path.name: path for path in folder.glob(EVENTS)}
+    script_name = None
     if script := _script(folder):
-        files[script.name] = script
+        files[script.name], script_name = script, script.name
     if video := _newest_video(video_folder_path):
         files[_VIDEO] = video
     with tempfile.TemporaryDirectory() as scratch:
-        _saved_args.write(Path(scratch), args, getattr(args, "algorithm", algo_name), script and script.name)
+        _saved_args.write(Path(scratch), args, getattr(args, "algorithm", algo_name), script_name)
         files[_saved_args.FILE] = Path(scratch, _saved_args.FILE).read_bytes()
 
     api = hub.HfApi()
@@ -60,7 +61,7 @@ def push_to_hub(
         repo = api.create_repo(repo_id, private=private or None, exist_ok=True)
         if private and _is_public(hub, repo.repo_id):
             raise UserError(f"{repo.repo_id} exists and is public, so nothing was pushed: make it private on the Hub")
-        card = _model_card.render(hub, args, list(episodic_returns), repo.repo_id, algo_name, script and script.name)
+        card = _model_card.render(hub, args, list(episodic_returns), repo.repo_id, algo_name, script_name)
         contents = files | {"README.md": card.encode()}
         stale = [name for name in api.list_repo_files(repo.repo_id) if _is_ours(name) and name not in contents]
         operations = [hub.CommitOperationDelete(name) for name in stale]

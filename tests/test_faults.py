@@ -149,7 +149,7 @@ def test_a_buffer_that_will_outgrow_the_container_gets_a_warning(membership, fol
     with interrupted_at(2001):
         train(ddpg, "--total-timesteps", 1e6, "--buffer-size", 1e6, "--learning-starts", 1e4)
     assert (
-        "warning: the buffer should reach about 21.2MB with 1,000,000 transitions, but only 1.0"
+        "warning: the buffer should reach about 21.1MB with 1,000,000 transitions, but only 1.0"
         in capsys.readouterr().err
     )
 

@@ -66,7 +66,8 @@ def common_origin(datasets: Sequence[Dataset], **wanted: Any) -> Origin:
             values = " and ".join(map(str, dict.fromkeys(chosen + known)))
             raise UserError(f"the data and flags disagree about {name}: {values}")
         merged[name] = (chosen + known)[0] if len(set(compared)) == 1 else None
-    return Origin(**merged | {"shuffled": any(dataset.origin.shuffled for dataset in datasets)})
+    merged["shuffled"] = any(dataset.origin.shuffled for dataset in datasets)
+    return Origin(**merged)
 
 
 def _game(env_id: str) -> str:

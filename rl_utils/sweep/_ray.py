@@ -62,7 +62,7 @@ def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder
 
     from rl_utils.sweep._worker import run_trial
 
-    def should_stop(_: str, result: dict[str, Any]) -> bool:
+    def should_stop(_: str, result: Any) -> bool:
         scored = sweep.stop_return is not None and result.get("eval_return", -math.inf) >= sweep.stop_return
         return scored or (sweep.stop_steps is not None and result.get("step", 0) >= sweep.stop_steps)
 
@@ -89,7 +89,8 @@ def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder
     )
     if threading.current_thread() is threading.main_thread():  # Tune winds down in order on SIGINT only
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    return {result.config["trial"]: one_line(result.error) for result in tuner.fit() if result.error}
+    results: Any = tuner.fit()
+    return {result.config["trial"]: one_line(result.error) for result in results if result.error}
 
 
 def _bookkeeper(tune: Any, trials: list[Trial], folder: SweepFolder) -> Any:
