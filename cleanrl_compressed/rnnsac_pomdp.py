@@ -56,11 +56,11 @@ class Args(RunArgs):
     """Adam's step size, for actor, critics and temperature"""
     max_grad_norm: PositiveFloat = 1.0
     """each network's gradients are scaled down to this norm"""
-    gamma: Fraction = 0.98
+    gamma: Fraction = 0.995
     """the discount factor"""
     buffer_size: PositiveInt = 100_000
     """steps in the replay buffer, over all envs"""
-    batch_size: PositiveInt = 24
+    batch_size: PositiveInt = 16
     """sequences in one update"""
     sequence_length: PositiveInt = 20
     """steps of a sequence that are trained on"""
@@ -76,7 +76,7 @@ class Args(RunArgs):
     """how far the target critics move towards the trained ones in each update"""
     alpha: PositiveFloat = 0.1
     """the temperature at the start"""
-    target_entropy_scale: Fraction = 0.7
+    target_entropy_scale: Fraction = 0.5
     """the entropy that the temperature steers to, as a share of a uniform policy's"""
 
     def check(self) -> None:
