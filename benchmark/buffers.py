@@ -116,7 +116,8 @@ def _compare(recording: Recording) -> dict[str, _Result]:
         before = settled_resident()
         buffers[name] = make(size)
         add = _fill(buffers[name], recording, 0, size)
-        held, reported = resident() - before, _reported_bytes(buffers[name])
+        # Settled again: the megabyte or so of freed temporaries would swamp so short a buffer. `_scaling` counts them.
+        held, reported = settled_resident() - before, _reported_bytes(buffers[name])
         partial[name] = held / size, reported and reported / size, add
     return {name: _Result(*partial[name], sample) for name, sample in _time_sampling(buffers).items()}
 

@@ -70,21 +70,28 @@ def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
     return own
 
 
+def _refuse_change(args: RunArgs, name: str, saved: Any, occasion: str) -> None:
+    now = getattr(args, name)
+    free = name in (*_FREE_ON_RESUME, *args.free_on_resume) or name.startswith(("eval_", "wandb_", "hf_"))
+    same = Codec(now).name == Codec(saved).name if name == "compression" else str(now) == str(saved) or now == saved
+    if not (free or same):
+        raise UserError(f"{_flag(name)} cannot change {occasion}: the run has {saved}, and you gave {now}")
+
+
 def merge_for_resume(args: RunArgs, folder: Path) -> None:
     chosen = given(args)
     for name, saved in _read_own(folder, args).items():
-        now = getattr(args, name)
-        free = name in (*_FREE_ON_RESUME, *args.free_on_resume) or name.startswith(("eval_", "wandb_", "hf_"))
-        same = Codec(now).name == Codec(saved).name if name == "compression" else str(now) == str(saved) or now == saved
-        if name not in chosen:
+        if name in chosen:
+            _refuse_change(args, name, saved, "on resume")
+        else:
             setattr(args, name, saved)
-        elif not (free or same):
-            raise UserError(f"{_flag(name)} cannot change on resume: the run has {saved}, and you gave {now}")
 
 
 def merge_for_evaluation(args: RunArgs, folder: Path, downloaded: bool) -> None:
     keep = {*given(args), *ACTIONS, *(("hf_entity", "eval_num_envs") if downloaded else ())}
     for name, saved in _read_own(folder, args).items():
+        if args.upload_model and name in keep and name != "exp_name":  # the model card would be wrong
+            _refuse_change(args, name, saved, "with --upload-model")
         if name in keep or (name == "eval_episodes" and saved == 0):
             continue
         if downloaded and name == "env_id" and ":" in str(saved):  # gym.make would import the part before the colon

@@ -24,7 +24,8 @@ NO_KEY = -1
 
 # A sample costs one clip's decompression, and a clip costs one extra stack. So quiet screens get
 # long clips and busy ones short clips, by bytes and with no setting for each game.
-_MIN_FRAMES, _MAX_FRAMES, _BYTE_BUDGET = 8, 32, 2560
+_MIN_FRAMES, _MAX_FRAMES, _BYTE_BUDGET = 8, 32, 4096
+_DELTA_BYTE_BUDGET = 2048  # `delta` is chosen for speed
 _PLAIN_FRAMES = 128  # uncompressed frames are read in place, so their clips can be long
 _CLIP_OVERHEAD = sys.getsizeof(b"") + 16  # the object's header, and malloc's
 
@@ -99,7 +100,8 @@ class ClipStore:
             self._clips.append(b"")
             self._holds.append(0)
         number = self._free.pop()
-        budget = self._max_clip_bytes if self._plain else len(data) + max(len(data), _BYTE_BUDGET)
+        growth = max(len(data), _DELTA_BYTE_BUDGET if self._codec.family == "delta" else _BYTE_BUDGET)
+        budget = self._max_clip_bytes if self._plain else len(data) + growth
         self._open[number] = _OpenClip(data, stack, 0, budget)
         return number << OFFSET_BITS
 

@@ -51,7 +51,8 @@ def _interleave_four(planes: np.ndarray, out: np.ndarray) -> None:
 def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
     """`frames / 255` for (batch, channels, height, width), laid out channels-last, where convolutions run fastest."""
     batch, channels, height, width = frames.shape
-    if not (frames.is_cpu and frames.dtype == torch.uint8 and channels == 4) or torch.jit.is_tracing():
+    exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()  # neither can see into numba
+    if exporting or not (frames.is_cpu and frames.dtype == torch.uint8 and channels == 4):
         return frames.to(torch.float32, memory_format=torch.channels_last) / 255
     # On the CPU, torch's change of layout costs a tenth of a DQN update. One vectorised pass gives the same bits.
     out = torch.empty(batch, height, width, 4)

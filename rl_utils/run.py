@@ -158,6 +158,8 @@ class Run:
             metrics = Metrics(self.dir, self._args, self._folder.status["id"], self.step, event_sizes)
         self._cleanup.push(lambda error_type, *_: metrics.close(failed=error_type is not None))
         notice(f"{f'resuming at step {self.step:,}' if self.step else 'training'} on {self.device} in {self.dir}")
+        if getattr(self._args, "learning_starts", 0) >= self._total:
+            notice("warning: --learning-starts is not below --total-timesteps, so this run will make no update")
         self._metrics, self._monitor = metrics, Monitor(metrics, buffer, self._recent_returns, self.step, self._total)
         self._cleanup.callback(self._monitor.close)
 

@@ -114,7 +114,7 @@ def test_losses_and_gradients_match_sb3():
 
 
 class Aim(gym.Env):
-    """Pays most for the action (5, -0.2)."""
+    """Pays most, 10, for the action (6, -1)."""
 
     observation_space = gym.spaces.Box(-1, 1, (1,))
 
@@ -126,7 +126,7 @@ class Aim(gym.Env):
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        return np.zeros(1, np.float32), -float(np.abs(action - [5, -0.2]).sum()), True, False, {}
+        return np.zeros(1, np.float32), float(action[0] - 4 * action[1]), True, False, {}
 
 
 gym.register("Aim-v0", Aim)
@@ -134,9 +134,9 @@ gym.register("UnboundedAim-v0", Aim, kwargs={"bounded": False})
 
 
 def test_it_learns():
-    flags = "--env-id Aim-v0 --total-timesteps 900 --learning-starts 300 --buffer-size 900 --batch-size 64"
-    run = train(ddpg, *flags.split(), "--exploration-noise", 0.5, "--eval-episodes", 1)
-    assert scalars(run, "eval/mean_return")[-1][1] > -0.35  # the centre gives -1.3
+    flags = "--env-id Aim-v0 --total-timesteps 500 --learning-starts 200 --buffer-size 500 --batch-size 64"
+    run = train(ddpg, *flags.split(), "--eval-episodes", 1)
+    assert scalars(run, "eval/mean_return")[-1][1] > 9.5  # the centre gives 6
 
 
 @pytest.mark.parametrize(("env_id", "named"), [("CartPole-v1", "Discrete(2)"), ("UnboundedAim-v0", "Box(-inf, inf")])

@@ -116,6 +116,10 @@ def test_a_second_push_replaces_stale_files_even_without_a_video(hub, monkeypatc
     assert "replay.mp4" not in files and "LICENSE" in files and json.loads(files["args.json"])["gamma"] == 0.5
 
 
+def test_a_card_cannot_claim_other_flags_than_the_runs(hub, capsys):
+    assert "--seed cannot change" in refusal(capsys, main, rnnsac, "--evaluate", train(rnnsac), *UPLOAD, "--seed", 2)
+
+
 def test_a_private_push_never_goes_to_a_public_repo(hub, capsys):
     hub.repos[REPO] = {}
     assert "is public" in refusal(capsys, train, rnnsac, *UPLOAD, "--hf-private")

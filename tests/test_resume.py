@@ -156,7 +156,9 @@ def test_runs_started_in_one_second_get_two_folders(monkeypatch, toy_pixels):
     monkeypatch.setattr(time, "time", lambda: 1e9)
     for _ in range(2):
         main(ppo, *small(ppo), "--env-id", "ALE/Pong-v5")
-    assert sorted(os.listdir("runs")) == [f"ALE-Pong-v5__ppo_atari_compressed__1__{second}" for second in (10**9, 10**9 + 1)]
+    assert sorted(os.listdir("runs")) == [
+        f"ALE-Pong-v5__ppo_atari_compressed__1__{second}" for second in (10**9, 10**9 + 1)
+    ]
 
 
 @pytest.mark.parametrize(("script", "tag"), [(dqn, "charts/epsilon"), (ppo, "charts/learning_rate")])

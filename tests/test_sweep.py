@@ -146,6 +146,7 @@ def test_asha_prunes_and_a_score_stops(tmp_path):
     source = (
         Path(rnnsac.__file__).read_text().replace("    memory: bool = True,\n    **", "    memory=True, alpha=0, **")
     )
+    source = source.replace("HIDDEN = 64", "HIDDEN = 64; torch.set_num_threads(1)")  # other tests need the cores
     Path("mine.py").write_text(source.replace("    with Games(", "    return [alpha]\n    with Games("))
     words = "--grid", "alpha=5,1,9", "--asha", "--grace-steps", 80, "--stop-return", 9, "--cpus", os.cpu_count()
     python("-m", "rl_utils.sweep", "mine.py", *words, "--sweep-dir", "sweep", "--", *FLAGS)
