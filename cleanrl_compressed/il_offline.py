@@ -21,9 +21,9 @@ from torch import nn
 from rl_utils import atari, cli, datasets
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.flags import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, RunArgs, StickyActions
+from rl_utils.flags import AutoSwitch, Fraction, NonNegativeInt, PositiveFloat, PositiveInt, RunArgs, StickyActions
 from rl_utils.hardware import scale_pixels, to_device, to_numpy
-from rl_utils.models import find_model, load_model
+from rl_utils.models import SavedModel, find_model, load_model
 from rl_utils.run import Run
 
 
@@ -50,7 +50,7 @@ class Args(RunArgs):
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
     padding: Literal["reset", "zero"] | None = None
     """what fills the frame stack after a reset; by default as in the data"""
-    max_pooled: bool | None = None
+    max_pooled: AutoSwitch = None
     """whether a frame is the maximum of two screens; by default as in the data"""
 
     dataset: tuple[str, ...] = ()
@@ -82,16 +82,14 @@ class Args(RunArgs):
     """the chance of a random action in evaluations"""
 
     def schedule(self) -> tuple[int, int]:
-        return (
-            self.total_timesteps or self.epochs * self.updates_per_epoch,
-            self.eval_frequency or self.updates_per_epoch,
-        )
+        epoch = self.updates_per_epoch
+        return self.total_timesteps or self.epochs * epoch, self.eval_frequency or epoch
 
     def check(self) -> None:
         super().check()
         if not (self.dataset or self.expert or self.evaluate):
             raise UserError("give --dataset, or --expert to record one")
-        if (self.expert is None) != (self.save_dataset is None):
+        if bool(self.expert) != bool(self.save_dataset):
             raise UserError("--expert and --save-dataset go together")
         if self.epochs == 0 and (self.expert is None or self.total_timesteps):
             raise UserError("--epochs 0 only records: it needs --expert, and contradicts --total-timesteps")
@@ -284,50 +282,38 @@ def evaluate(
         return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
 
 
-def open_data(args: Args, run: Run) -> tuple[list[datasets.Dataset], Any]:
-    """The datasets, after recording the expert's if there is one, and envs that are set up as the data's were."""
-    sources = [datasets.read(path) for path in args.dataset]
-    expert = find_model(args.expert) if args.expert and not run.resumed else None
-    origin = datasets.common_origin(
-        sources,
-        env_id=args.env_id or (expert and expert.flags.get("env_id")),
-        sticky_actions=expert.flags.get("sticky_actions")
-        if expert and args.sticky_actions is None
-        else args.sticky_actions,
-        padding=args.padding,
-        max_pooled=args.max_pooled,
-    )
+def _match_env_to_data(args: Args, sources: list[datasets.Dataset], expert: SavedModel | None) -> None:
+    """Fill in the flags that `make_env` takes. Those the user gave come first, then the expert's, then the data's."""
+    names = "env_id", "sticky_actions", "padding", "max_pooled"
+    wanted = {name: expert.flags.get(name) for name in names} if expert else {}
+    wanted |= {name: getattr(args, name) for name in names if getattr(args, name) not in (None, "")}
+    origin = datasets.common_origin(sources, **wanted)
     if not origin.env_id:
         raise UserError("neither the data nor an expert names the env: give --env-id")
     if origin.frame_skip not in (None, 4):
-        raise UserError("the data was not recorded at 4 frames a step, which make_env plays at: edit it to match")
-    args.env_id, args.sticky_actions, args.max_pooled = origin.env_id, origin.sticky_actions, origin.max_pooled
-    args.padding = "zero" if origin.padding == "zero" else "reset"
-    envs = run.make_envs(for_training=False)
+        raise UserError("the data was not recorded at 4 frames a step, so a clone could not be evaluated like it")
+    args.env_id, args.sticky_actions = origin.env_id, origin.sticky_actions
+    args.padding, args.max_pooled = "zero" if origin.padding == "zero" else "reset", origin.max_pooled is not False
 
-    if expert and args.save_dataset:
-        q_network, n_actions = load_model(QNetwork(envs), expert.path, run.device), int(envs.single_action_space.n)
-        rng = np.random.default_rng([args.seed, 5])  # not the run's, which must not depend on whether it recorded
-        recipe = (
-            f"{args.expert_steps} steps of model {expert.digest} at epsilon {args.expert_epsilon}, seed {args.seed}"
-        )
-        datasets.record(
-            args.save_dataset,
-            envs,
-            lambda obs: epsilon_greedy(q_network, obs, n_actions, args.expert_epsilon, rng, run.device),
-            args.expert_steps,
-            datasets.Origin(
-                env_id=args.env_id,
-                n_actions=n_actions,
-                sticky_actions=args.sticky_actions,
-                padding=args.padding,
-                max_pooled=args.max_pooled is not False,
-                frame_skip=4,
-                clipped_rewards=False,
-                recipe=recipe,
-            ),
-        )
-    return sources + ([datasets.read(args.save_dataset)] if args.save_dataset else []), envs
+
+def _record(expert: SavedModel, path: str, envs: Any, args: Args, device: torch.device) -> None:
+    q_network, n_actions = load_model(QNetwork(envs), expert.path, device), int(envs.single_action_space.n)
+    rng = np.random.default_rng([args.seed, 5])  # not the run's, which must not depend on whether it recorded
+    origin = datasets.Origin(
+        env_id=args.env_id,
+        n_actions=n_actions,
+        sticky_actions=args.sticky_actions,
+        padding=args.padding,
+        max_pooled=args.max_pooled,
+        frame_skip=4,
+        clipped_rewards=False,
+        recipe=f"{args.expert_steps} steps of model {expert.digest} at epsilon {args.expert_epsilon}, seed {args.seed}",
+    )
+
+    def policy(obs: np.ndarray) -> np.ndarray:
+        return epsilon_greedy(q_network, obs, n_actions, args.expert_epsilon, rng, device)
+
+    datasets.record(path, envs, policy, args.expert_steps, origin)
 
 
 def cloning_loss(q_network: nn.Module, obs: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
@@ -336,7 +322,7 @@ def cloning_loss(q_network: nn.Module, obs: torch.Tensor, actions: torch.Tensor)
 
 
 @torch.no_grad()
-def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: int = 4096) -> float:
+def _held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: int = 4096) -> float:
     rows = data.held_out_rows[:max_rows]
     batches = (data.get_pairs(rows[start : start + 256]) for start in range(0, len(rows), 256))
     return sum(int((q_network(obs).argmax(dim=1) == actions).sum()) for obs, actions in batches) / len(rows)
@@ -348,9 +334,17 @@ def train(args: Args) -> Path:
         if run.finished:  # spares a requeued job the loading
             return run.dir
         initial = find_model(args.init_model) if args.init_model and not run.resumed else None
-        sources, envs = open_data(args, run)
-        if args.epochs == 0:
-            return sources[-1].path
+        expert = find_model(args.expert) if args.expert and not run.resumed else None
+        sources = [datasets.read(path) for path in args.dataset]
+        _match_env_to_data(args, sources, expert)
+        envs = run.make_envs(for_training=False)
+        if args.save_dataset:
+            if expert:
+                _record(expert, args.save_dataset, envs, args, run.device)
+            if args.epochs == 0:
+                return Path(args.save_dataset)
+            sources.append(datasets.read(args.save_dataset))
+
         torch.manual_seed(args.seed)  # the same start whether or not an expert was built above
         q_network = QNetwork(envs).to(run.device)
         if initial:
@@ -377,7 +371,7 @@ def train(args: Args) -> Path:
             run.log({"losses/loss": loss})
             epoch_ends = global_step % args.updates_per_epoch == 0 or global_step == args.schedule()[0]
             if epoch_ends and len(data.held_out_rows):
-                run.log({"charts/held_out_accuracy": held_out_accuracy(q_network, data)})
+                run.log({"charts/held_out_accuracy": _held_out_accuracy(q_network, data)})
     return run.dir
 
 

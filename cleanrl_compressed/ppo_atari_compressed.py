@@ -209,7 +209,7 @@ class CompressedRolloutBuffer:
         checkpoint.restore(vars(self), state)
 
 
-def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
+def _orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
@@ -220,18 +220,18 @@ class Agent(nn.Module):
         super().__init__()
         shape = envs.single_observation_space.shape
         convolutions = nn.Sequential(
-            orthogonal(nn.Conv2d(shape[0], 32, kernel_size=8, stride=4)),
+            _orthogonal(nn.Conv2d(shape[0], 32, kernel_size=8, stride=4)),
             nn.ReLU(inplace=True),
-            orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2)),
+            _orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2)),
             nn.ReLU(inplace=True),
-            orthogonal(nn.Conv2d(64, 64, kernel_size=3, stride=1)),
+            _orthogonal(nn.Conv2d(64, 64, kernel_size=3, stride=1)),
             nn.ReLU(inplace=True),
             nn.Flatten(),
         )
         features = convolutions(torch.zeros(1, *shape)).shape[1]
-        self.network = nn.Sequential(*convolutions, orthogonal(nn.Linear(features, 512)), nn.ReLU(inplace=True))
-        self.actor = orthogonal(nn.Linear(512, int(envs.single_action_space.n)), gain=0.01)  # starts near uniform
-        self.critic = orthogonal(nn.Linear(512, 1), gain=1.0)
+        self.network = nn.Sequential(*convolutions, _orthogonal(nn.Linear(features, 512)), nn.ReLU(inplace=True))
+        self.actor = _orthogonal(nn.Linear(512, int(envs.single_action_space.n)), gain=0.01)  # starts near uniform
+        self.critic = _orthogonal(nn.Linear(512, 1), gain=1.0)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: torch.Tensor) -> tuple[Categorical, torch.Tensor]:

@@ -30,7 +30,7 @@ from rl_utils.rows import RowStore
 from rl_utils.run import Run
 
 HIDDEN = 64
-VALUE_GAIN = 10
+_VALUE_GAIN = 10
 
 
 @dataclass(kw_only=True)
@@ -264,7 +264,7 @@ class QNetwork(RecurrentNetwork):
         outputs, state = super().forward(obs, state)
         # Values are large and the gaps between actions small. Magnifying what the actions share lets the
         # LSTM reach the values without saturating, and leaves the gaps their precision.
-        return outputs + VALUE_GAIN * outputs.mean(dim=2, keepdim=True), state
+        return outputs + _VALUE_GAIN * outputs.mean(dim=2, keepdim=True), state
 
 
 @torch.no_grad()
