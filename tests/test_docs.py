@@ -77,14 +77,12 @@ def short_games(monkeypatch):
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):  # noqa: F811
     from benchmark import buffers, storage, training
 
-    # The benchmarks' measuring, without their new processes and repetitions.
-    for module in (storage, training):
-        monkeypatch.setattr(module, "in_new_process", operator.call)
+    # The benchmarks' measuring, without its repetitions.
+    monkeypatch.setattr(storage, "in_new_process", operator.call)
     monkeypatch.setattr(buffers._time_sampling, "__defaults__", (1, 1))
-    for name, flags in (("dqn", {"learning_starts": 4}), ("ppo", {"num_steps": 1}), ("ddpg", {"learning_starts": 4})):
-        monkeypatch.setitem(training._CASES, name, (*training._CASES[name][:2], flags, 8, 8))
-    for name in ("dqn", "ddpg"):
-        training._CASES[name][2]["buffer_size"] = 300
+    off_policy = {"learning_starts": 4, "buffer_size": 300}
+    for name, flags in (("dqn", off_policy), ("ppo", {"num_steps": 2, "num_envs": 4}), ("ddpg", off_policy)):
+        monkeypatch.setitem(training._CASES, name, training._Case(flags, warm_up=8, measured=8, turn=4))
     Path("buffer.hdf5").write_bytes(gzip.decompress(PONG_DATA.read_bytes()))
     Path("docs/images").mkdir(parents=True)
 
