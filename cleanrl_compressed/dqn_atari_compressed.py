@@ -238,8 +238,8 @@ class QNetwork(nn.Module):
             nn.Conv2d(32, 64, kernel_size=4, stride=2),
             nn.ReLU(inplace=True),
             nn.Conv2d(64, 64, kernel_size=3, stride=1),
+            nn.Flatten(),  # before the ReLU, whose gradient is slow to compute across two layouts
             nn.ReLU(inplace=True),
-            nn.Flatten(),
         )
         features = convolutions(torch.zeros(1, *shape)).shape[1]
         head = nn.Linear(features, 512), nn.ReLU(inplace=True), nn.Linear(512, int(envs.single_action_space.n))
