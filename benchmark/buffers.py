@@ -35,7 +35,7 @@ class _Args:
     games: tuple[str, ...] = _STILL + _SCROLLING_OR_FLASHING
     """the first one also gets the detailed table, the plot and the scaling test"""
     steps: int = 10_000
-    """transitions of each game"""
+    """transitions of each game; our buffers are given them ten times over"""
     scaling_size: int = 1_000_000
     """compare a buffer of this size with one a tenth of it; 0 skips that"""
     plot: Path | None = None
@@ -66,7 +66,7 @@ class _Result(NamedTuple):
     sample: float
 
 
-def _makers(spaces: tuple[Any, Any]) -> dict[str, Callable[[int], Any]]:
+def _makers(spaces: tuple[Any, Any], our_methods: tuple[str, ...] = ("zstd-3",)) -> dict[str, Callable[[int], Any]]:
     def ours(compression: str) -> Callable[[int], Any]:
         return lambda size: CompressedReplayBuffer(size, *spaces, "cpu", compression=compression, seed=0)
 
@@ -74,7 +74,7 @@ def _makers(spaces: tuple[Any, Any]) -> dict[str, Callable[[int], Any]]:
         "SB3": lambda size: ReplayBuffer(size, *spaces, "cpu"),
         "cpprb": _Cpprb,
         _PEER: lambda size: ExtraBuffer(size, *spaces, "cpu", compression_method="zstd-3"),
-        **{f"ours, {name}": ours(name) for name in ("delta", "lz4-block", "zstd-3", "zstd3")},
+        **{f"ours, {name}": ours(name) for name in our_methods},
     }
 
 
@@ -107,17 +107,23 @@ def _reported_bytes(buffer: Any) -> int | None:
     return getattr(buffer, "nbytes", None)
 
 
-def _compare(recording: Recording) -> dict[str, _Result]:
-    size, buffers, partial = len(recording), {}, {}
-    for name, make in _makers(recording.spaces).items():
-        warm = make(100)  # compiles and imports before anything is measured
-        _fill(warm, recording, 0, 100)
-        warm.sample(_BATCH)
+def _warm_up(make: Callable[[int], Any], recording: Recording) -> None:
+    """Compile and import before anything is measured."""
+    buffer = make(100)
+    _fill(buffer, recording, 0, 100)
+    buffer.sample(_BATCH)
+
+
+def _compare(recording: Recording, our_methods: tuple[str, ...]) -> dict[str, _Result]:
+    buffers, partial = {}, {}
+    for name, make in _makers(recording.spaces, our_methods).items():
+        # At the recording's length ours would fit in the processor's cache, and hide in the heap's free gaps.
+        size = len(recording) * (10 if name.startswith("ours") else 1)
+        _warm_up(make, recording)
         before = settled_resident()
         buffers[name] = make(size)
         add = _fill(buffers[name], recording, 0, size)
-        # Settled again: the megabyte or so of freed temporaries would swamp so short a buffer. `_scaling` counts them.
-        held, reported = settled_resident() - before, _reported_bytes(buffers[name])
+        held, reported = resident() - before, _reported_bytes(buffers[name])
         partial[name] = held / size, reported and reported / size, add
     return {name: _Result(*partial[name], sample) for name, sample in _time_sampling(buffers).items()}
 
@@ -145,6 +151,7 @@ def _games_table(games: dict[str, dict[str, _Result]]) -> str:
 def _scaling(recording: Recording, size: int) -> str:
     make, buffers = _makers(recording.spaces)[_OURS], {}
     memory: dict[str, list[str]] = {}
+    _warm_up(make, recording)
     for capacity, laps in ((size // 10, 5), (size, 1)):
         name, before = f"{capacity:,}", settled_resident()
         buffers[name], memory[name] = make(capacity), []
@@ -180,7 +187,7 @@ def _main(args: _Args) -> None:
     for game in args.games:
         recording = record(f"{game}NoFrameskip-v4", args.steps)
         scaling = _scaling(recording, args.scaling_size) if args.scaling_size and not games else ""
-        games[game] = _compare(recording)
+        games[game] = _compare(recording, ("zstd-3",) if games else ("delta", "lz4-block", "zstd-3", "zstd3"))
         if len(games) == 1:
             print(f"{game}, per transition:\n\n{_detail_table(games[game])}\n{scaling}", flush=True)
     print(f"zstd-3 against sb3-extra-buffers' zstd-3:\n\n{_games_table(games)}")

@@ -5,9 +5,11 @@ python -m benchmark.compression --env-id PongNoFrameskip-v4 --model runs/pong --
 """
 
 import json
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from stable_baselines3.common.buffers import RolloutBuffer
-from tqdm import tqdm
+from tqdm import trange
 
 from benchmark._common import Recording, hardware, record, table
 from cleanrl_compressed import dqn_atari_compressed as dqn
@@ -30,7 +32,7 @@ from rl_utils.models import _read, find_model, load_model
 _METHODS = """none delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3 zstd-5
 zstd10 zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4-frame/9 lz4-frame/12 lz4-block/1
 lz4-block/5 lz4-block/9 lz4-block/16"""
-_BATCH, _STACKS_SAMPLED = 64, 200
+_BATCH, _STACKS_SAMPLED, _TURNS = 64, 200, 50
 _BASELINE = "SB3 RolloutBuffer"
 
 
@@ -67,19 +69,17 @@ def _policy(source: str, device: torch.device) -> Callable[[Envs], Any]:
     return make
 
 
-def _fill(buffer: Any, recording: Recording, steps: int) -> float:
-    """Seconds spent adding. Each transition's "value" is its number, by which `_check` finds it again."""
-    num_envs, seconds = recording.envs.num_envs, 0.0
+def _fill(buffer: Any, recording: Recording, steps: int) -> Iterator[float]:
+    """The seconds of each add. Each transition's "value" is its number, by which `_check` finds it again."""
+    num_envs = recording.envs.num_envs
     starts, zeros = np.ones(num_envs, bool), torch.zeros(num_envs)
     for step in range(steps):
         obs, _, actions, rewards, dones, _ = recording.step(step)
         numbers = step * num_envs + torch.arange(num_envs, dtype=torch.float32)
         began = time.perf_counter()
         buffer.add(obs, actions, rewards, starts, numbers, zeros)
-        seconds += time.perf_counter() - began
+        yield time.perf_counter() - began
         starts = dones
-    buffer.compute_returns_and_advantage(zeros, starts)
-    return seconds
 
 
 def _check(batch: Any, recording: Recording, method: str) -> None:
@@ -88,16 +88,26 @@ def _check(batch: Any, recording: Recording, method: str) -> None:
         raise AssertionError(f"{method} is not lossless")
 
 
-def _read_epoch(buffer: Any, recording: Recording, method: str, device: torch.device) -> float:
-    """Seconds until each batch is on the device. Every one is checked, off the clock."""
-    seconds, began = 0.0, time.perf_counter()
+def _read_epoch(buffer: Any, recording: Recording, method: str, device: torch.device) -> Iterator[float]:
+    """The seconds until each batch is on the device. Every one is checked, off the clock."""
+    num_envs = recording.envs.num_envs
+    buffer.compute_returns_and_advantage(torch.zeros(num_envs), np.zeros(num_envs, bool))
+    began = time.perf_counter()
     for batch in buffer.get(_BATCH):
         if device.type != "cpu":
             torch.get_device_module(device).synchronize()
-        seconds += time.perf_counter() - began
+        yield time.perf_counter() - began
         _check(batch, recording, method)
         began = time.perf_counter()
-    return seconds
+
+
+def _in_turns(jobs: dict[str, Iterator[float]], count: int, what: str) -> dict[str, float]:
+    """The sum of each job's `count` timings. The jobs take turns, so that a slow moment of the machine hits all."""
+    totals = dict.fromkeys(jobs, 0.0)
+    for _ in trange(_TURNS, desc=what, leave=False, disable=None):
+        for name, job in jobs.items():
+            totals[name] += sum(islice(job, count // _TURNS + 1))
+    return totals
 
 
 def _one_by_one(method: str, recording: Recording) -> float | None:
@@ -109,20 +119,23 @@ def _one_by_one(method: str, recording: Recording) -> float | None:
     return len(stacks) * float(np.mean([len(codec.compress(recording.frames[s].tobytes())) for s in sample]))
 
 
-def _measure(method: str, recording: Recording, device: torch.device) -> dict[str, Any]:
+def _measure(methods: tuple[str, ...], recording: Recording, device: torch.device) -> list[dict[str, Any]]:
     for steps in (min(len(recording), 40), len(recording)):  # the short pass takes the JIT's warm-up
         arguments, n_envs = (steps, *recording.spaces, device), recording.envs.num_envs
-        buffer: Any = (
-            RolloutBuffer(*arguments, n_envs=n_envs)
-            if method == _BASELINE
-            else ppo.CompressedRolloutBuffer(*arguments, n_envs=n_envs, compression=method, seed=0)
-        )
-        add, read = _fill(buffer, recording, steps), _read_epoch(buffer, recording, method, device)
-    if method == _BASELINE:
-        size, stacks = sum(value.nbytes for value in vars(buffer).values() if isinstance(value, np.ndarray)), None
-    else:
-        size, stacks = buffer.nbytes, _one_by_one(method, recording)
-    return {"method": method, "bytes": size, "one_by_one_bytes": stacks, "add_s": add, "read_s": read}
+        buffers: dict[str, Any] = {_BASELINE: RolloutBuffer(*arguments, n_envs=n_envs)}
+        buffers |= {m: ppo.CompressedRolloutBuffer(*arguments, n_envs=n_envs, compression=m, seed=0) for m in methods}
+        adds = _in_turns({m: _fill(buffer, recording, steps) for m, buffer in buffers.items()}, steps, "adding")
+        epochs = {m: _read_epoch(buffer, recording, m, device) for m, buffer in buffers.items()}
+        reads = _in_turns(epochs, math.ceil(steps * n_envs / _BATCH), "reading")
+    results = []
+    for method, buffer in buffers.items():
+        if method == _BASELINE:
+            size, stacks = sum(value.nbytes for value in vars(buffer).values() if isinstance(value, np.ndarray)), None
+        else:
+            size, stacks = buffer.nbytes, _one_by_one(method, recording)
+        sizes = {"bytes": size, "one_by_one_bytes": stacks}
+        results.append({"method": method, **sizes, "add_s": adds[method], "read_s": reads[method]})
+    return results
 
 
 def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
@@ -155,7 +168,7 @@ def _main(args: _Args) -> None:
     device = _pick_device(args.device, cuda=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     recording = record(args.env_id, args.steps, args.num_envs, _policy(args.model, device) if args.model else None)
-    results = [_measure(method, recording, device) for method in tqdm((_BASELINE, *args.methods), desc="methods")]
+    results = _measure(args.methods, recording, device)
     baseline, smallest = results[0]["bytes"], np.inf
     results.sort(key=lambda result: result["add_s"] + result["read_s"])
     rows = []
