@@ -139,26 +139,31 @@ def _measure(methods: tuple[str, ...], recording: Recording, device: torch.devic
 
 
 def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
-    figure = Figure(figsize=(8, 4.8), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(9, 4.4), layout="constrained")
+    whole, close_up = figure.subplots(1, 2, width_ratios=(2, 3))
+    points = {result["method"]: (result["latency_s"], result["bytes"] / 1e6) for result in results}
+    front = {result["method"]: points[result["method"]] for result in results if result["pareto"]}
     families: dict[str, list[tuple[float, float]]] = {}
-    for result in results:
-        family = _BASELINE if result["method"] == _BASELINE else Codec(result["method"]).family
-        families.setdefault(family, []).append((result["latency_s"], result["bytes"] / 1e6))
-    for (family, points), marker in zip(families.items(), "osD^v<>pPX*", strict=False):
-        seconds, megabytes = zip(*points, strict=True)
-        axes.scatter(seconds, megabytes, label=family, marker=marker, s=28)
-    front = [result for result in results if result["pareto"]]
-    axes.plot([r["latency_s"] for r in front], [r["bytes"] / 1e6 for r in front], "k--", lw=1, label="Pareto front")
-    for rank, result in enumerate(front):  # staggered, since neighbours on the front lie close together
-        point, offset = (result["latency_s"], result["bytes"] / 1e6), (8 + 6 * rank, 18 + 13 * (rank % 5))
-        line = {"arrowstyle": "-", "lw": 0.4}
-        axes.annotate(result["method"], point, offset, textcoords="offset points", fontsize=8, arrowprops=line)
-    axes.set(xscale="log", yscale="log", xlabel="seconds to add and read one epoch", ylabel="MB", title=title)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
-    axes.legend(fontsize=8, ncols=2)
-    figure.savefig(path, dpi=110)
+    for method, point in points.items():
+        families.setdefault(method if method == _BASELINE else Codec(method).family, []).append(point)
+    for axes in (whole, close_up):
+        for (family, members), marker in zip(families.items(), "osD^v<>pPX*", strict=False):
+            axes.scatter(*zip(*members, strict=True), label=family, marker=marker, s=28)
+        axes.plot(*zip(*front.values(), strict=True), "k--", lw=1, label="Pareto front")
+        axes.set(xlabel="seconds to add and read one epoch", ylabel="MB")
+    labelled = np.inf
+    for method, point in front.items():
+        if point[1] < 0.95 * labelled:  # closer labels would overlap
+            close_up.annotate(method, point, (-5, -9), textcoords="offset points", ha="right", fontsize=8)
+            labelled = point[1]
+    seconds, megabytes = zip(*front.values(), strict=True)
+    whole.set(yscale="log", xlim=0, title="all methods")
+    whole.yaxis.set_major_formatter("{x:g}")
+    close_up.set(xlim=(0.7 * min(seconds), 1.05 * max(seconds)), ylim=(0.9 * min(megabytes), 1.05 * max(megabytes)))
+    close_up.set_title("near the front")
+    close_up.legend(fontsize=8, ncols=2)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=100)
 
 
 def _main(args: _Args) -> None:
