@@ -17,8 +17,9 @@ import torch
 from matplotlib.figure import Figure
 from sb3_extra_buffers.compressed import CompressedReplayBuffer as ExtraBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
+from tqdm import tqdm
 
-from benchmark._common import Recording, hardware, record, resident, settled_resident, table
+from benchmark._common import Recording, hardware, in_new_process, record, resident, settled_resident, table
 from cleanrl_compressed.dqn_atari_compressed import CompressedReplayBuffer
 from rl_utils import cli
 
@@ -70,11 +71,11 @@ def _makers(spaces: tuple[Any, Any], our_methods: tuple[str, ...] = ("zstd-3",))
     def ours(compression: str) -> Callable[[int], Any]:
         return lambda size: CompressedReplayBuffer(size, *spaces, "cpu", compression=compression, seed=0)
 
-    return {
+    return {  # sb3-extra-buffers comes last: it leaves gaps in the heap that would be charged to the next
+        **{f"ours, {name}": ours(name) for name in our_methods},
         "SB3": lambda size: ReplayBuffer(size, *spaces, "cpu"),
         "cpprb": _Cpprb,
         _PEER: lambda size: ExtraBuffer(size, *spaces, "cpu", compression_method="zstd-3"),
-        **{f"ours, {name}": ours(name) for name in our_methods},
     }
 
 
@@ -180,19 +181,21 @@ def _plot(game: str, results: dict[str, _Result], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _main(args: _Args) -> None:
+def _measure(game: str, args: _Args) -> dict[str, _Result]:
     warnings.filterwarnings("ignore", module="s(table_baselines|b3_extra_buffers)3?")
+    recording = record(f"{game}NoFrameskip-v4", args.steps)
+    return _compare(recording, ("delta", "lz4-block", "zstd-3", "zstd3") if game == args.games[0] else ("zstd-3",))
+
+
+def _main(args: _Args) -> None:
     print(hardware() + "\n")
-    games: dict[str, dict[str, _Result]] = {}
-    for game in args.games:
-        recording = record(f"{game}NoFrameskip-v4", args.steps)
-        scaling = _scaling(recording, args.scaling_size) if args.scaling_size and not games else ""
-        games[game] = _compare(recording, ("zstd-3",) if games else ("delta", "lz4-block", "zstd-3", "zstd3"))
-        if len(games) == 1:
-            print(f"{game}, per transition:\n\n{_detail_table(games[game])}\n{scaling}", flush=True)
+    games = {game: in_new_process(_measure, game, args) for game in tqdm(args.games, desc="games", disable=None)}
+    print(f"{args.games[0]}, per transition:\n\n{_detail_table(games[args.games[0]])}")
     print(f"zstd-3 against sb3-extra-buffers' zstd-3:\n\n{_games_table(games)}")
     if args.plot:
         _plot(args.games[0], games[args.games[0]], args.plot)
+    if args.scaling_size:
+        print(_scaling(record(f"{args.games[0]}NoFrameskip-v4", args.steps), args.scaling_size))
 
 
 if __name__ == "__main__":

@@ -78,7 +78,8 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):  # n
     from benchmark import buffers, storage, training
 
     # The benchmarks' measuring, without its repetitions.
-    monkeypatch.setattr(storage, "in_new_process", operator.call)
+    for module in (buffers, storage):
+        monkeypatch.setattr(module, "in_new_process", operator.call)
     monkeypatch.setattr(buffers._time_sampling, "__defaults__", (1, 1))
     off_policy = {"learning_starts": 4, "buffer_size": 300}
     for name, flags in (("dqn", off_policy), ("ppo", {"num_steps": 2, "num_envs": 4}), ("ddpg", off_policy)):
