@@ -169,13 +169,17 @@ def _scaling(recording: Recording, size: int) -> str:
 def _plot(game: str, results: dict[str, _Result], path: Path) -> None:
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
-    for name, result in results.items():
+    peer = results[_PEER]
+    points = {name: (max(result.resident, 1) / 1000, result.sample) for name, result in results.items()}
+    points["sb3-extra-buffers, payload alone"] = (peer.reported or 1) / 1000, peer.sample
+    for name, point in points.items():
         ours = name.startswith("ours")
-        gigabytes = max(result.resident, 1) / 1000
-        axes.scatter(gigabytes, result.sample, s=50, color="tab:green" if ours else "tab:gray")
-        offset, align = ((8, -3), "left") if ours else ((-8, -3), "right")
-        axes.annotate(name, (gigabytes, result.sample), offset, textcoords="offset points", ha=align, fontsize=9)
-    axes.set(xscale="log", xlabel="resident GB for a million transitions", ylabel="µs to sample 32", ylim=0)
+        axes.scatter(*point, s=50, color="tab:green" if ours else "tab:gray")
+        height = {_OURS: 1, "ours, lz4-block": -6}.get(name, -3)  # these two lie close together
+        offset, align = ((8, height), "left") if ours else ((-8, height), "right")
+        axes.annotate(name, point, offset, textcoords="offset points", ha=align, fontsize=9)
+    axes.set(xscale="log", xlabel="resident GB for a million transitions", ylabel="µs to sample 32")
+    axes.set_ylim(0, 1.1 * max(result.sample for result in results.values()))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_title(f"Replay buffers on {game}: lower left is better")
     figure.savefig(path, dpi=110)
