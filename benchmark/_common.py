@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import platform
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
@@ -95,6 +96,18 @@ def peak_growth() -> Iterator[list[int]]:
         done.set()
         watcher.join()
         peak[0] = max(peak[0], resident() - start)
+
+
+def time_sampling(buffers: dict[str, Any], batch_size: int, rounds: int = 9, batches: int = 30) -> dict[str, float]:
+    """Median microseconds a batch. The buffers take turns, so that a slow moment of the machine hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in buffers}
+    for _ in range(rounds):
+        for name, buffer in buffers.items():
+            began = time.perf_counter()
+            for _ in range(batches):
+                buffer.sample(batch_size)
+            times[name].append((time.perf_counter() - began) / batches * 1e6)
+    return {name: float(np.median(values)) for name, values in times.items()}
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -19,7 +19,16 @@ from sb3_extra_buffers.compressed import CompressedReplayBuffer as ExtraBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from tqdm import tqdm
 
-from benchmark._common import Recording, hardware, in_new_process, record, resident, settled_resident, table
+from benchmark._common import (
+    Recording,
+    hardware,
+    in_new_process,
+    record,
+    resident,
+    settled_resident,
+    table,
+    time_sampling,
+)
 from cleanrl_compressed.dqn_atari_compressed import CompressedReplayBuffer
 from rl_utils import cli
 
@@ -90,18 +99,6 @@ def _fill(buffer: Any, recording: Recording, start: int, stop: int) -> float:
     return seconds / (stop - start) * 1e6
 
 
-def _time_sampling(buffers: dict[str, Any], rounds: int = 9, batches: int = 30) -> dict[str, float]:
-    """Median microseconds a batch. The buffers take turns, so that a slow moment of the machine hits them all."""
-    times: dict[str, list[float]] = {name: [] for name in buffers}
-    for _ in range(rounds):
-        for name, buffer in buffers.items():
-            began = time.perf_counter()
-            for _ in range(batches):
-                buffer.sample(_BATCH)
-            times[name].append((time.perf_counter() - began) / batches * 1e6)
-    return {name: float(np.median(values)) for name, values in times.items()}
-
-
 def _reported_bytes(buffer: Any) -> int | None:
     if isinstance(buffer, ExtraBuffer):  # its payload alone: the best case for it
         return sum(len(blob) for column in (buffer.observations, buffer.next_observations) for blob in column.flat)
@@ -126,7 +123,7 @@ def _compare(recording: Recording, our_methods: tuple[str, ...]) -> dict[str, _R
         add = _fill(buffers[name], recording, 0, size)
         held, reported = resident() - before, _reported_bytes(buffers[name])
         partial[name] = held / size, reported and reported / size, add
-    return {name: _Result(*partial[name], sample) for name, sample in _time_sampling(buffers).items()}
+    return {name: _Result(*partial[name], sample) for name, sample in time_sampling(buffers, _BATCH).items()}
 
 
 def _detail_table(results: dict[str, _Result]) -> str:
@@ -161,7 +158,7 @@ def _scaling(recording: Recording, size: int) -> str:
             memory[name].append(f"{(resident() - before) / capacity:.0f}")
     rows = [
         [name, ", ".join(memory[name]), f"{buffers[name].nbytes / len(buffers[name]):.0f}", f"{sample:.0f}"]
-        for name, sample in _time_sampling(buffers).items()
+        for name, sample in time_sampling(buffers, _BATCH).items()
     ]
     return table(["Transitions", "Resident B, after each lap", "`nbytes` B", "Sample µs"], rows)
 

@@ -3,17 +3,15 @@
 python -m benchmark.states
 """
 
-import timeit
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from benchmark._common import hardware, table
+from benchmark._common import hardware, table, time_sampling
 from cleanrl_compressed.ddpg_continuous import CompressedReplayBuffer, make_env
 from rl_utils import cli
 from rl_utils.envs import Envs
@@ -42,9 +40,8 @@ def _measure(env_id: str, args: _Args) -> list[list[str]]:
             for buffer in buffers.values():
                 buffer.add(obs, next_obs, actions, rewards, terminations, [{}])
     rows, baseline = [], 2 * buffers["SB3, float32"].observations.nbytes
-    for name, buffer in buffers.items():
-        size = getattr(buffer, "observation_nbytes", baseline)
-        micros = np.median(timeit.repeat(partial(buffer.sample, 256), number=10, repeat=7)) * 1e5
+    for name, micros in time_sampling(buffers, 256).items():
+        size = getattr(buffers[name], "observation_nbytes", baseline)
         rows.append([env_id, name, f"{size / args.steps:,.1f}", f"{size / baseline:.1%}", f"{micros:,.0f}"])
     return rows
 

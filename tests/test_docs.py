@@ -77,10 +77,10 @@ def short_games(monkeypatch):
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):  # noqa: F811
     from benchmark import buffers, storage, training
 
-    # The benchmarks' measuring, without its repetitions.
+    # The benchmarks' measuring, without repetitions. Only the training benchmark needs its own processes.
     for module in (buffers, storage):
         monkeypatch.setattr(module, "in_new_process", operator.call)
-    monkeypatch.setattr(buffers._time_sampling, "__defaults__", (1, 1))
+    monkeypatch.setattr(buffers.time_sampling, "__defaults__", (1, 1))
     off_policy = {"learning_starts": 4, "buffer_size": 300}
     for name, flags in (("dqn", off_policy), ("ppo", {"num_steps": 2, "num_envs": 4}), ("ddpg", off_policy)):
         monkeypatch.setitem(training._CASES, name, training._Case(flags, warm_up=8, measured=8, turn=4))
