@@ -238,7 +238,7 @@ class QNetwork(nn.Module):
             nn.Conv2d(32, 64, kernel_size=4, stride=2),
             nn.ReLU(inplace=True),
             nn.Conv2d(64, 64, kernel_size=3, stride=1),
-            nn.Flatten(),  # before the ReLU, whose gradient is slow to compute across two layouts
+            nn.Flatten(),  # before the ReLU: the same values as after it, and a faster backward pass
             nn.ReLU(inplace=True),
         )
         features = convolutions(torch.zeros(1, *shape)).shape[1]
