@@ -31,6 +31,7 @@ from benchmark._common import (
 )
 from cleanrl_compressed.dqn_atari_compressed import CompressedReplayBuffer
 from rl_utils import cli
+from rl_utils._terminal import short_errors
 
 _BATCH = 32
 _OURS, _PEER = "ours, zstd-3", "sb3-extra-buffers, zstd-3"
@@ -200,5 +201,5 @@ def _main(args: _Args) -> None:
 
 
 if __name__ == "__main__":
-    with cli._short_errors():
+    with short_errors():
         _main(cli.parse(_Args))

@@ -23,10 +23,13 @@ from benchmark._common import Recording, hardware, record, table
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed import ppo_atari_compressed as ppo
 from rl_utils import cli
+from rl_utils._flag_types import check_values
+from rl_utils._machine import pick_device
+from rl_utils._terminal import short_errors
 from rl_utils.codecs import Codec
 from rl_utils.envs import Envs
-from rl_utils.flags import PositiveInt, _check_values
-from rl_utils.hardware import _pick_device, to_device, to_numpy
+from rl_utils.flags import PositiveInt
+from rl_utils.hardware import to_device, to_numpy
 from rl_utils.models import _read, find_model, load_model
 
 _METHODS = """none delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3 zstd-5
@@ -167,10 +170,10 @@ def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
 
 
 def _main(args: _Args) -> None:
-    _check_values(args)
+    check_values(args)
     for method in args.methods:
         Codec(method)
-    device = _pick_device(args.device, cuda=True)
+    device = pick_device(args.device, cuda=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     recording = record(args.env_id, args.steps, args.num_envs, _policy(args.model, device) if args.model else None)
     results = _measure(args.methods, recording, device)
@@ -196,5 +199,5 @@ def _main(args: _Args) -> None:
 
 
 if __name__ == "__main__":
-    with cli._short_errors():
+    with short_errors():
         _main(cli.parse(_Args))

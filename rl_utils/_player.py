@@ -8,16 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
-from rl_utils import _video, hardware
-from rl_utils._process import command
+from rl_utils import _machine, _video
+from rl_utils._terminal import command
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs
-
-
-def describe(scores: list[float]) -> str:
-    return f"mean return {np.mean(scores):.2f} +/- {np.std(scores):.2f} over {len(scores)} games"
 
 
 def bind_flags(make_env: Callable[..., gym.Env], args: RunArgs) -> Callable[..., gym.Env]:
@@ -29,7 +24,7 @@ def bind_flags(make_env: Callable[..., gym.Env], args: RunArgs) -> Callable[...,
 class Player:
     def __init__(self, args: RunArgs, make_env: Callable[..., gym.Env], evaluate: Callable[..., list[float]]) -> None:
         self._args, self._make_env, self._evaluate = args, make_env, evaluate
-        self.device = hardware._pick_device(args.device, args.cuda)
+        self.device = _machine.pick_device(args.device, args.cuda)
         source = Path(getattr(getattr(evaluate, "__code__", None), "co_filename", ""))
         self.script = source.resolve() if source.is_file() else None  # a notebook has no file
         if args.watch:
@@ -55,7 +50,7 @@ class Player:
         """The repo that `upload` will push to. Raises if the user cannot write there."""
         from rl_utils import huggingface
 
-        return huggingface._writable_repo_id(self._args)
+        return huggingface.writable_repo_id(self._args)
 
     def upload(self, repo_id: str, model: Path, video: Path | None = None) -> list[float]:
         from rl_utils import huggingface

@@ -8,6 +8,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
+from rl_utils._screens import shrink
 from rl_utils.errors import UserError
 
 __all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "FireToServe", "UnpooledFrames", "make"]
@@ -144,10 +145,4 @@ class UnpooledFrames(_ColourFrames):
     """Frames as they come out of a dataset of raw screens: every fourth one, without max-pooling."""
 
     def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
-        return _shrink(screens[-1])
-
-
-def _shrink(screen: np.ndarray) -> np.ndarray:
-    """A raw screen, colour or gray, as an 84x84 gray frame. The dataset readers use it too."""
-    small = cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
-    return cv2.cvtColor(small, cv2.COLOR_RGB2GRAY) if small.ndim == 3 else small
+        return shrink(screens[-1])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_utils import _archive
+from rl_utils._storage import archive
 from rl_utils.errors import UserError
 
 __all__ = ["load", "restore", "save", "snapshot"]
@@ -59,9 +59,9 @@ def restore(objects: dict[str, Any], state: dict[str, Any]) -> None:
 
 def save(path: str | PathLike[str], state: dict[str, Any]) -> None:
     """Write a snapshot. If this fails or is killed, the file that was there stays whole."""
-    _archive.write(Path(path), "checkpoint", _VERSION, state)
+    archive.write(Path(path), "checkpoint", _VERSION, state)
 
 
 def load(path: str | PathLike[str]) -> dict[str, Any]:
     """Read a snapshot. A damaged, foreign or newer file raises UserError."""
-    return _archive.read(Path(path), "checkpoint", _VERSION)
+    return archive.read(Path(path), "checkpoint", _VERSION)

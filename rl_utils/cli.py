@@ -1,8 +1,7 @@
 """The command line of a script: `tyro.cli(Args)`, then training or `--evaluate`, with errors as one line."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import TypeVar
@@ -10,10 +9,13 @@ from typing import TypeVar
 import gymnasium as gym
 import tyro
 
-from rl_utils import _saved_args, hardware
-from rl_utils._player import Player, describe
-from rl_utils.errors import UserError, notice, one_line
-from rl_utils.flags import RunArgs, _flag, _hints, _parts, _Switch
+from rl_utils import _machine
+from rl_utils._flag_types import Switch, flag_hints, flag_name, hint_parts
+from rl_utils._player import Player
+from rl_utils._storage import saved_args
+from rl_utils._terminal import describe, short_errors
+from rl_utils.errors import UserError, notice
+from rl_utils.flags import RunArgs
 from rl_utils.models import find_model
 
 __all__ = ["main", "parse"]
@@ -30,7 +32,7 @@ def main(
     argv: Sequence[str] | None = None,
 ) -> None:
     """Run a script as its command line asks."""
-    with _short_errors():
+    with short_errors():
         args = parse(args_class, argv)
         if args.evaluate is None:
             train(args)
@@ -40,7 +42,7 @@ def main(
 
 def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
     """`tyro.cli(args_class)`, but whole numbers may be written as `1e6`, and the typed flags are remembered."""
-    hints = _hints(args_class)
+    hints = flag_hints(args_class)
     words = [
         part
         for word in (sys.argv[1:] if argv is None else argv)
@@ -49,7 +51,7 @@ def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
     cleaned, typed, name = [], set(), None
     for index, word in enumerate(words):
         if not word.startswith("--"):
-            cleaned.append(_whole_number(name, word) if name and int in _parts(hints[name]) else word)
+            cleaned.append(_whole_number(name, word) if name and int in hint_parts(hints[name]) else word)
             continue
         spelled = word[2:].replace("-", "_")
         name = next((option for option in (spelled, spelled.removeprefix("no_")) if option in hints), None)
@@ -57,11 +59,11 @@ def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
             cleaned.append(word)
             continue
         typed.add(name)
-        switch = next((part for part in _parts(hints[name]) if isinstance(part, _Switch)), None)
+        switch = next((part for part in hint_parts(hints[name]) if isinstance(part, Switch)), None)
         if switch and (index + 1 == len(words) or words[index + 1].startswith("--")):
-            cleaned += [_flag(name), switch.on if name == spelled else switch.off]
+            cleaned += [flag_name(name), switch.on if name == spelled else switch.off]
         else:
-            cleaned.append(_flag(spelled))
+            cleaned.append(flag_name(spelled))
     args = tyro.cli(args_class, args=cleaned)
     vars(args)["_typed"] = typed  # on resume, a typed flag wins or is refused even if it has its default value
     return args
@@ -73,35 +75,24 @@ def _whole_number(name: str, word: str) -> str:
     except InvalidOperation:
         return word  # "None", or something for tyro to refuse
     if not number.is_finite() or number.adjusted() > 18 or number != int(number):
-        raise UserError(f"{_flag(name)} must be a whole number, not {word}")
+        raise UserError(f"{flag_name(name)} must be a whole number, not {word}")
     return str(int(number))
-
-
-@contextmanager
-def _short_errors() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        print(f"error: {one_line(error)}", file=sys.stderr)
-        raise SystemExit(1) from error
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
 
 
 def _play(args: RunArgs, source: str, make_env: Callable[..., gym.Env], evaluate: Callable[..., list[float]]) -> None:
     args.check()
     model, has_flags, downloaded = find_model(source)
     if has_flags:
-        _saved_args.merge_for_evaluation(args, model.parent, downloaded)
+        saved_args.merge_for_evaluation(args, model.parent, downloaded)
         args.check()
-    elif "env_id" not in _saved_args.given(args):
-        raise UserError(f"{source} has no {_saved_args.FILE} to name its env: give --env-id")
+    elif "env_id" not in saved_args.given(args):
+        raise UserError(f"{source} has no {saved_args.FILE} to name its env: give --env-id")
     if args.upload_model and (downloaded or not has_flags):
         raise UserError(f"--upload-model needs a run folder, and {source} is not in one")
     if not has_flags and getattr(args, "cleanrl_frames", None) is False:
         notice("if CleanRL trained this model, add --cleanrl-frames: its scripts make slightly different frames")
     player = Player(args, make_env, evaluate)
-    hardware._tune(args.torch_deterministic)
+    _machine.tune(args.torch_deterministic)
     video = None
     if args.capture_video:
         video = (model.parent if has_flags and not downloaded else Path()) / "videos" / f"{model.stem}.mp4"

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rl_utils import _spans
-from rl_utils._spans import OFFSET_BITS
+from rl_utils._kernels import spans
+from rl_utils._kernels.spans import OFFSET_BITS
 from rl_utils.codecs import Codec
 from rl_utils.errors import UserError
 
@@ -61,8 +61,8 @@ class ClipStore:
         self._depth = 1 if self._stack_axis is None else self.shape[self._stack_axis]
         self._frame_bytes = self.observation_nbytes // self._depth
         self._max_frames = _PLAIN_FRAMES if self._plain else _MAX_FRAMES
-        self._max_clip_bytes = (self._max_frames + 2 * self._depth) * _spans.worst_case(self._frame_bytes)
-        self._scratch = np.empty(self._depth * _spans.worst_case(self._frame_bytes), np.uint8)
+        self._max_clip_bytes = (self._max_frames + 2 * self._depth) * spans.worst_case(self._frame_bytes)
+        self._scratch = np.empty(self._depth * spans.worst_case(self._frame_bytes), np.uint8)
         self._references = np.empty((0, self._frame_bytes), np.uint8)
         self._started = 0
         self.clear()
@@ -163,13 +163,17 @@ class ClipStore:
             whole = self._copy_plain(dict(zip(numbers, data, strict=True)), flat, out)
         else:
             sizes = np.fromiter(map(len, data), np.int64, len(data))
-            whole = _spans.decode(b"".join(data), sizes, self._references, flat, flat.argsort(), out)
+            whole = spans.decode(b"".join(data), sizes, self._references, flat, flat.argsort(), out)
         if not whole:
             raise UserError("a clip is damaged or has been freed")
         stacks = out.view(self.dtype)
         if self._stack_axis == -1:
             stacks = np.ascontiguousarray(stacks.swapaxes(1, 2))
         return stacks.reshape(keys.shape + self.shape)
+
+    def read_for(self, device: Any, keys: ArrayLike) -> Any:
+        """What `read` gives. Clips are always decoded on the host, whichever device the batch is meant for."""
+        return self.read(keys)
 
     def state_dict(self) -> dict[str, Any]:
         """The store as it is. The clips are shared with the result, not copied."""
@@ -199,7 +203,7 @@ class ClipStore:
         self._clips, self._holds, self._free = list(state["clips"]), state["holds"].tolist(), state["free"].tolist()
         self._closed_bytes = sum(len(clip) + _CLIP_OVERHEAD for clip in self._clips if clip)
 
-    def _recoded(self, codec: Codec) -> "ClipStore | None":
+    def recoded(self, codec: Codec) -> "ClipStore | None":
         """The same clips and keys under another codec, without decoding any frame. None if only one side is plain."""
         if codec.family == self._codec.family:
             return self
@@ -230,7 +234,7 @@ class ClipStore:
         return (np.moveaxis(array, -1, 0) if self._stack_axis == -1 else array).tobytes()
 
     def _encode(self, before: bytes, stack: bytes, first_byte: int) -> memoryview:
-        size = _spans.encode(before, stack, first_byte, self._frame_bytes, self._scratch)
+        size = spans.encode(before, stack, first_byte, self._frame_bytes, self._scratch)
         return self._scratch.data[:size]
 
     def _pick_reference(self, stack: bytes) -> int:

@@ -11,7 +11,7 @@ import lz4.frame
 import zstandard
 from isal import isal_zlib
 
-from rl_utils import _rle
+from rl_utils._kernels import rle
 from rl_utils.errors import UserError
 
 __all__ = ["Codec"]
@@ -82,9 +82,9 @@ _FAMILIES = {
     "igzip": _Family(partial(_deflate, isal_zlib), range(4), 2),
     "lz4-frame": _Family(_lz4_frame, range(-65537, 17)),
     "lz4-block": _Family(_lz4_block, range(-65537, 17)),
-    "rle": _Family(lambda _: (_rle.encode_numpy, _rle.decode_numpy)),
-    "rle-jit": _Family(lambda _: (_rle.encode_jit, _rle.decode_jit)),
-    "rle-old": _Family(lambda _: (_rle.encode_numpy, _rle.decode_loop)),
+    "rle": _Family(lambda _: (rle.encode_numpy, rle.decode_numpy)),
+    "rle-jit": _Family(lambda _: (rle.encode_jit, rle.decode_jit)),
+    "rle-old": _Family(lambda _: (rle.encode_numpy, rle.decode_loop)),
 }
 _NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:/?([+-]?[0-9]{{1,9}}))?")
 

@@ -1,6 +1,5 @@
 """The training envs: stepped together, reset as they end, and restored in mid-episode."""
 
-import difflib
 import multiprocessing
 import signal
 from collections.abc import Callable
@@ -10,25 +9,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rl_utils._env_boundary import build_env
 from rl_utils._replay import Replayable
-from rl_utils.errors import UserError, import_extra, notice, one_line
+from rl_utils.errors import notice
 
 __all__ = ["Envs"]
-
-
-def _build(make_env: Callable[..., gym.Env], env_id: str, **options: Any) -> gym.Env:
-    """Call a script's `make_env`, with errors that name the cause and with scores in `info["episode"]`."""
-    if "mujoco" in str(getattr(gym.registry.get(env_id), "entry_point", "")):
-        import_extra("mujoco", "mujoco", env_id)
-    try:
-        env = make_env(env_id, **options)
-    except (gym.error.Error, ImportError) as error:
-        if env_id in gym.registry or ":" in env_id:
-            raise UserError(f"cannot make {env_id}: {one_line(error)}") from error
-        close = difflib.get_close_matches(env_id, list(gym.registry), n=2)
-        hint = f" (did you mean {' or '.join(close)}?)" if close else ""
-        raise UserError(f"--env-id {env_id!r} is unknown{hint}; gymnasium.pprint_registry() lists the ids") from error
-    return env if env.has_wrapper_attr("episode_returns") else gym.wrappers.RecordEpisodeStatistics(env)
 
 
 def _build_for_training(make_env: Callable[..., gym.Env], env_id: str, index: int, in_worker: bool) -> gym.Env:
@@ -36,7 +21,7 @@ def _build_for_training(make_env: Callable[..., gym.Env], env_id: str, index: in
         # Terminals and schedulers signal the whole process group, and the last checkpoint needs the workers.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    return Replayable(_build(make_env, env_id), index)
+    return Replayable(build_env(make_env, env_id), index)
 
 
 class Envs:

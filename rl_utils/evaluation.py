@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_utils import _video
-from rl_utils.envs import _build
+from rl_utils._env_boundary import build_env
 from rl_utils.errors import UserError, notice
 
 __all__ = ["Games"]
@@ -53,7 +53,7 @@ class Games:
         rendering = {"render_mode": "human" if watch else "rgb_array"} if watch or capture_video else {}
         with ExitStack() as stack:
             self._envs = [
-                stack.enter_context(_build(make_env, env_id, **({} if index else rendering)))
+                stack.enter_context(build_env(make_env, env_id, **({} if index else rendering)))
                 for index in range(self.num_envs)
             ]
             self._recorder = None

@@ -1,14 +1,10 @@
 """The flags that every script has, and the types that say which values a flag accepts."""
 
-import dataclasses
 import math
-import re
-import types
-import typing
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar
 
+from rl_utils._flag_types import FileName, Rule, Switch, check_values, flag_name
 from rl_utils.codecs import Codec
 from rl_utils.errors import UserError
 
@@ -24,41 +20,24 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True)
-class _Rule:
-    text: str
-    holds: Callable[[Any], bool]
-
-
-@dataclass(frozen=True)
-class _Switch:
-    """A flag that takes a value but may also be typed bare: the values of `--flag` and `--no-flag`."""
-
-    on: str
-    off: str
-
-
-PositiveInt = Annotated[int, _Rule("1 or more", lambda value: value >= 1)]
-NonNegativeInt = Annotated[int, _Rule("0 or more", lambda value: value >= 0)]
-PositiveFloat = Annotated[float, _Rule("above 0", lambda value: value > 0)]
-NonNegativeFloat = Annotated[float, _Rule("0 or more and finite", lambda value: 0 <= value < math.inf)]
-Fraction = Annotated[float, _Rule("between 0 and 1", lambda value: 0 <= value <= 1)]
-AutoSwitch = Annotated[bool | None, _Switch("True", "False")]
-StickyActions = Annotated[Fraction | None, _Switch("0.25", "0")]
-_Name = Annotated[
-    str, _Rule("usable as a file name", lambda value: re.fullmatch(r'[^\x00-\x1f<>:"/\\|?*]+', value) is not None)
-]
+PositiveInt = Annotated[int, Rule("1 or more", lambda value: value >= 1)]
+NonNegativeInt = Annotated[int, Rule("0 or more", lambda value: value >= 0)]
+PositiveFloat = Annotated[float, Rule("above 0", lambda value: value > 0)]
+NonNegativeFloat = Annotated[float, Rule("0 or more and finite", lambda value: 0 <= value < math.inf)]
+Fraction = Annotated[float, Rule("between 0 and 1", lambda value: 0 <= value <= 1)]
+AutoSwitch = Annotated[bool | None, Switch("True", "False")]
+StickyActions = Annotated[Fraction | None, Switch("0.25", "0")]
 
 
 @dataclass(kw_only=True)
 class RunArgs:
     """What every script's `Args` extends. A script repeats a flag only to give it another default."""
 
-    exp_name: _Name = "run"
+    exp_name: FileName = "run"
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
     env_id: str = ""
     """the Gymnasium id of the env"""
-    seed: Annotated[int, _Rule("between 0 and 4294967295", lambda value: 0 <= value < 2**32)] = 1
+    seed: Annotated[int, Rule("between 0 and 4294967295", lambda value: 0 <= value < 2**32)] = 1
     """the seed of every random stream"""
     compression: str = "zstd-3"
     """none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, lz4-block/1, rle"""
@@ -117,11 +96,11 @@ class RunArgs:
 
     def check(self) -> None:
         """Raise a UserError that names the flag, if a value is out of range or two contradict each other."""
-        _check_values(self)
+        check_values(self)
         Codec(self.compression)
         if self.exp_name == "best":
             raise UserError("--exp-name best would give the latest model the name of the best one")
-        modes = [_flag(name) for name in ("run_dir", "resume", "evaluate") if getattr(self, name) is not None]
+        modes = [flag_name(name) for name in ("run_dir", "resume", "evaluate") if getattr(self, name) is not None]
         if len(modes) > 1:
             raise UserError(f"{modes[0]} and {modes[1]} cannot be combined")
         if self.watch and self.capture_video:
@@ -132,59 +111,14 @@ class RunArgs:
             raise UserError("--upload-model contradicts --no-save-model")
         for name in ("evaluate", "upload_model", "capture_video", "watch"):
             if getattr(self, name) and self.eval_episodes == 0:
-                raise UserError(f"{_flag(name)} needs --eval-episodes 1 or more")
+                raise UserError(f"{flag_name(name)} needs --eval-episodes 1 or more")
 
     def require_at_most(self, smaller: str, larger: str) -> None:
         """For a script's `check`: refuse flag `smaller` if it exceeds flag `larger`."""
         low, high = getattr(self, smaller), getattr(self, larger)
         if low > high:
-            raise UserError(f"{_flag(smaller)} {low} cannot exceed {_flag(larger)} {high}")
+            raise UserError(f"{flag_name(smaller)} {low} cannot exceed {flag_name(larger)} {high}")
 
     def schedule(self) -> tuple[int, int | None]:
         """The steps in the whole run, and between evaluations."""
         return self.total_timesteps or 0, self.eval_frequency
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _hints(args_class: type) -> dict[str, Any]:
-    """The annotation of each flag. A script's plain `exp_name: str` keeps the rule of the flag it overrides."""
-    hints = typing.get_type_hints(args_class, include_extras=True)
-    return {f.name: _Name if f.name == "exp_name" else hints[f.name] for f in dataclasses.fields(args_class)}
-
-
-def _check_values(args: Any) -> None:
-    for name, hint in _hints(type(args)).items():
-        if problem := _problem(getattr(args, name), hint):
-            raise UserError(f"{_flag(name)} must be {problem}, not {getattr(args, name)!r}")
-
-
-def _parts(hint: Any) -> list[Any]:
-    """An annotation and all that is nested in it: types, rules and switches."""
-    return [hint, *(part for inner in typing.get_args(hint) for part in _parts(inner))]
-
-
-def _problem(value: Any, hint: Any) -> str | None:
-    """What the value should have been, or None if it fits. Saved flags come from files, so types are checked too."""
-    origin, inner = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Annotated:
-        broken = (rule.text for rule in inner[1:] if isinstance(rule, _Rule) and not rule.holds(value))
-        return _problem(value, inner[0]) or next(broken, None)
-    if origin in (typing.Union, types.UnionType):
-        problems = [_problem(value, option) for option in inner]
-        return problems[0] if all(problems) else None
-    if origin is Literal:
-        return None if value in inner else "one of " + ", ".join(map(str, inner))
-    if origin in (list, tuple):
-        return None if isinstance(value, list | tuple) else "a list"
-    kinds: dict[Any, tuple[Any, str]] = {
-        int: (typing.SupportsIndex, "a whole number"),
-        float: (typing.SupportsFloat, "a number"),
-        bool: (bool, "true or false"),
-        str: (str, "text"),
-        types.NoneType: (types.NoneType, "None"),
-    }
-    kind, description = kinds.get(hint, (object, ""))
-    return None if isinstance(value, kind) else description

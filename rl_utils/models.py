@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from rl_utils import _saved_args
-from rl_utils._files import write_bytes
-from rl_utils._folder import MODEL_SUFFIX, best_model
+from rl_utils._storage import saved_args
+from rl_utils._storage.files import write_bytes
+from rl_utils._storage.folder import MODEL_SUFFIX, best_model
 from rl_utils.errors import UserError, one_line
 
 __all__ = ["SavedModel", "find_model", "load_model", "save_model"]
@@ -42,7 +42,7 @@ def find_model(source: str | PathLike[str]) -> SavedModel:
         raise UserError(f"{str(source)!r} is not a model file, a run folder or a Hub repo id (owner/name)")
     elif path.is_dir():
         path = best_model(path)
-    flags = _saved_args.read(path.parent) if (path.parent / _saved_args.FILE).is_file() else {}
+    flags = saved_args.read(path.parent) if (path.parent / saved_args.FILE).is_file() else {}
     return SavedModel(path, flags, downloaded)
 
 

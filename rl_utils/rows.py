@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_utils import _spans
+from rl_utils._kernels import spans
 from rl_utils.codecs import Codec
 from rl_utils.errors import UserError
 
@@ -84,8 +84,8 @@ class RowStore:
         if self._codec.family == "none":
             return block
         if self._codec.family == "delta":  # a clip of rows, whose reference is a row of zeros
-            out = np.zeros(1 + self._block_rows * _spans.worst_case(self._row_bytes), np.uint8)
-            return out[: 1 + _spans.encode(bytes(self._row_bytes), block, 0, self._row_bytes, out[1:])].tobytes()
+            out = np.zeros(1 + self._block_rows * spans.worst_case(self._row_bytes), np.uint8)
+            return out[: 1 + spans.encode(bytes(self._row_bytes), block, 0, self._row_bytes, out[1:])].tobytes()
         # Byte planes: only the sign and exponent bytes of floats repeat, so put those side by side.
         return self._codec.compress(np.frombuffer(block, np.uint8).reshape(-1, self._width, 4).T.tobytes())
 
@@ -95,7 +95,7 @@ class RowStore:
         if self._codec.family == "delta":
             out = np.empty((1, self._block_rows, self._row_bytes), np.uint8)
             zeros, first = np.zeros((1, self._row_bytes), np.uint8), np.zeros(1, np.int64)
-            if not _spans.decode(packed, np.array([len(packed)]), zeros, first, first, out):
+            if not spans.decode(packed, np.array([len(packed)]), zeros, first, first, out):
                 raise UserError("a block of rows is damaged")
             return out.tobytes()
         planes = self._codec.decompress(packed, self._block_rows * self._row_bytes)

@@ -22,7 +22,7 @@ for name in ("HF_TOKEN", "DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "SDL_VIDEODR
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "dataset_helpers")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
@@ -39,3 +39,24 @@ def toy_pixels(monkeypatch):
 
     for script in (helpers.dqn, helpers.ppo):
         monkeypatch.setattr(script, "make_env", helpers.make_toy_env)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    import huggingface_hub.constants
+    from fake_hub import Hub
+
+    from rl_utils import huggingface
+
+    server, constants = Hub(), huggingface_hub.constants
+    monkeypatch.setenv("HF_TOKEN", "dummy")
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface, "_RETRY_DELAYS", (0, 0))
+    yield server
+    server.shutdown()
+    server.server_close()

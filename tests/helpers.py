@@ -19,7 +19,7 @@ from cleanrl_compressed import il_offline as il
 from cleanrl_compressed import ppo_atari_compressed as ppo
 from cleanrl_compressed import rnnsac_pomdp as rnnsac
 from rl_utils import cli
-from rl_utils._monitor import Monitor
+from rl_utils.run._monitor import Monitor
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"

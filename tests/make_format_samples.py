@@ -14,7 +14,8 @@ from pathlib import Path
 import torch
 from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rnnsac, train
 
-from rl_utils import _archive, checkpoint, datasets
+from rl_utils import checkpoint, datasets
+from rl_utils._storage import archive
 from rl_utils.sweep._plan import SweepArgs, plan
 from rl_utils.sweep._state import SweepFolder
 
@@ -65,17 +66,17 @@ def flatten(node):
 def shrink(folder):
     for path in list(folder.iterdir()):
         if path.name == "checkpoint.zip":
-            _archive.write(path, "checkpoint", checkpoint._VERSION, flatten(checkpoint.load(path)), deflate=True)
+            archive.write(path, "checkpoint", checkpoint._VERSION, flatten(checkpoint.load(path)), deflate=True)
         elif path.suffix == ".cleanrl_model":
             torch.save(flatten(torch.load(path, weights_only=True)), path)
         elif path.suffix != ".json":
             path.unlink()
     for path in folder.glob("*.[zc]*"):
-        with zipfile.ZipFile(path) as archive:
-            members = {name: archive.read(name) for name in archive.namelist()}
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as archive:
+        with zipfile.ZipFile(path) as file:
+            members = {name: file.read(name) for name in file.namelist()}
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as file:
             for name, data in members.items():
-                archive.writestr(name, data)
+                file.writestr(name, data)
 
 
 def sweep_folder(path):

@@ -15,7 +15,6 @@ import pytest
 import torch
 from helpers import PONG_DATA, ROOT, SCRIPTS, dqn, il, interrupted_at, main, scalars, small, train, weights
 from stable_baselines3.common.buffers import ReplayBuffer
-from test_hub import hub  # noqa: F401
 
 from rl_utils import checkpoint, cli, datasets
 from rl_utils.evaluation import Games
@@ -74,7 +73,7 @@ def short_games(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
 
 
-def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):  # noqa: F811
+def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     from benchmark import buffers, storage, training
 
     # The benchmarks' measuring, without repetitions. Only the training benchmark needs its own processes.

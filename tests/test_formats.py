@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from dataset_helpers import assert_same, whole
 from helpers import DATA, PONG_DATA, SCRIPTS, main, rnnsac
 from make_format_samples import buffer_checksum, sweep_folder
-from test_datasets import assert_same, whole
 
 from rl_utils.evaluation import Games
 

@@ -14,7 +14,7 @@ import rl_utils
 def test_the_wheel_trains_outside_the_checkout():
     for name in ("cleanrl_compressed", "rl_utils"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source")
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *Path("dist").glob("*.whl"))

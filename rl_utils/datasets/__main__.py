@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from rl_utils._monitor import format_bytes
-from rl_utils.cli import _short_errors
+from rl_utils._terminal import format_bytes, short_errors
 from rl_utils.datasets._detect import common_origin, read
 from rl_utils.datasets._packed import Packed, pack
 from rl_utils.datasets._record import check_writable
@@ -66,7 +65,7 @@ def _convert(source: str, target: Path, /, env_id: str | None = None) -> None:
 
 
 def _main(argv: Sequence[str] | None = None) -> None:
-    with _short_errors():
+    with short_errors():
         tyro.extras.subcommand_cli_from_dict({"info": _info, "convert": _convert}, args=argv, description=__doc__)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils import atari
+from rl_utils._screens import shrink
 from rl_utils.datasets._dataset import Dataset, Origin, Slab, spans
 from rl_utils.datasets._frames import is_stacked, stack, to_pixels
 from rl_utils.datasets._io import open_hdf5, open_stream, with_or_without_gz
@@ -87,4 +87,4 @@ class Minari(Dataset):
         if rows.ndim <= 2:  # JPEG. The rank tells; the flag in the metadata is missing or wrong in some versions.
             image = import_extra("PIL.Image", "datasets", "reading JPEG frames")
             rows = np.stack([np.asarray(image.open(io.BytesIO(row.tobytes()), formats=["JPEG"])) for row in rows])
-        return to_pixels(np.stack([atari._shrink(screen) for screen in rows]) if self._raw_screens else rows)
+        return to_pixels(np.stack([shrink(screen) for screen in rows]) if self._raw_screens else rows)

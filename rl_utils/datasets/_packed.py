@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from rl_utils import _archive
+from rl_utils._storage import archive
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.codecs import Codec
 from rl_utils.datasets._dataset import STACK_SHAPE, Dataset, Origin, Slab, spans
@@ -61,7 +61,7 @@ class Packed(Dataset):
         }
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-            _archive.write(Path(path), "dataset", _VERSION, content, deflate=True)
+            archive.write(Path(path), "dataset", _VERSION, content, deflate=True)
         except OSError as error:
             raise UserError(f"cannot write {path}: {one_line(error)}") from error
 
@@ -74,7 +74,7 @@ class Packed(Dataset):
 
 def load(path: Path) -> Packed:
     with open_seekable(path) as file:
-        content = _archive.read(path, "dataset", _VERSION, file)
+        content = archive.read(path, "dataset", _VERSION, file)
     clips = ClipStore(STACK_SHAPE, np.uint8, content["clips"]["layout"]["codec"])
     clips.load_state_dict(content["clips"])
     columns = {name: content["columns"][name] for name in _COLUMNS}
@@ -126,7 +126,7 @@ def pack(dataset: Dataset, compression: str = FILE_COMPRESSION, fraction: float 
     """Compress an evenly spread `fraction` of a dataset, a slab at a time."""
     if not 0 < fraction <= 1:
         raise UserError(f"the fraction must be above 0 and at most 1, not {fraction}")
-    if isinstance(dataset, Packed) and fraction == 1 and (clips := dataset.clips._recoded(Codec(compression))):
+    if isinstance(dataset, Packed) and fraction == 1 and (clips := dataset.clips.recoded(Codec(compression))):
         return Packed(dataset.path, dataset.origin, clips, dataset.columns)
     clips = ClipStore(STACK_SHAPE, np.uint8, compression)
     stream, keep, done = Stream(clips), _share(len(dataset), fraction), 0

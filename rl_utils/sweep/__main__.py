@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_utils import cli
-from rl_utils._folder import lock_folder
+from rl_utils._storage.folder import lock_folder
+from rl_utils._terminal import short_errors
 from rl_utils.errors import UserError, import_extra, notice
 from rl_utils.sweep import _ray
 from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
@@ -46,7 +47,7 @@ def _sweep(argv: list[str]) -> None:
 
 
 def _main(argv: Sequence[str] | None = None) -> None:
-    with cli._short_errors():
+    with short_errors():
         _sweep(list(sys.argv[1:] if argv is None else argv))
 
 

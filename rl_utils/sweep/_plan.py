@@ -12,10 +12,11 @@ from typing import Any
 import tyro
 
 from rl_utils import cli
+from rl_utils._env_boundary import build_env
+from rl_utils._flag_types import check_values, flag_hints, flag_name
 from rl_utils._player import bind_flags
-from rl_utils.envs import _build
 from rl_utils.errors import UserError
-from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, _check_values, _flag, _hints
+from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
 
@@ -93,18 +94,20 @@ def _axis(entry: str, script: ModuleType) -> list[tuple[str, list[str]]]:
     name = flag.lstrip("-").replace("-", "_")
     if not all(values.split(",")):
         raise UserError(f"--grid takes entries such as learning-rate=1e-4,3e-4, not {entry!r}")
-    if name in _OWN_FLAGS or name not in _hints(script.Args):
+    if name in _OWN_FLAGS or name not in flag_hints(script.Args):
         raise UserError(f"--grid {flag}: " + (f"use {_OWN_FLAGS[name]}" if name in _OWN_FLAGS else "no such flag"))
-    switches = {"true": [_flag(name)], "false": [_flag(f"no_{name}")]} if _hints(script.Args)[name] is bool else {}
-    return [(f"{flag}={value}", switches.get(value.lower(), [_flag(name), value])) for value in values.split(",")]
+    switches = (
+        {"true": [flag_name(name)], "false": [flag_name(f"no_{name}")]} if flag_hints(script.Args)[name] is bool else {}
+    )
+    return [(f"{flag}={value}", switches.get(value.lower(), [flag_name(name), value])) for value in values.split(",")]
 
 
 def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[Trial]:
     """Every trial, with its flags and env checked here, so that a typo does not surface on a worker an hour later."""
-    _check_values(sweep)
+    check_values(sweep)
     if clashes := vars(cli.parse(script.Args, shared_flags))["_typed"] & _OWN_FLAGS.keys():
         name = min(clashes)
-        raise UserError(f"{_flag(name)} cannot go to every trial: use {_OWN_FLAGS[name]}")
+        raise UserError(f"{flag_name(name)} cannot go to every trial: use {_OWN_FLAGS[name]}")
     trials, checked_envs = [], {""}  # an imitation script takes its env from the data
     envs = [["--env-id", env_id] for env_id in dict.fromkeys(sweep.env_ids)] or [[]]
     axes = [_axis(entry, script) for entry in sweep.grid]
@@ -115,7 +118,7 @@ def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[
         if args.eval_episodes == 0:
             raise UserError("a sweep compares evaluations, so --eval-episodes must be 1 or more")
         if args.env_id not in checked_envs:
-            _build(bind_flags(script.make_env, args), args.env_id).close()
+            build_env(bind_flags(script.make_env, args), args.env_id).close()
             checked_envs.add(args.env_id)
         setting = " ".join(label for label, _ in values)
         trials.append(Trial(args.env_id, setting, seed, tuple(argv), args.schedule()[0]))

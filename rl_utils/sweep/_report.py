@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl_utils._process import command
+from rl_utils._terminal import command
 from rl_utils.sweep._plan import Trial
 from rl_utils.sweep._state import SweepFolder
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_utils._files import check_version, read_json, write_bytes, write_json
-from rl_utils._folder import read_status
+from rl_utils._storage.files import check_version, read_json, write_bytes, write_json
+from rl_utils._storage.folder import read_status
 from rl_utils.errors import UserError, notice
 from rl_utils.sweep._plan import SweepArgs, Trial
 

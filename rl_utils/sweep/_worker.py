@@ -9,8 +9,8 @@ import torch
 from filelock import FileLock
 from ray import tune
 
-from rl_utils import cli, run
-from rl_utils._folder import LOCK, read_status
+from rl_utils import _sweep_hook, cli
+from rl_utils._storage.folder import LOCK, read_status
 from rl_utils.errors import UserError
 from rl_utils.sweep._plan import import_script
 
@@ -39,5 +39,5 @@ def run_trial(config: dict[str, Any], job: dict[str, Any]) -> None:
     args = cli.parse(script.Args, [*argv, "--run-dir", str(folder)])
     if args.async_envs is None:  # count the trial's cores, not the node's
         args.async_envs = 1 < args.num_envs < job["cpus"]
-    run._observer = _report
+    _sweep_hook.after_checkpoint = _report
     script.train(args)

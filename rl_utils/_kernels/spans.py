@@ -6,7 +6,7 @@ unchanged bytes since the last span. Numbers are varints: 7 bits a byte, low bit
 
 import numpy as np
 
-from rl_utils._jit import copy_bytes, jit, word_at
+from rl_utils._kernels.jit import copy_bytes, jit, word_at
 
 OFFSET_BITS = 32  # a key is `clip << OFFSET_BITS | index of the stack's first frame`
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1

@@ -9,8 +9,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rl_utils import _saved_args
-from rl_utils._folder import EVENTS
+from rl_utils._storage import saved_args
+from rl_utils._storage.folder import EVENTS
 from rl_utils.errors import UserError, import_extra, notice, one_line
 from rl_utils.flags import RunArgs
 
@@ -53,7 +53,7 @@ class Metrics:
             )
         except wandb.Error as error:
             raise UserError(f"--track: {one_line(error)}") from error
-        run.config.update(_saved_args.values(args), allow_val_change=True)
+        run.config.update(saved_args.values(args), allow_val_change=True)
         run.define_metric("*", step_metric="global_step")
         return run
 

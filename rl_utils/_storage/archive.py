@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from rl_utils._files import check_version, replace_atomically
+from rl_utils._storage.files import check_version, replace_atomically
 from rl_utils.errors import UserError, one_line
 
 _MANIFEST = "manifest.json"

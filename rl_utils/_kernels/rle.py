@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rl_utils._jit import jit
+from rl_utils._kernels.jit import jit
 
 _LONGEST = 255
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from dataset_helpers import assert_chained, edited_hdf5, whole
 from helpers import DATA, PONG, PONG_DATA, dqn, il, interrupted_at, main, refusal, scalars, spaces, train, weights
-from test_datasets import assert_chained, edited_hdf5, whole
 
 from rl_utils import datasets
 from rl_utils.models import load_model

@@ -12,23 +12,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_utils import _saved_args, checkpoint, hardware
-from rl_utils._folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX, RunFolder
-from rl_utils._metrics import Metrics, import_wandb
-from rl_utils._monitor import Monitor
-from rl_utils._player import Player, describe
-from rl_utils._process import Abandoned, GlobalGenerators, Signals, command
+from rl_utils import _machine, _sweep_hook, checkpoint
+from rl_utils._player import Player
+from rl_utils._storage import saved_args
+from rl_utils._storage.folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX, RunFolder
+from rl_utils._terminal import command, describe
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.flags import RunArgs
 from rl_utils.models import save_model
+from rl_utils.run._generators import GlobalGenerators
+from rl_utils.run._metrics import Metrics, import_wandb
+from rl_utils.run._monitor import Monitor
+from rl_utils.run._signals import Abandoned, Signals
 
 __all__ = ["Run"]
 
 _RECENT_GAMES = 20
-
-# A sweep sets this. It is called with the folder after each checkpoint, and evaluations then checkpoint too.
-_observer: Callable[[Path], None] | None = None
 
 
 class Run:
@@ -41,7 +41,7 @@ class Run:
     def __init__(self, args: RunArgs, make_env: Callable[..., gym.Env], evaluate: Callable[..., list[float]]) -> None:
         if args.evaluate is not None:
             raise UserError("--evaluate plays a model and does not train: call evaluate() instead of train()")
-        _saved_args.paths_to_text(args)
+        saved_args.paths_to_text(args)
         self._args = args
         self._folder = RunFolder(args)
         args.check()
@@ -76,7 +76,7 @@ class Run:
             self._folder.lock()
         if self.finished:
             notice(f"the run in {self.dir} is finished; a larger --total-timesteps extends it")
-        hardware._tune(self._args.torch_deterministic)
+        _machine.tune(self._args.torch_deterministic)
         self._generators.seed(self._args.seed)
         return self
 
@@ -104,7 +104,7 @@ class Run:
     def make_envs(self, for_training: bool = True) -> Envs:
         """`--num-envs` envs from `make_env`, already reset. Those for training set the loop's pace and are saved."""
         args = self._args
-        asynchronous = 1 < args.num_envs < hardware._usable_cores() if args.async_envs is None else args.async_envs
+        asynchronous = 1 < args.num_envs < _machine.usable_cores() if args.async_envs is None else args.async_envs
         envs = Envs(self._player.make_env, args.env_id, args.num_envs, args.seed, asynchronous)
         self._cleanup.callback(envs.close)
         if for_training:
@@ -188,7 +188,11 @@ class Run:
         periodic = every is not None and self.step // every > evaluated // every
         evaluate = self._args.eval_episodes > 0 and self.step > evaluated and (last or periodic)
         every = self._args.checkpoint_frequency
-        save = last or self.step // every > self._checkpointed // every or (evaluate and _observer is not None)
+        save = (
+            last
+            or self.step // every > self._checkpointed // every
+            or (evaluate and _sweep_hook.after_checkpoint is not None)
+        )
         if not (evaluate or save or self._signals.received):
             return
         self._monitor.flush()
@@ -204,9 +208,9 @@ class Run:
                 self._exit_interrupted(self._signals.received)
             if save:
                 self._save(required=last)
-                if _observer:
+                if _sweep_hook.after_checkpoint:
                     with self._generators.preserved():
-                        _observer(self.dir)
+                        _sweep_hook.after_checkpoint(self.dir)
 
     def _check_weights(self) -> None:
         networks = self._model if isinstance(self._model, tuple) else (self._model,)

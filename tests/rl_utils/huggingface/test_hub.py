@@ -10,7 +10,6 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
-from fake_hub import Hub
 from helpers import PONG, SCRIPTS, ddpg, dqn, main, python, refusal, rnnsac, spaces, train, weights
 
 from rl_utils import _video, huggingface
@@ -18,22 +17,6 @@ from rl_utils.models import find_model, load_model
 
 REPO = "user/StatelessCartPole-v1-rnnsac_pomdp-seed1"
 UPLOAD = "--upload-model", "--eval-episodes", 2
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    server, constants = Hub(), huggingface_hub.constants
-    monkeypatch.setenv("HF_TOKEN", "dummy")
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface, "_RETRY_DELAYS", (0, 0))
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def result_line(capsys):

@@ -7,7 +7,7 @@ from helpers import FAMILIES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_utils import _spans
+from rl_utils._kernels import spans
 from rl_utils.clips import ClipStore
 from rl_utils.errors import UserError
 from rl_utils.hardware import scale_pixels
@@ -35,15 +35,15 @@ def one_clip(compression):
 def test_span_format_worked_by_hand():
     new = bytearray(300)
     new[2:4], new[200] = b"ab", 7
-    out = np.zeros(_spans.worst_case(300), np.uint8)
-    size = _spans.encode(bytes(300), bytes(new), 0, 300, out)
+    out = np.zeros(spans.worst_case(300), np.uint8)
+    size = spans.encode(bytes(300), bytes(new), 0, 300, out)
     assert out[:size].tobytes() == b"\x02\x02ab" + b"\x01\xc4\x01\x07" + b"\x00"  # a skip of 196 takes two bytes
 
 
 @given(size=st.integers(1, 70), gap=st.integers(1, 20))
 def test_the_encoder_stays_within_its_worst_case(size, gap):
     frame = bytes(int(i % gap == 0) for i in range(size))
-    assert _spans.encode(bytes(size), frame, 0, size, np.zeros(1000, np.uint8)) <= _spans.worst_case(size)
+    assert spans.encode(bytes(size), frame, 0, size, np.zeros(1000, np.uint8)) <= spans.worst_case(size)
 
 
 @settings(max_examples=400)
@@ -60,11 +60,11 @@ def test_the_decoder_stays_in_bounds_on_mutated_clips(edits, cut, offsets):
     arguments = clip, np.array([len(clip)]), state["references"], keys, keys.argsort()
     slow, fast = np.zeros((2, len(keys), 2, 45), np.uint8)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_spans, "copy_bytes", checked_copy)
+        patch.setattr(spans, "copy_bytes", checked_copy)
         for name in ("_get_number", "_decode_frame"):
-            patch.setattr(_spans, name, getattr(_spans, name).py_func)
-        whole = _spans.decode.py_func(*arguments, slow)
-    assert _spans.decode(*arguments, fast) == whole
+            patch.setattr(spans, name, getattr(spans, name).py_func)
+        whole = spans.decode.py_func(*arguments, slow)
+    assert spans.decode(*arguments, fast) == whole
     assert np.array_equal(slow, fast)
 
 

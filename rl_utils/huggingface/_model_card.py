@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils import _saved_args
-from rl_utils.flags import RunArgs, _flag
+from rl_utils._flag_types import flag_name
+from rl_utils._storage import saved_args
+from rl_utils.flags import RunArgs
 
 # About one invocation or account rather than the experiment.
-_UNLISTED = re.compile(rf"{'|'.join(_saved_args.ACTIONS)}|(hf|wandb)_.*|save_model|checkpoint_frequency")
+_UNLISTED = re.compile(rf"{'|'.join(saved_args.ACTIONS)}|(hf|wandb)_.*|save_model|checkpoint_frequency")
 
 
 def _ticks(text: str, fewest: int) -> str:
@@ -29,10 +30,10 @@ def _block(*commands: list[str]) -> str:
 
 def _as_arguments(name: str, value: Any, args: Any) -> list[str]:
     if not isinstance(value, bool):
-        return [_flag(name), *map(str, value if isinstance(value, list | tuple) else [value])]
-    if isinstance(args, RunArgs) and _saved_args.default(args, name) is None:
-        return [_flag(name), str(value)]
-    return [_flag(name if value else f"no_{name}")]
+        return [flag_name(name), *map(str, value if isinstance(value, list | tuple) else [value])]
+    if isinstance(args, RunArgs) and saved_args.default(args, name) is None:
+        return [flag_name(name), str(value)]
+    return [flag_name(name if value else f"no_{name}")]
 
 
 def render(hub: Any, args: Any, scores: list[float], repo_id: str, algorithm: str, script: str | None) -> str:
@@ -54,7 +55,7 @@ def render(hub: Any, args: Any, scores: list[float], repo_id: str, algorithm: st
         model_name=algorithm,
         eval_results=[result],
     )
-    flags = {name: value for name, value in _saved_args.values(args).items() if not _UNLISTED.fullmatch(name)}
+    flags = {name: value for name, value in saved_args.values(args).items() if not _UNLISTED.fullmatch(name)}
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_code(algorithm)} playing {_code(env_id)}",
@@ -64,7 +65,7 @@ def render(hub: Any, args: Any, scores: list[float], repo_id: str, algorithm: st
         changed = {
             name: value
             for name, value in flags.items()
-            if not isinstance(args, RunArgs) or name in ("env_id", "seed") or value != _saved_args.default(args, name)
+            if not isinstance(args, RunArgs) or name in ("env_id", "seed") or value != saved_args.default(args, name)
         }
         training = [word for name, value in changed.items() for word in _as_arguments(name, value, args)]
         sections += [

@@ -11,7 +11,8 @@ import pytest
 import torch
 from helpers import ROOT, SCRIPTS, at_step, ddpg, dqn, interrupted_at, main, python, refusal, train, weights
 
-from rl_utils import _archive, checkpoint, hardware
+from rl_utils import _machine, checkpoint
+from rl_utils._storage import archive
 from rl_utils.errors import UserError
 from rl_utils.models import load_model, save_model
 
@@ -77,8 +78,8 @@ class Trap:
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "is damaged"),
         (lambda path: torch.save(Trap(), path), "is not a cleanrl-compressed checkpoint"),
         (lambda path: path.write_bytes(pickle.dumps(Trap())), "is not a checkpoint"),
-        (lambda path: _archive.write(path, "dataset", 1, {}), "is not a cleanrl-compressed checkpoint"),
-        (lambda path: _archive.write(path, "checkpoint", 2, {}), "format version 2, and this release reads up to 1"),
+        (lambda path: archive.write(path, "dataset", 1, {}), "is not a cleanrl-compressed checkpoint"),
+        (lambda path: archive.write(path, "checkpoint", 2, {}), "format version 2, and this release reads up to 1"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_the_folder_is_not_touched(spoil, cause, capsys):
@@ -144,8 +145,8 @@ def test_a_buffer_that_will_outgrow_the_container_gets_a_warning(membership, fol
     for name, content in zip((*files, "memory.stat"), ("5000000", "4000000", "anon 1\n"), strict=True):
         (group / name).write_text(content)
     Path("membership").write_text(membership + "\n")
-    monkeypatch.setattr(hardware, "_CGROUP_ROOT", Path("cgroup"))
-    monkeypatch.setattr(hardware, "_OWN_CGROUPS", Path("membership"))
+    monkeypatch.setattr(_machine, "_CGROUP_ROOT", Path("cgroup"))
+    monkeypatch.setattr(_machine, "_OWN_CGROUPS", Path("membership"))
     with interrupted_at(2001):
         train(ddpg, "--total-timesteps", 1e6, "--buffer-size", 1e6, "--learning-starts", 1e4)
     assert (

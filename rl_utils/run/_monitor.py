@@ -11,17 +11,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rl_utils import hardware
-from rl_utils._metrics import Metrics
+from rl_utils import _machine
+from rl_utils._terminal import format_bytes
 from rl_utils.errors import UserError, notice
+from rl_utils.run._metrics import Metrics
 
 _STEPS_PER_POINT = 1000
 _SECONDS_PER_LINE = 10
 _FORECAST_FROM = 2000  # transitions: enough to outweigh the clips that are still open
-
-
-def format_bytes(count: float) -> str:
-    return tqdm.format_sizeof(count, "B")
 
 
 class Monitor:
@@ -100,7 +97,7 @@ class Monitor:
         self._forecast_due = False
         held = len(self._buffer)
         final = min(self._buffer.capacity, held + self._total - self._step)
-        size, room = used / held * final, used + hardware._available_memory()
+        size, room = used / held * final, used + _machine.available_memory()
         message = f"the buffer should reach about {format_bytes(size)} with {final:,} transitions"
         if size > room:
             notice(f"warning: {message}, but only {format_bytes(room)} is available: shrink it, or compress harder")

@@ -10,10 +10,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rl_utils import _model_card, _saved_args
-from rl_utils._folder import BEST_MODEL, EVENTS, MODEL_SUFFIX, best_model
+from rl_utils._storage import saved_args
+from rl_utils._storage.folder import BEST_MODEL, EVENTS, MODEL_SUFFIX, best_model
 from rl_utils.errors import UserError, import_extra, notice, one_line
 from rl_utils.flags import RunArgs
+from rl_utils.huggingface import _model_card
 
 __all__ = ["pull_from_hub", "push_to_hub"]
 
@@ -51,8 +52,8 @@ def push_to_hub(
     if video := _newest_video(video_folder_path):
         files[_VIDEO] = video
     with tempfile.TemporaryDirectory() as scratch:
-        _saved_args.write(Path(scratch), args, getattr(args, "algorithm", algo_name), script_name)
-        files[_saved_args.FILE] = Path(scratch, _saved_args.FILE).read_bytes()
+        saved_args.write(Path(scratch), args, getattr(args, "algorithm", algo_name), script_name)
+        files[saved_args.FILE] = Path(scratch, saved_args.FILE).read_bytes()
 
     api = hub.HfApi()
     private = getattr(args, "hf_private", False) if private is None else private
@@ -82,14 +83,14 @@ def pull_from_hub(repo_id: str) -> Path:
         if len(models) != 1 and BEST_MODEL not in models:
             raise UserError(f"{repo_id} must hold one {MODEL_SUFFIX} file, and holds {len(models)}")
         path = Path(hub.hf_hub_download(repo_id, BEST_MODEL if BEST_MODEL in models else models[0]))
-        if _saved_args.FILE in names:  # from the same commit, which names the model's folder in the cache
-            hub.hf_hub_download(repo_id, _saved_args.FILE, revision=path.parent.name)
+        if saved_args.FILE in names:  # from the same commit, which names the model's folder in the cache
+            hub.hf_hub_download(repo_id, saved_args.FILE, revision=path.parent.name)
         return path
 
     return _request(f"download {repo_id}, which is no local path either", pull)
 
 
-def _writable_repo_id(args: RunArgs) -> str:
+def writable_repo_id(args: RunArgs) -> str:
     """The repo that a run pushes to. Raises if there is no token, or it cannot write there."""
     hub = _client()
     if not hub.get_token():
@@ -140,8 +141,8 @@ def _is_public(hub: Any, repo_id: str) -> bool:
 
 def _script(folder: Path) -> Path | None:
     """The run's copy of its script; for a folder made by a user's own script, that script."""
-    if (folder / _saved_args.FILE).is_file():
-        script = folder / Path(_saved_args.read(folder).get("script") or "").name
+    if (folder / saved_args.FILE).is_file():
+        script = folder / Path(saved_args.read(folder).get("script") or "").name
     else:
         script = Path(sys.argv[0])
     return script if script.suffix == ".py" and script.is_file() else None

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils._files import check_version, read_json, write_json
+from rl_utils._flag_types import flag_hints, flag_name
+from rl_utils._storage.files import check_version, read_json, write_json
 from rl_utils.codecs import Codec
 from rl_utils.errors import UserError
-from rl_utils.flags import RunArgs, _flag, _hints
+from rl_utils.flags import RunArgs
 
 FILE = "args.json"
 _VERSION = 1
@@ -29,12 +30,12 @@ def default(args: RunArgs, name: str) -> Any:
 def given(args: RunArgs) -> set[str]:
     """The flags the user chose: those typed on the command line, or in Python those not at their default."""
     typed: set[str] = getattr(args, "_typed", set())
-    return typed | {name for name in _hints(type(args)) if getattr(args, name) != default(args, name)}
+    return typed | {name for name in flag_hints(type(args)) if getattr(args, name) != default(args, name)}
 
 
 def paths_to_text(args: RunArgs) -> None:
     """Python callers pass paths where the command line gives text."""
-    for name, hint in _hints(type(args)).items():
+    for name, hint in flag_hints(type(args)).items():
         if isinstance(getattr(args, name), os.PathLike) and str in (hint, *typing.get_args(hint)):
             setattr(args, name, os.fspath(getattr(args, name)))
 
@@ -63,7 +64,7 @@ def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
             f"{folder} holds a {saved.get('algorithm')} run, and this script is {args.algorithm}: "
             f"use {saved.get('script')}"
         )
-    own = {name: saved[name] for name in _hints(type(args)) if name in saved and name not in _NEVER_SAVED}
+    own = {name: saved[name] for name in flag_hints(type(args)) if name in saved and name not in _NEVER_SAVED}
     for name, value in own.items():  # JSON has neither tuples nor paths
         if isinstance(default(args, name), tuple | Path) and value is not None:
             own[name] = type(default(args, name))(value)
@@ -75,7 +76,7 @@ def _refuse_change(args: RunArgs, name: str, saved: Any, occasion: str) -> None:
     free = name in (*_FREE_ON_RESUME, *args.free_on_resume) or name.startswith(("eval_", "wandb_", "hf_"))
     same = Codec(now).name == Codec(saved).name if name == "compression" else str(now) == str(saved) or now == saved
     if not (free or same):
-        raise UserError(f"{_flag(name)} cannot change {occasion}: the run has {saved}, and you gave {now}")
+        raise UserError(f"{flag_name(name)} cannot change {occasion}: the run has {saved}, and you gave {now}")
 
 
 def merge_for_resume(args: RunArgs, folder: Path) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import cv2
 import gymnasium as gym
-import h5py
 import numpy as np
 import pytest
+from dataset_helpers import assert_chained, assert_expected, assert_same, edited_hdf5, unzipped, whole
 from helpers import DATA, PONG, PONG_DATA, python, refusal
 
 from rl_utils import datasets
@@ -31,42 +31,6 @@ def small_slabs(monkeypatch):
     monkeypatch.setattr(_dataset.spans, "__defaults__", (37,))
 
 
-def whole(dataset):
-    dataset = dataset if isinstance(dataset, datasets.Dataset) else datasets.read(dataset)
-    rows = datasets.Slab._make(map(np.concatenate, zip(*dataset, strict=True)))
-    assert len(rows.actions) == len(dataset)
-    assert [field.dtype for field in rows] == [np.uint8, np.int64, np.float32, np.uint8, bool, bool, bool, bool]
-    return rows
-
-
-def assert_same(one, other):
-    assert all(np.array_equal(a, b) for a, b in zip(one, other, strict=True))
-
-
-def assert_expected(rows, expected, keep=slice(None)):
-    assert_same(rows[:3], (expected[name][keep] for name in ("obs", "actions", "rewards")))
-
-
-def assert_chained(rows):
-    """Within an episode each next_obs is the next row's obs, and an end is followed by a start."""
-    goes_on = ~rows.episode_starts[1:]
-    assert goes_on.mean() > 0.9 and rows.has_next[:-1][goes_on].all()
-    assert np.array_equal(rows.next_observations[:-1][goes_on], rows.observations[1:][goes_on])
-    assert np.array_equal(rows.next_observations[rows.has_next, :3], rows.observations[rows.has_next, 1:])
-    assert not (goes_on & (rows.terminations | rows.truncations)[:-1]).any()
-
-
-def unzipped(path):
-    """A copy of a file or folder, without gzip."""
-    copy = Path("plain", path.name)
-    copy.parent.mkdir(exist_ok=True)
-    (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
-    for file in list(copy.parent.rglob("*.gz")):
-        file.with_suffix("").write_bytes(gzip.decompress(file.read_bytes()))
-        file.unlink()
-    return copy if path.is_dir() else copy.with_suffix("")
-
-
 @cases("tianshou/*/buffer.*")
 def test_tianshou(path):
     rows, expected = whole(path), np.load(path.with_name("expected.npz"))
@@ -75,17 +39,6 @@ def test_tianshou(path):
     assert np.array_equal(rows.terminations, expected.get("terminated", expected["done"]))
     assert_chained(rows)
     assert rows.has_next.all() if "full_stacks" in str(path) else not rows.has_next[expected["done"]].any()
-
-
-def edited_hdf5(source, **changes):
-    path = unzipped(source)
-    with h5py.File(path, "r+") as file:
-        for name, change in changes.items():
-            old = file["_meta"][name][:]
-            del file["_meta"][name]
-            if change:
-                file["_meta"][name] = change(old)
-    return path
 
 
 def test_tianshou_frames_scaled_to_one():
