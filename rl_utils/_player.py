@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from rl_utils import _machine, _video
+from rl_utils._hub_client import writable_repo_id
 from rl_utils._terminal import command
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs
@@ -48,9 +49,7 @@ class Player:
 
     def check_upload(self) -> str:
         """The repo that `upload` will push to. Raises if the user cannot write there."""
-        from rl_utils import huggingface
-
-        return huggingface.writable_repo_id(self._args)
+        return writable_repo_id(self._args)
 
     def upload(self, repo_id: str, model: Path, video: Path | None = None) -> list[float]:
         from rl_utils import huggingface

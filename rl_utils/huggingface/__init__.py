@@ -1,24 +1,20 @@
 """Pushing a run to the Hugging Face Hub, and pulling a model back."""
 
-import os
-import re
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from rl_utils._hub_client import client, request
 from rl_utils._storage import saved_args
 from rl_utils._storage.folder import BEST_MODEL, EVENTS, MODEL_SUFFIX, best_model
-from rl_utils.errors import UserError, import_extra, notice, one_line
-from rl_utils.flags import RunArgs
+from rl_utils.errors import UserError
 from rl_utils.huggingface import _model_card
 
 __all__ = ["pull_from_hub", "push_to_hub"]
 
-_RETRY_DELAYS = (1, 4, 15)  # seconds
 _VIDEO = "replay.mp4"
 
 
@@ -40,7 +36,7 @@ def push_to_hub(
     video_folder_path: a video, or a folder whose newest `.mp4` is used. The push goes ahead without one.
     private: for a new repo; by default `args.hf_private`.
     """
-    hub, folder = _client(), Path(folder_path)
+    hub, folder = client(), Path(folder_path)
     if len(episodic_returns) == 0:
         raise UserError("push_to_hub needs the score of at least one game")
     name = f"{getattr(args, 'exp_name', 'model')}{MODEL_SUFFIX}"
@@ -70,12 +66,12 @@ def push_to_hub(
         api.create_commit(repo.repo_id, operations, commit_message=f"Upload {algo_name} for {args.env_id}")
         return str(repo)
 
-    return _request(f"push to {repo_id}", push)
+    return request(f"push to {repo_id}", push)
 
 
 def pull_from_hub(repo_id: str) -> Path:
     """Download a repo's model, with its `args.json` beside it, and return the model's path. No code is fetched."""
-    hub = _client()
+    hub = client()
 
     def pull() -> Path:
         names = hub.HfApi().list_repo_files(repo_id)
@@ -87,46 +83,7 @@ def pull_from_hub(repo_id: str) -> Path:
             hub.hf_hub_download(repo_id, saved_args.FILE, revision=path.parent.name)
         return path
 
-    return _request(f"download {repo_id}, which is no local path either", pull)
-
-
-def writable_repo_id(args: RunArgs) -> str:
-    """The repo that a run pushes to. Raises if there is no token, or it cannot write there."""
-    hub = _client()
-    if not hub.get_token():
-        raise UserError("--upload-model needs a Hugging Face token: run `hf auth login`, or set HF_TOKEN")
-    user = _request("check the Hugging Face token", hub.HfApi().whoami)
-    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise UserError("--upload-model needs a Hugging Face token that can write, and this one only reads")
-    writable = [user["name"], *(org["name"] for org in user.get("orgs", []) if org.get("roleInOrg") != "read")]
-    owner = args.hf_entity or user["name"]
-    if owner.lower() not in map(str.lower, writable):
-        raise UserError(f"--hf-entity {owner}: this token can write only to {', '.join(writable)}")
-    suffix = f"-seed{args.seed}"
-    name = re.sub(r"[^A-Za-z0-9_.]+|\.{2,}", "-", f"{args.env_id}-{args.exp_name}")
-    return f"{owner}/{re.sub('-+', '-', name)[: 96 - len(suffix)].strip('-.')}{suffix}"
-
-
-def _client() -> Any:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the client is imported
-    return import_extra("huggingface_hub", "hub", "the Hugging Face Hub")
-
-
-def _request(what: str, call: Callable[[], Any]) -> Any:
-    """Make a call, again after an error that may pass: a lost connection, a rate limit or a 5xx."""
-    for delay in (*_RETRY_DELAYS, None):
-        try:
-            return call()
-        except UserError:
-            raise
-        except Exception as error:  # the client's HTTP library, and so its error types, differ between versions
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            from_network = type(error).__module__.startswith("http") or isinstance(error, ConnectionError)
-            passing = from_network if status is None else status in (408, 429) or status >= 500
-            if delay is None or not passing:
-                raise UserError(f"cannot {what}: {one_line(error)}") from error
-            notice(f"the Hub answered with {status or type(error).__name__}; trying again in {delay} s")
-            time.sleep(delay)
+    return request(f"download {repo_id}, which is no local path either", pull)
 
 
 def _is_public(hub: Any, repo_id: str) -> bool:
