@@ -30,7 +30,7 @@ from rl_utils.codecs import Codec
 from rl_utils.envs import Envs
 from rl_utils.flags import PositiveInt
 from rl_utils.hardware import to_device, to_numpy
-from rl_utils.models import _read, find_model, load_model
+from rl_utils.models import find_model, load_model, read_weights
 
 _METHODS = """none delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3 zstd-5
 zstd10 zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4-frame/9 lz4-frame/12 lz4-block/1
@@ -63,7 +63,7 @@ def _policy(source: str, device: torch.device) -> Callable[[Envs], Any]:
     path, rng = find_model(source).path, np.random.default_rng(0)
 
     def make(envs: Envs) -> Callable[[np.ndarray], np.ndarray]:
-        if "actor.weight" in _read(path):
+        if "actor.weight" in read_weights(path):
             agent = load_model(ppo.Agent(envs), path, device).requires_grad_(False)
             return lambda obs: to_numpy(ppo.sample_actions(agent(to_device(obs, device))[0], rng))
         q_network = load_model(dqn.QNetwork(envs), path, device)
