@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.private, self.blobs = {}, set(), {}
         self.commits, self.downloads, self.commit_errors = 0, [], []
         self.role = "write"
+        self.refusals = []  # (status, headers), for the next requests to the repo and account API
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
 
@@ -28,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlparse(self.path).path)
         for pattern, route in ROUTES.items():
             if match := re.fullmatch(pattern, path):
+                if self.server.refusals and path.startswith("/api/"):
+                    return self.reply({"error": "not now"}, *self.server.refusals.pop(0))
                 if "repo" in match.groupdict() and match["repo"] not in self.server.repos:
                     return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
                 return route(self, self.server, *match.groups())
@@ -64,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def preupload(self, hub, repo):
         names = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = {name: "lfs" if name.endswith((".mp4", "_model")) else "regular" for name in names}
+        modes = {name: "lfs" if name.endswith((".mp4", "_model", ".zip")) else "regular" for name in names}
         self.reply(
             {"files": [{"path": name, "uploadMode": mode, "shouldIgnore": False} for name, mode in modes.items()]}
         )

@@ -10,35 +10,62 @@ from rl_utils._flag_types import flag_name
 from rl_utils._storage import saved_args
 from rl_utils.flags import RunArgs
 
-# About one invocation or account rather than the experiment.
+# These flags are about one invocation or account, rather than the experiment.
 _UNLISTED = re.compile(rf"{'|'.join(saved_args.ACTIONS)}|(hf|wandb)_.*|save_model|checkpoint_frequency")
 
 
-def _ticks(text: str, fewest: int) -> str:
-    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
+def render(
+    hub: Any,
+    args: Any,
+    flags: dict[str, Any],
+    scores: list[float],
+    repo_id: str,
+    algorithm: str,
+    script: str | None,
+    *,
+    bare: bool,
+    metadata: dict[str, Any],
+) -> str:
+    """The card's text.
 
-
-def _code(value: object) -> str:
-    text = " ".join(str(value).split()).replace("|", "\\|")  # a line break or a bar would end the table's cell
-    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text or not text else f"`{text}`"
-
-
-def _block(*commands: list[str]) -> str:
-    text = "\n".join(map(shlex.join, commands))
-    return f"{_ticks(text, 3)}bash\n{text}\n{_ticks(text, 3)}"
-
-
-def _as_arguments(name: str, value: Any, args: Any) -> list[str]:
-    if not isinstance(value, bool):
-        return [flag_name(name), *map(str, value if isinstance(value, list | tuple) else [value])]
-    if isinstance(args, RunArgs) and saved_args.default(args, name) is None:
-        return [flag_name(name), str(value)]
-    return [flag_name(name if value else f"no_{name}")]
-
-
-def render(hub: Any, args: Any, scores: list[float], repo_id: str, algorithm: str, script: str | None) -> str:
-    mean, spread = float(np.mean(scores)), float(np.std(scores))  # NumPy numbers would become Python-tagged YAML
+    flags: those of `args` that the card may claim.
+    bare: whether the model came with no run folder, so that its training is unknown.
+    metadata: the front matter of the card that this one replaces. What we do not set, such as a licence, is kept.
+    """
+    score = f"{np.mean(scores):.2f} +/- {np.std(scores):.2f}"
     env_id = str(args.env_id)
+    listed = {name: value for name, value in flags.items() if not _UNLISTED.fullmatch(name)}
+    sections = [
+        _front_matter(hub, env_id, algorithm, score, metadata),
+        f"# {_code(algorithm)} playing {_code(env_id)}",
+        f"Mean return **{score}** (standard deviation) over {len(scores)} games.",
+    ]
+    if bare:
+        sections.append("This model was pushed without a run folder, so how it was trained is not recorded.")
+
+    if script:
+        download = ["hf", "download", repo_id, script, "--local-dir", "."]
+        play = ["python", script, "--evaluate", repo_id]
+        if bare:
+            # The seed chose the games. It is not among the flags, where it would pass for the seed of the training.
+            play += ["--seed", str(args.seed)]
+        sections += [
+            "## Play it",
+            "Install cleanrl-compressed with its `hub` extra. The first command downloads the script that "
+            f"{'scored' if bare else 'trained'} this model: read it before you run it.",
+            _block(download, play),
+        ]
+    if script and not bare:
+        sections += ["## Train it again", _block(["python", script, *_training_arguments(args, listed)])]
+
+    rows = [f"| {_code(name)} | {_code(value)} |" for name, value in listed.items()]
+    sections.append("## Evaluation settings" if bare else "## Hyperparameters")
+    sections.append("\n".join(["| Flag | Value |", "|---|---|", *rows]))
+    return "\n\n".join(sections) + "\n"
+
+
+def _front_matter(hub: Any, env_id: str, algorithm: str, score: str, earlier: dict[str, Any]) -> str:
+    """The YAML by which the Hub files the model and shows its score."""
     result = hub.EvalResult(
         task_type="reinforcement-learning",
         task_name="reinforcement-learning",
@@ -46,35 +73,54 @@ def render(hub: Any, args: Any, scores: list[float], repo_id: str, algorithm: st
         dataset_name=env_id,
         metric_type="mean_reward",
         metric_name="mean_reward",
-        metric_value=f"{mean:.2f} +/- {spread:.2f}",
+        metric_value=score,
     )
-    metadata = hub.ModelCardData(
-        library_name="cleanrl-compressed",
-        pipeline_tag="reinforcement-learning",
-        tags=[env_id, "reinforcement-learning", "deep-reinforcement-learning", "custom-implementation"],
-        model_name=algorithm,
-        eval_results=[result],
-    )
-    flags = {name: value for name, value in saved_args.values(args).items() if not _UNLISTED.fullmatch(name)}
-    sections = [
-        f"---\n{metadata.to_yaml()}\n---",
-        f"# {_code(algorithm)} playing {_code(env_id)}",
-        f"Mean return **{mean:.2f} +/- {spread:.2f}** (standard deviation) over {len(scores)} games.",
-    ]
-    if script:
-        changed = {
-            name: value
-            for name, value in flags.items()
-            if not isinstance(args, RunArgs) or name in ("env_id", "seed") or value != saved_args.default(args, name)
-        }
-        training = [word for name, value in changed.items() for word in _as_arguments(name, value, args)]
-        sections += [
-            "## Play it",
-            "Install cleanrl-compressed with its `hub` extra. The first command downloads the script that trained "
-            "this model: read it before you run it.",
-            _block(["hf", "download", repo_id, script, "--local-dir", "."], ["python", script, "--evaluate", repo_id]),
-            "## Train it again",
-            _block(["python", script, *training]),
-        ]
-    rows = "\n".join(f"| {_code(name)} | {_code(value)} |" for name, value in flags.items())
-    return "\n\n".join([*sections, "## Hyperparameters", f"| Flag | Value |\n|---|---|\n{rows}\n"])
+    ours = {
+        "library_name": "cleanrl-compressed",
+        "pipeline_tag": "reinforcement-learning",
+        "tags": [env_id, "reinforcement-learning", "deep-reinforcement-learning", "custom-implementation"],
+        "model_name": algorithm,
+        "eval_results": [result],
+    }
+    kept = {name: value for name, value in earlier.items() if name != "model-index"}  # That is the earlier score.
+    return f"---\n{hub.ModelCardData(**(kept | ours)).to_yaml()}\n---"
+
+
+def _training_arguments(args: Any, flags: dict[str, Any]) -> list[str]:
+    """The command-line words that set these flags. Those at their default are left out, where we know it."""
+    known_defaults = isinstance(args, RunArgs)
+    words = []
+    for name, value in flags.items():
+        if known_defaults and name not in ("env_id", "seed") and value == saved_args.default(args, name):
+            continue
+        if known_defaults and name == "preset":
+            # The flags that it set are spelled out. It would also change those that were put back to their default.
+            continue
+        if isinstance(value, list | tuple):
+            words += [flag_name(name), *map(str, value)]
+        elif isinstance(value, bool) and not (known_defaults and saved_args.default(args, name) is None):
+            words.append(flag_name(name if value else f"no_{name}"))
+        else:
+            words += [flag_name(name), str(value)]
+    return words
+
+
+def _ticks(text: str, fewest: int) -> str:
+    """A fence of backticks that is longer than any run of them in the text."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(fewest, longest + 1)
+
+
+def _code(value: object) -> str:
+    # A line break or a bar would end the table's cell.
+    text = " ".join(str(value).split()).replace("|", "\\|")
+    if text and "`" not in text:
+        return f"`{text}`"
+    fence = _ticks(text, 1)
+    return f"{fence} {text} {fence}"
+
+
+def _block(*commands: list[str]) -> str:
+    text = "\n".join(map(shlex.join, commands))
+    fence = _ticks(text, 3)
+    return f"{fence}bash\n{text}\n{fence}"

@@ -10,11 +10,14 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import PONG, SCRIPTS, ddpg, dqn, main, python, refusal, rnnsac, spaces, train, weights
 
 from rl_utils import _video, huggingface
+from rl_utils.evaluation import Games
 from rl_utils.models import find_model, load_model
 
+pytestmark = pytest.mark.slow
 REPO = "user/StatelessCartPole-v1-rnnsac_pomdp-seed1"
 UPLOAD = "--upload-model", "--eval-episodes", 2
 
@@ -129,21 +132,56 @@ def test_a_downloaded_env_id_cannot_import_a_module(hub, capsys):
 
 
 def layers(**shapes):
-    return {
-        f"{name.replace('network_', 'network.')}.{part}": torch.zeros(shape if part == "weight" else shape[0])
-        for name, shape in shapes.items()
-        for part in ("weight", "bias")
-    }
+    """Random weights under CleanRL's names, scaled so that the outputs depend on the input."""
+    generator = torch.Generator().manual_seed(0)
+    state = {}
+    for name, shape in shapes.items():
+        name = name.replace("network_", "network.")
+        state[f"{name}.weight"] = torch.randn(shape, generator=generator) / np.prod(shape[1:]) ** 0.5
+        state[f"{name}.bias"] = torch.randn(shape[0], generator=generator) / 100
+    return state
 
 
-def test_cleanrls_dqn_file_plays(hub, capsys):
-    convolutions = layers(network_0=(32, 4, 8, 8), network_2=(64, 32, 4, 4), network_4=(64, 64, 3, 3))
+def test_cleanrls_dqn_file_plays_the_actions_that_its_weights_choose(hub, capsys, monkeypatch):
+    state = layers(
+        network_0=(32, 4, 8, 8),
+        network_2=(64, 32, 4, 4),
+        network_4=(64, 64, 3, 3),
+        network_7=(512, 3136),
+        network_9=(6, 512),
+    )
+
+    def q_values(frames):
+        x = torch.as_tensor(frames) / 255
+        for layer, stride in ((0, 4), (2, 2), (4, 1)):
+            x = F.conv2d(x, state[f"network.{layer}.weight"], state[f"network.{layer}.bias"], stride).relu()
+        x = F.linear(x.flatten(1), state["network.7.weight"], state["network.7.bias"]).relu()
+        return F.linear(x, state["network.9.weight"], state["network.9.bias"])
+
+    # Pong's frames are much alike. Level the Q-values at one of them, so that what moves decides the action.
+    frames, _ = dqn.make_env(PONG).reset(seed=0)
+    state["network.9.bias"] -= q_values(np.array(frames)[None])[0]
     content = io.BytesIO()
-    torch.save(convolutions | layers(network_7=(512, 3136), network_9=(6, 512)), content)
+    torch.save(state, content)
     hub.repos["cleanrl/pong"] = {"dqn_atari.cleanrl_model": content.getvalue(), "dqn_atari.py": b"raise SystemExit"}
     assert "give --env-id" in refusal(capsys, main, dqn, "--evaluate", "cleanrl/pong")
-    main(dqn, "--evaluate", "cleanrl/pong", "--env-id", PONG, "--cleanrl-frames", "--eval-episodes", 1)
-    assert result_line(capsys) == "-21.00 +/- 0.00"
+
+    chosen, expected, play = [], [], Games.play
+
+    def watched(self, policy, *rest, **options):
+        def spy(obs, *more):
+            actions = policy(obs, *more)
+            chosen.append(int(actions[0]))
+            expected.append(int(q_values(obs)[0].argmax()))
+            return actions
+
+        return play(self, spy, *rest, **options)
+
+    monkeypatch.setattr(Games, "play", watched)
+    monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 100)
+    flags = "--env-id", PONG, "--cleanrl-frames", "--eval-episodes", 1, "--eval-epsilon", 0
+    main(dqn, "--evaluate", "cleanrl/pong", *flags)
+    assert chosen == expected and len(set(chosen)) > 1
 
 
 def test_cleanrls_ddpg_file_plays(capsys):
@@ -151,5 +189,12 @@ def test_cleanrls_ddpg_file_plays(capsys):
     actor = bounds | layers(fc1=(256, 3), fc2=(256, 256), fc_mu=(1, 256))
     torch.save((actor, layers(fc1=(256, 4), fc2=(256, 256), fc3=(1, 256))), "ddpg_continuous_action.cleanrl_model")
     main(ddpg, "--evaluate", os.listdir()[0], "--env-id", "Pendulum-v1", "--eval-episodes", 2)
-    idle = ddpg.Games(ddpg.make_env, "Pendulum-v1", 2, seed=1).play(lambda obs: np.zeros((2, 1), np.float32))
-    assert result_line(capsys).startswith(f"{np.mean(idle):.2f}")
+
+    def policy(obs):
+        x = torch.as_tensor(obs)
+        for layer, activation in (("fc1", torch.relu), ("fc2", torch.relu), ("fc_mu", torch.tanh)):
+            x = activation(F.linear(x, actor[f"{layer}.weight"], actor[f"{layer}.bias"]))
+        return 2 * x.numpy()
+
+    expected = Games(ddpg.make_env, "Pendulum-v1", 2, seed=1).play(policy)
+    assert float(result_line(capsys).split()[0]) == pytest.approx(np.mean(expected), abs=0.05)

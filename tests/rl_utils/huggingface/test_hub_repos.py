@@ -1,0 +1,246 @@
+"""What a push and a pull do to a repo that holds other files too, and when the Hub is away. Nothing is trained."""
+
+import json
+import shlex
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from helpers import DATA, main, rnnsac
+
+from rl_utils import _hub_client
+from rl_utils.errors import UserError
+from rl_utils.flags import RunArgs
+from rl_utils.huggingface import pull_from_hub, push_to_hub
+
+REPO = "user/repo"
+V1 = DATA / "formats" / "v1"
+FOREIGN = {
+    "best.cleanrl_model": b"theirs",
+    "other.cleanrl_model": b"theirs too",
+    "events.out.tfevents.1700000000.node7.4242.0": b"their log",
+    "LICENSE": b"their licence",
+}
+
+
+@dataclass
+class Args(RunArgs):
+    env_flags = ("frame_stack",)
+
+    env_id: str = "Pong-v4"
+    frame_stack: int = 4
+    learning_rate: float = 1e-4
+    eval_epsilon: float = 0.01
+    preset: str | None = None
+
+
+def push(name, video=False, **flags):
+    """Push a run whose model holds its own name."""
+    folder = Path(name)
+    folder.mkdir()
+    (folder / "args.json").write_text(json.dumps({"format_version": 1, "script": "train.py"}))
+    for file in (f"{name}.cleanrl_model", f"events.out.tfevents.1.5.0.{name}", "train.py", *["game.mp4"] * video):
+        (folder / file).write_text(name)
+    push_to_hub(Args(exp_name=name, **flags), [1.0], REPO, "DQN", folder, folder)
+
+
+def files_of(name):
+    return {f"{name}.cleanrl_model", f"events.out.tfevents.1.5.0.{name}", "train.py", "args.json", "README.md"}
+
+
+def test_a_push_replaces_only_the_earlier_push_and_a_pull_takes_its_model(hub):
+    hub.repos[REPO] = dict(FOREIGN)
+    push("first", video=True)
+    assert pull_from_hub(REPO).read_text() == "first"
+    push("second")
+    assert hub.repos[REPO].keys() == files_of("second") | FOREIGN.keys()
+    assert FOREIGN.items() <= hub.repos[REPO].items()
+    assert pull_from_hub(REPO).read_text() == "second"
+
+
+def test_a_repo_that_the_first_release_pushed(hub):
+    """The sample has that push's card, flags and file names."""
+    names = (V1 / "hub/files.txt").read_text().split()
+    pushed = dict.fromkeys(names, b"old") | {
+        name: (V1 / "hub" / name).read_bytes() for name in ("README.md", "args.json")
+    }
+    hub.repos[REPO] = pushed | FOREIGN
+    assert pull_from_hub(REPO).name == "first.cleanrl_model"
+    push("second")
+    assert hub.repos[REPO].keys() == files_of("second") | FOREIGN.keys()
+    assert (
+        huggingface_hub.ModelCard(hub.repos[REPO]["README.md"].decode()).data.eval_results[0].dataset_name == "Pong-v4"
+    )
+
+
+def test_a_run_folder_that_was_uploaded_whole_is_no_push_of_ours(hub):
+    names = "first.cleanrl_model", "best.cleanrl_model", "status.json"
+    hub.repos[REPO] = dict.fromkeys(names, b"theirs") | {"args.json": (V1 / "hub/args.json").read_bytes()}
+    assert pull_from_hub(REPO).name == "best.cleanrl_model"
+    with pytest.raises(UserError, match=r"a file args\.json that no push of ours wrote"):
+        push("second")
+
+
+@pytest.mark.parametrize("name", ["first.cleanrl_model", "train.py", "args.json"])
+def test_a_foreign_file_under_a_name_that_we_need_stops_the_push(hub, name):
+    hub.repos[REPO] = {name: b"{}"}
+    with pytest.raises(UserError, match=f"a file {name} that no push of ours wrote"):
+        push("first")
+    assert hub.repos[REPO] == {name: b"{}"}
+
+
+def test_a_foreign_card_and_video_stay_and_ours_go_beside_them(hub):
+    theirs = {"README.md": b"---\nlicense: mit\n---\nMy paper's models.", "replay.mp4": b"their video"}
+    hub.repos[REPO] = dict(theirs)
+    push("first", video=True)
+    assert hub.repos[REPO]["cleanrl-compressed-replay.mp4"] == b"first"
+    push("second")
+    assert hub.repos[REPO].keys() == files_of("second") | {"replay.mp4", "cleanrl-compressed-README.md"}
+    assert theirs.items() <= hub.repos[REPO].items()
+
+
+def test_the_empty_card_of_a_new_repo_is_filled_in_and_keeps_its_licence(hub):
+    hub.repos[REPO] = {"README.md": b"---\nlicense: mit\n---\n"}
+    for name in ("first", "second"):
+        push(name)
+        card = huggingface_hub.ModelCard(hub.repos[REPO]["README.md"].decode())
+        assert card.data.license == "mit" and f"`{name}`" in card.text
+
+
+def test_the_cards_command_spells_out_what_a_preset_set(hub):
+    push("first", preset="fast", learning_rate=0.5)
+    assert "python train.py --exp-name first --env-id Pong-v4 --seed 1 --learning-rate 0.5\n" in str(
+        hub.repos[REPO]["README.md"], "utf-8"
+    )
+
+
+def test_repo_names():
+    name = _hub_client.repo_name
+    assert name("ALE/Pong-v5", "my run..2", 3) == "ALE-Pong-v5-my-run-2-seed3"
+    assert name("Pong-v4", "x" * 200, 1) == "Pong-v4-" + "x" * 82 + "-seed1"
+    experiments = "实验一", "实验二", "café", "cafè", "caf", "x" * 200 + "é", "x" * 200 + "è"
+    names = {name("Pong-v4", experiment, 1) for experiment in experiments}
+    assert len(names) == len(experiments)
+    for each in names:
+        huggingface_hub.utils.validate_repo_id(f"user/{each}")
+    assert name("Pong-v4", unicodedata.normalize("NFD", "café"), 1) == name("Pong-v4", "café", 1)
+
+
+ZOO = "dqn-Pong.zip", "dqn-Pong/policy.pth", "dqn-Pong/data", "train_eval_metrics.zip", "config.yml", "args.yml"
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (ZOO, "dqn-Pong.zip"),
+        ((*ZOO, "notes.zip"), "dqn-Pong.zip"),
+        (("model.zip", "train_eval_metrics.zip", "args.json"), "model.zip"),
+        (("old.zip", "repo.zip"), "repo.zip"),
+        ((*ZOO, "mine.cleanrl_model"), "mine.cleanrl_model"),
+    ],
+)
+def test_a_pull_finds_sb3s_model_if_there_is_none_of_ours(hub, names, expected):
+    hub.repos[REPO] = {name: json.dumps({"name": name}).encode() for name in names}
+    model = pull_from_hub(REPO)
+    assert json.loads(model.read_text()) == {"name": expected}
+    assert list(model.parent.iterdir()) == [model]  # Another program's args.json would be read as ours.
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"), [(("a.zip", "b.zip"), r"several models \(a.zip, b.zip\)"), (("config.yml",), "no SB3 .zip")]
+)
+def test_a_pull_does_not_guess(hub, names, cause):
+    hub.repos[REPO] = dict.fromkeys(names, b"x")
+    with pytest.raises(UserError, match=cause):
+        pull_from_hub(REPO)
+
+
+@pytest.mark.parametrize("name", ["sb3 model.zip", "weights.pt", "dqn.cleanrl_model"])
+def test_a_bare_model_claims_no_training_however_often_it_is_pushed(hub, name):
+    Path(name).write_text("weights")
+    args = Args(frame_stack=2, seed=7)
+    push_to_hub(args, [1.0], REPO, "DQN", None, model=name)
+    pulled = pull_from_hub(REPO)
+    push_to_hub(args, [1.0], "user/with-folder", "DQN", pulled.parent, model=pulled)
+    push_to_hub(args, [1.0], "user/without", "DQN", None, model=pulled)
+
+    assert len(hub.repos) == 3
+    for repo, files in hub.repos.items():
+        assert files.keys() == {name, "args.json", "README.md", Path(__file__).name} and files[name] == b"weights"
+        flags = {key: value for key, value in json.loads(files["args.json"]).items() if key in vars(args)}
+        assert flags == dict(env_id="Pong-v4", frame_stack=2, eval_epsilon=0.01, eval_episodes=10, eval_num_envs=5)
+        card = files["README.md"].decode()
+        assert "| `frame_stack` | `2` |" in card and f"--evaluate {repo} --seed 7\n" in card
+        assert not any(claim in card for claim in ("learning_rate", "learning-rate", "`seed`", "Train it"))
+
+
+@pytest.mark.slow
+def test_a_pushed_bare_model_plays_by_its_cards_command(hub, capsys):
+    model = V1 / "rnnsac/rnnsac_pomdp.cleanrl_model"
+    main(rnnsac, "--evaluate", model, "--eval-episodes", 3, "--seed", 5)
+    local = capsys.readouterr().out
+    push_to_hub(rnnsac.Args(eval_episodes=3, seed=5), [1.0], REPO, "RNNSAC", None, model=model)
+    (command,) = (line for line in hub.repos[REPO]["README.md"].decode().splitlines() if line.startswith("python "))
+    main(rnnsac, *shlex.split(command)[2:])
+    assert "over 3 " in local and capsys.readouterr().out == local
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(_hub_client, "time", SimpleNamespace(sleep=seconds.append))
+    return seconds
+
+
+@pytest.mark.parametrize("obstacle", ["offline mode", "no server", "rate limit"])
+def test_a_cached_model_is_returned_at_once(hub, waits, monkeypatch, obstacle):
+    hub.repos[REPO] = dict(FOREIGN)
+    for name in ("first", "second"):
+        push(name)
+        pull_from_hub(REPO)
+    push("third")
+    huggingface_hub.hf_hub_download(REPO, "args.json")  # This download ends before it gets the model.
+
+    if obstacle == "offline mode":
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    elif obstacle == "no server":
+        hub.shutdown()
+        hub.server_close()
+    else:
+        hub.refusals = [(429, {"Retry-After": 200})]
+    model = pull_from_hub(REPO)
+    assert (
+        model.read_text() == "second" and json.loads(model.with_name("args.json").read_text())["exp_name"] == "second"
+    )
+    assert waits == []
+
+
+def test_offline_mode_without_a_cached_model_is_refused_at_once(hub, waits, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE"):
+        pull_from_hub(REPO)
+    assert waits == []
+
+
+def test_a_deleted_repo_is_not_played_from_the_cache(hub):
+    push("first")
+    pull_from_hub(REPO)
+    del hub.repos[REPO]
+    with pytest.raises(UserError, match="cannot download"):
+        pull_from_hub(REPO)
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, waits):
+    hub.refusals = [(429, {"RateLimit": '"api";r=0;t=287'}), (429, {"Retry-After": 40})]
+    assert _hub_client.writable_repo_id(Args()) == "user/Pong-v4-run-seed1"
+    assert waits == [287, 40]
+
+
+def test_a_long_rate_limit_stops_the_push_and_says_when_to_try_again(hub, waits):
+    hub.refusals = [(429, {"Retry-After": 3600})]
+    with pytest.raises(UserError, match="limits our rate, so try again in 3600 s"):
+        push("first")
+    assert waits == [] and hub.commits == 0
