@@ -19,16 +19,18 @@ class Kind(StrEnum):
     DATASET = "a cleanrl-compressed dataset"
     NPZ = "a NumPy .npz archive"
     NPY = "a NumPy array"
-    ZIP = "a ZIP archive of other files"
-    TAR = "a tar archive"
+    ZIP = "a ZIP archive of other files, which must be unpacked first"
+    TAR = "a tar archive, which must be unpacked first"
     GZIP = "a gzip file"
+    COMPRESSED = "an xz, bzip2 or zstd file, which must be unpacked first"
+    TFRECORD = "a TFRecord file"
     HDF5 = "an HDF5 file"
     PICKLE = "a pickle"
     ARROW = "an Arrow or Parquet table"
     LFS_POINTER = "a Git LFS pointer, which `git lfs pull` replaces with the real file"
     WEB_PAGE = "a web page, perhaps from a download that failed"
     TEXT = "text"
-    UNKNOWN = "of no known kind"
+    UNKNOWN = "binary data of an unknown kind"
 
 
 # How each kind of file begins. The first match counts.
@@ -38,6 +40,8 @@ _BEGINNINGS = {
     Kind.HDF5: rb"\x89HDF",
     Kind.NPY: rb"\x93NUMPY",
     Kind.GZIP: rb"\x1f\x8b",
+    Kind.COMPRESSED: rb"\xfd7zXZ|BZh[1-9]1AY|\x28\xb5\x2f\xfd",
+    Kind.TFRECORD: rb"[^\0].{2}\0{5}.{4}\n",
     Kind.OLD_TORCH: rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
     Kind.PICKLE: rb"\x80[\x02-\x05]",
     Kind.ARROW: rb"ARROW1|PAR1",

@@ -29,7 +29,7 @@ def assert_chained(rows):
     goes_on = ~rows.episode_starts[1:]
     assert goes_on.mean() > 0.9 and rows.has_next[:-1][goes_on].all()
     assert np.array_equal(rows.next_observations[:-1][goes_on], rows.observations[1:][goes_on])
-    assert np.array_equal(rows.next_observations[rows.has_next, :3], rows.observations[rows.has_next, 1:])
+    assert np.array_equal(rows.next_observations[rows.has_next, :-1], rows.observations[rows.has_next, 1:])
     assert not (goes_on & (rows.terminations | rows.truncations)[:-1]).any()
 
 

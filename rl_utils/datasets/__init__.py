@@ -1,12 +1,30 @@
 """Offline Atari data: reading the formats of other libraries, recording, and a compact format of our own.
 
-for slab in rl_utils.datasets.read("buffer.hdf5"):
-    slab.observations, slab.actions, ...
+for chunk in rl_utils.datasets.read("buffer.hdf5"):
+    chunk.observations, chunk.actions, ...
 """
 
-from rl_utils.datasets._dataset import Dataset, Origin, Slab
-from rl_utils.datasets._detect import common_origin, read
+from rl_utils.datasets._dataset import Chunk, Dataset
+from rl_utils.datasets._find import read, read_all
+from rl_utils.datasets._origin import Origin, common_origin
 from rl_utils.datasets._packed import Packed, pack
-from rl_utils.datasets._record import record
+from rl_utils.datasets._record import record, record_policy
+from rl_utils.datasets._restack import restack
 
-__all__ = ["Dataset", "Origin", "Packed", "Slab", "common_origin", "pack", "read", "record"]
+Slab = Chunk
+"""Another name for `Chunk`."""
+
+__all__ = [
+    "Chunk",
+    "Dataset",
+    "Origin",
+    "Packed",
+    "Slab",
+    "common_origin",
+    "pack",
+    "read",
+    "read_all",
+    "record",
+    "record_policy",
+    "restack",
+]

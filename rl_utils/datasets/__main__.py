@@ -12,7 +12,8 @@ import numpy as np
 import tyro
 
 from rl_utils._terminal import format_bytes, short_errors
-from rl_utils.datasets._detect import common_origin, read
+from rl_utils.datasets._find import read
+from rl_utils.datasets._origin import common_origin
 from rl_utils.datasets._packed import Packed, pack
 from rl_utils.datasets._record import check_writable
 
@@ -40,6 +41,7 @@ def _info(path: str, /) -> None:
         "episodes": episodes,
         "scores": scores,
         **{name: "unknown" if value is None else value for name, value in dataclasses.asdict(data.origin).items()},
+        "other_settings": ", ".join(data.origin.other_settings) or "none known",
         "size on disk": format_bytes(sum(file.stat().st_size for file in files)),
         "size in memory": f"{format_bytes(data.nbytes)} ({data.nbytes / len(data):.0f} B a transition)",
         "uncompressed": format_bytes(2 * len(data) * data.clips.observation_nbytes),

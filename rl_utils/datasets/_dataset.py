@@ -1,23 +1,24 @@
 """What every reader returns."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from rl_utils.errors import UserError, one_line
+from rl_utils.datasets._errors import reading
+from rl_utils.datasets._origin import Origin
+from rl_utils.errors import UserError
 
-STACK_SHAPE = (4, 84, 84)
-SLAB_ROWS = 256
+FRAME_SHAPE = (84, 84)
+DEFAULT_STACK = 4  # what single frames are stacked to
+CHUNK_ROWS = 256
 
 
-class Slab(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive rows of a dataset."""
 
-    observations: np.ndarray  # uint8 (n, 4, 84, 84), oldest frame first
+    observations: np.ndarray  # uint8 (n, frames, 84, 84), oldest frame first
     actions: np.ndarray  # int64 (n,)
     rewards: np.ndarray  # float32 (n,)
     next_observations: np.ndarray  # like `observations`, and a copy of them where `has_next` is False
@@ -27,38 +28,11 @@ class Slab(NamedTuple):
     episode_starts: np.ndarray  # True where a row does not continue the one before: always, in shuffled data
 
 
-@dataclass(frozen=True)
-class Origin:
-    """What is known of how the data was made. None means unknown."""
-
-    env_id: str | None = None
-    n_actions: int | None = None
-    sticky_actions: float | None = None
-    padding: str | None = None  # what fills a stack at an episode's start: "zero", or "reset" for the first frame
-    max_pooled: bool | None = None  # False for frames shrunk from raw screens
-    frame_skip: int | None = None  # emulator frames a step; 0 if it varies
-    clipped_rewards: bool | None = None
-    shuffled: bool = False  # the rows are in no order, so episodes are unknown
-    recipe: str | None = None  # for our own recordings: the expert and its settings
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Report whatever a broken file makes h5py, gzip, PIL or numpy raise as one line with its path."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
-    except KeyError as error:
-        raise UserError(f"{path} lacks a key: {one_line(error)}") from error
-    except MemoryError:
-        raise UserError(f"{path} is damaged, or too large for this machine's memory") from None
-    except Exception as error:
-        raise UserError(f"{path} is damaged or cannot be read: {one_line(error)}") from error
+_DTYPES = (np.uint8, np.int64, np.float32, np.uint8, bool, bool, bool, bool)
 
 
 class Dataset:
-    """Has a length in transitions, and yields `Slab`s each time it is iterated."""
+    """Has a length in transitions, and yields `Chunk`s each time it is iterated."""
 
     format = ""
 
@@ -70,26 +44,45 @@ class Dataset:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Slab]:
-        kinds = (np.uint8, np.int64, np.float32, np.uint8, bool, bool, bool, bool)
+    def __iter__(self) -> Iterator[Chunk]:
         with reading(self.path):
-            for raw in self._slabs():
-                if raw.actions.dtype.kind not in "iu" and (raw.actions % 1 != 0).any():
-                    raise UserError("the actions are not whole numbers")
-                slab = Slab._make(np.asarray(field, kind) for field, kind in zip(raw, kinds, strict=True))
-                if any(field.shape != (len(slab.observations),) for field in (*slab[1:3], *slab[4:])):
-                    raise UserError("the actions, rewards and ends are not one number for each observation")
-                slab.next_observations[~slab.has_next] = slab.observations[~slab.has_next]
-                yield slab
+            for raw in self._chunks():
+                yield _conform(raw)
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        """(frames, height, width)"""
+        return (self.origin.frame_stack or DEFAULT_STACK, *FRAME_SHAPE)
 
     @property
     def parts(self) -> list["Dataset"]:
         """The separate files or checkpoints that this dataset is made of."""
         return [self]
 
-    def _slabs(self) -> Iterator[Slab]:
+    def _chunks(self) -> Iterator[Chunk]:
         raise NotImplementedError
 
 
-def spans(length: int, size: int = SLAB_ROWS) -> Iterator[tuple[int, int]]:
+def _conform(raw: Chunk) -> Chunk:
+    """A reader's chunk, with the documented dtypes."""
+    if raw.actions.dtype.kind not in "iu" and (raw.actions % 1 != 0).any():
+        raise UserError("the actions are not whole numbers")
+    chunk = Chunk._make(np.asarray(field, dtype) for field, dtype in zip(raw, _DTYPES, strict=True))
+    numbers = chunk.actions, chunk.rewards, chunk.terminations, chunk.truncations, chunk.has_next, chunk.episode_starts
+    if any(field.shape != (len(chunk.observations),) for field in numbers):
+        raise UserError("the actions, rewards and ends are not one number for each observation")
+    chunk.next_observations[~chunk.has_next] = chunk.observations[~chunk.has_next]
+    if chunk.observations.shape[1] % 3 == 0:
+        _refuse_colour(chunk)
+    return chunk
+
+
+def _refuse_colour(chunk: Chunk) -> None:
+    """Three colours have the shape of three frames. But a step moves a stack's frames along by one, and not these."""
+    moved_along = (chunk.next_observations[:, :-1] == chunk.observations[:, 1:]).all(axis=(1, 2, 3))
+    if chunk.has_next.sum() > 1 and not moved_along[chunk.has_next].any():
+        raise UserError("the observations are in colour, not stacks of gray frames")
+
+
+def spans(length: int, size: int = CHUNK_ROWS) -> Iterator[tuple[int, int]]:
     return ((start, min(start + size, length)) for start in range(0, length, size))

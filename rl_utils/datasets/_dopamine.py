@@ -5,17 +5,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from rl_utils.datasets import _unpickle
-from rl_utils.datasets._dataset import Dataset, Origin, Slab, spans
+from rl_utils.datasets._dataset import Chunk, Dataset, spans
 from rl_utils.datasets._frames import stack
 from rl_utils.datasets._io import open_stream, with_or_without_gz
+from rl_utils.datasets._origin import Origin, registered_options
 from rl_utils.errors import UserError
 
-FILE_NAME = re.compile(r"(\$store\$_\w+|add_count|invalid_range|episode_end_indices)_ckpt\.(\d+)(\.gz)?")
+_FILE_NAME = re.compile(r"(\$store\$_\w+|add_count|invalid_range|episode_end_indices)_ckpt\.(\d+)(\.gz)?")
 _FRAME_BYTES = 84 * 84
+
+
+def number(path: Path) -> int:
+    """The number of the checkpoint that a file belongs to, or -1 if it belongs to none."""
+    match = _FILE_NAME.fullmatch(path.name)
+    return int(match[2]) if match else -1
+
+
+def main_file(path: Path) -> Path | None:
+    """The file with the frames of the checkpoint that `path` belongs to."""
+    if number(path) < 0:
+        return None
+    return with_or_without_gz(path.with_name(f"$store$_observation_ckpt.{number(path)}"))
 
 
 class Dopamine(Dataset):
@@ -26,7 +39,7 @@ class Dopamine(Dataset):
         self._actions, self._rewards = self._load("$store$_action"), self._load("$store$_reward")
         self._terminal = self._load("$store$_terminal").astype(bool)
         capacity, added = len(self._terminal), int(self._load("add_count"))
-        with open_stream(self._file("$store$_observation")) as stream:
+        with self._open("$store$_observation") as stream:
             self._skip_header(stream)
 
         cut = np.zeros(capacity, bool)  # the last rows of truncated episodes
@@ -44,7 +57,7 @@ class Dopamine(Dataset):
         self._starts = ~np.concatenate(([False], self._valid[:-1]))
 
         game = folder.resolve().parent.parent.name  # the published logs lie in <Game>/<run>/replay_logs
-        named = folder.resolve().name == "replay_logs" and f"{game}NoFrameskip-v4" in gym.registry
+        named = folder.resolve().name == "replay_logs" and registered_options(f"{game}NoFrameskip-v4")
         env_id = f"{game}NoFrameskip-v4" if named else None
         origin = Origin(env_id=env_id, sticky_actions=0.25, padding="zero", max_pooled=True, clipped_rewards=True)
         super().__init__(self._file("$store$_observation"), origin, self._valid.sum())
@@ -52,10 +65,13 @@ class Dopamine(Dataset):
     def _file(self, name: str) -> Path:
         return with_or_without_gz(self._folder / f"{name}_ckpt.{self._number}")
 
-    def _load(self, name: str) -> np.ndarray:
+    def _open(self, name: str) -> Any:
         if not self._file(name).exists():
             raise UserError(f"checkpoint {self._number} lacks its {name} file")
-        with open_stream(self._file(name)) as stream:
+        return open_stream(self._file(name))
+
+    def _load(self, name: str) -> np.ndarray:
+        with self._open(name) as stream:
             return np.load(stream, allow_pickle=False)
 
     def _skip_header(self, stream: Any) -> None:
@@ -67,12 +83,15 @@ class Dopamine(Dataset):
         if shape != (len(self._terminal), 84, 84) or dtype != np.uint8 or fortran:
             raise UserError(f"the frames are {dtype} {shape}, not uint8 ({len(self._terminal)}, 84, 84)")
 
-    def _slabs(self) -> Iterator[Slab]:
+    def _chunks(self) -> Iterator[Chunk]:
         capacity = len(self._valid)
         with open_stream(self.path) as stream:
 
             def read(count: int) -> np.ndarray:
-                return np.frombuffer(stream.read(count * _FRAME_BYTES), np.uint8).reshape(count, 84, 84)
+                data = stream.read(count * _FRAME_BYTES)
+                if len(data) < count * _FRAME_BYTES:
+                    raise EOFError("it ends before its last frame")
+                return np.frombuffer(data, np.uint8).reshape(count, 84, 84)
 
             self._skip_header(stream)
             history = np.zeros((3, 84, 84), np.uint8)
@@ -90,6 +109,14 @@ class Dopamine(Dataset):
                 if len(rows):
                     obs, next_obs = (stack(window, rows - start + lead, 0) for lead in (3, 4))
                     terminal = self._terminal[rows]
-                    flags = terminal, self._truncated[rows], ~terminal, self._starts[rows]
-                    yield Slab(obs, self._actions[rows], self._rewards[rows], next_obs, *flags)
+                    yield Chunk(
+                        observations=obs,
+                        actions=self._actions[rows],
+                        rewards=self._rewards[rows],
+                        next_observations=next_obs,
+                        terminations=terminal,
+                        truncations=self._truncated[rows],
+                        has_next=~terminal,
+                        episode_starts=self._starts[rows],
+                    )
             stream.read(1)  # gzip checks its CRC only at the end

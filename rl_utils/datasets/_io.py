@@ -10,13 +10,13 @@ from typing import Any
 from rl_utils.errors import import_extra
 
 
-def _is_gzipped(path: Path) -> bool:
+def is_gzipped(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(2) == b"\x1f\x8b"
 
 
 def open_stream(path: Path) -> Any:
-    return gzip.open(path) if _is_gzipped(path) else path.open("rb")
+    return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
 def with_or_without_gz(path: Path) -> Path:
@@ -26,7 +26,7 @@ def with_or_without_gz(path: Path) -> Path:
 
 def open_seekable(path: Path) -> Any:
     """HDF5 and ZIP are read out of order, so a gzipped one is unpacked to a temporary file, not to memory."""
-    if not _is_gzipped(path):
+    if not is_gzipped(path):
         return path.open("rb")
     unpacked = tempfile.TemporaryFile()  # noqa: SIM115
     with gzip.open(path) as stream:
@@ -36,7 +36,7 @@ def open_seekable(path: Path) -> Any:
 
 def open_hdf5(path: Path) -> Any:
     h5py = import_extra("h5py", "datasets", "reading HDF5")
-    if not _is_gzipped(path):
+    if not is_gzipped(path):
         return h5py.File(path, "r", locking=False)  # cluster file systems often cannot lock
     unpacked = open_seekable(path)
     file = h5py.File(unpacked, "r")

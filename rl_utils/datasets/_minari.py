@@ -1,5 +1,6 @@
-"""Minari 0.5 datasets in HDF5: raw or JPEG, as stacks, single frames or unprocessed screens."""
+"""Minari 0.5 datasets in HDF5, Arrow or Parquet: raw or JPEG, as stacks, single frames or unprocessed screens."""
 
+import dataclasses
 import io
 import json
 import os
@@ -10,81 +11,114 @@ from typing import Any
 import numpy as np
 
 from rl_utils._screens import shrink
-from rl_utils.datasets._dataset import Dataset, Origin, Slab, spans
-from rl_utils.datasets._frames import is_stacked, stack, to_pixels
-from rl_utils.datasets._io import open_hdf5, open_stream, with_or_without_gz
-from rl_utils.errors import UserError, import_extra
+from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk, Dataset
+from rl_utils.datasets._frames import stack, stack_size, to_pixels
+from rl_utils.datasets._io import open_stream, with_or_without_gz
+from rl_utils.datasets._minari_storage import ArrowEpisodes, HDF5Episodes
+from rl_utils.datasets._origin import origin_of_spec
+from rl_utils.errors import UserError, import_extra, notice, one_line
 
 
 def folder_of_id(dataset_id: str) -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets", dataset_id)
 
 
-def data_folder(path: Path) -> Path | None:
-    """The folder with a Minari dataset's two files, given it or its parent."""
-    for folder in (path / "data", path):
-        if with_or_without_gz(folder / "metadata.json").is_file() and (
-            folder.name == "data" or with_or_without_gz(folder / "main_data.hdf5").is_file()
-        ):
-            return folder
-    return None
+def main_file(path: Path) -> Path | None:
+    """The metadata.json of the Minari dataset that `path` is a piece of: that file, the HDF5 file or an episode."""
+    if path.name.removesuffix(".gz") not in ("metadata.json", "main_data.hdf5") and not path.name.isdecimal():
+        return None
+    metadata = with_or_without_gz(path.parent / "metadata.json")
+    if not metadata.is_file():
+        return None
+    if with_or_without_gz(path.parent / "main_data.hdf5").exists():
+        return metadata
+    # Other programs write a metadata.json too, and so does Minari for each episode in Arrow.
+    return metadata if any(path.parent.glob("[0-9]*/part-*")) or "minari_version" in _text(metadata) else None
 
 
-def _origin(metadata: dict[str, Any], raw_screens: bool, stacked: bool) -> Origin:
-    spec = json.loads(metadata.get("env_spec") or "{}")
-    options = spec.get("kwargs") or {}
-    wrappers = {wrapper["name"]: wrapper.get("kwargs") or {} for wrapper in spec.get("additional_wrappers", [])}
-    skip = options.get("frameskip")
-    if isinstance(skip, int):
-        skip *= wrappers.get("AtariPreprocessing", {}).get("frame_skip", 1)
-        if skip == 1 and not raw_screens and "AtariPreprocessing" not in wrappers:
-            skip = None  # a wrapper that we do not know made the frames
-    return Origin(
-        env_id=spec.get("id"),
-        n_actions=json.loads(metadata.get("action_space", "{}")).get("n"),
-        sticky_actions=options.get("repeat_action_probability"),
-        padding=wrappers.get("FrameStackObservation", {}).get("padding_type") if stacked else "reset",
-        max_pooled=False if raw_screens else "AtariPreprocessing" in wrappers or None,
-        frame_skip=0 if isinstance(skip, list) else skip,
-        clipped_rewards=None if not spec or "TransformReward" in wrappers else "ClipReward" in wrappers,
-    )
+def _text(path: Path) -> str:
+    with open_stream(path) as stream:
+        return str(stream.read(2**20), errors="replace")
+
+
+def _read_metadata(path: Path) -> dict[str, Any]:
+    """The metadata, with the three entries unpacked that are JSON within JSON."""
+    try:
+        with open_stream(path) as stream:
+            metadata = json.load(stream)
+        for name in ("observation_space", "action_space", "env_spec"):
+            if isinstance(metadata.get(name), str):
+                metadata[name] = json.loads(metadata[name])
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"{path} does not hold a JSON object: {one_line(error)}") from error
+    return metadata
 
 
 class Minari(Dataset):
     format = "minari"
 
-    def __init__(self, path: Path, folder: Path) -> None:
-        with open_stream(with_or_without_gz(folder / "metadata.json")) as stream:
-            metadata = json.load(stream)
-        if metadata.get("data_format", "hdf5") != "hdf5":
-            raise UserError(f"its data format is {metadata['data_format']}, and only Minari's hdf5 can be read")
-        shape = tuple(json.loads(metadata["observation_space"]).get("shape", ()))
+    def __init__(self, metadata_file: Path) -> None:
+        folder, metadata = metadata_file.parent, _read_metadata(metadata_file)
+        path = folder.parent if folder.name == "data" else folder
+        space = metadata["observation_space"]
+        if "shape" not in space:
+            raise UserError(f"its observations are a {space.get('type')} space, not frames")
+        shape = tuple(space["shape"])
         self._raw_screens = len(shape) > 1 and shape[0] >= 210 and shape[1] == 160 and shape[2:] in ((), (3,))
-        self._stacked = not self._raw_screens and is_stacked(shape)
-        self._file = open_hdf5(with_or_without_gz(folder / "main_data.hdf5"))
-        names = (name for name in self._file if name.startswith("episode_"))
-        self._episodes = sorted(names, key=lambda name: int(name.removeprefix("episode_")))
-        length = sum(len(self._file[name]["actions"]) for name in self._episodes)
-        super().__init__(path, _origin(metadata, self._raw_screens, self._stacked), length)
+        frames = None if self._raw_screens else stack_size(shape)
 
-    def _slabs(self) -> Iterator[Slab]:
-        for name in self._episodes:
-            episode = self._file[name]
-            if len(episode["observations"]) != len(episode["actions"]) + 1:
-                raise UserError(f"{name} does not have one more observation than actions")
-            for start, stop in spans(len(episode["actions"])):
-                low, steps = max(start - 3, 0), np.arange(start, stop)
-                stored = self._pixels(episode["observations"][low : stop + 1])
-                obs, next_obs = (
-                    stored[at] if self._stacked else stack(stored, at, -low) for at in (steps - low, steps - low + 1)
-                )
-                actions, rewards, terminations, truncations = (
-                    episode[key][start:stop] for key in ("actions", "rewards", "terminations", "truncations")
-                )
-                yield Slab(obs, actions, rewards, next_obs, terminations, truncations, steps >= 0, steps == 0)
+        self._episodes: HDF5Episodes | ArrowEpisodes
+        match metadata.get("data_format", "hdf5"):
+            case "hdf5":
+                self._episodes = HDF5Episodes(folder)
+            case "arrow" | "parquet" as kind:
+                self._episodes = ArrowEpisodes(folder, kind, shape)
+            case other:
+                raise UserError(f"its data format is {other}, and only Minari's hdf5, arrow and parquet can be read")
+        if len(self._episodes.lengths) != (listed := metadata.get("total_episodes", len(self._episodes.lengths))):
+            notice(f"warning: {path} has {len(self._episodes.lengths):,} episodes, and its metadata lists {listed}")
 
-    def _pixels(self, rows: np.ndarray) -> np.ndarray:
-        if rows.ndim <= 2:  # JPEG. The rank tells; the flag in the metadata is missing or wrong in some versions.
+        origin = origin_of_spec(metadata.get("env_spec") or {}, self._raw_screens)
+        origin = dataclasses.replace(
+            origin,
+            n_actions=(metadata.get("action_space") or {}).get("n"),
+            frame_stack=frames,
+            padding=origin.padding if frames else "reset",  # single frames are stacked here, repeating the first
+        )
+        super().__init__(path, origin, sum(self._episodes.lengths.values()))
+
+    def _chunks(self) -> Iterator[Chunk]:
+        for episode, length in self._episodes.lengths.items():
+            columns, done = self._episodes.columns(episode), 0
+            for stacks in self._stacks(episode):
+                steps = np.arange(done, done + len(stacks) - 1)
+                done += len(steps)
+                if done > length:
+                    break
+                yield Chunk(
+                    observations=stacks[:-1],
+                    next_observations=stacks[1:].copy(),
+                    has_next=np.ones(len(steps), bool),
+                    episode_starts=steps == 0,
+                    **{name: column[steps] for name, column in columns.items()},
+                )
+            if done != length:
+                raise UserError(f"episode {episode} does not have one more observation than actions")
+
+    def _stacks(self, episode: int) -> Iterator[np.ndarray]:
+        """An episode's observations in batches. Each begins with the last of the batch before, as a step needs both."""
+        history: list[np.ndarray] = []
+        for rows in self._episodes.observations(episode):
+            window = np.concatenate([*history, self._pixels(rows)])
+            first = len(history[0]) - 1 if history else 0
+            history = [window[-DEFAULT_STACK:].copy()]
+            stacks = window[first:] if window.ndim == 4 else stack(window, np.arange(first, len(window)), 0)
+            if len(stacks) > 1:
+                yield stacks
+
+    def _pixels(self, rows: Any) -> np.ndarray:
+        # JPEG frames are strings of bytes. The flag for them in the metadata is missing or wrong in some versions.
+        if np.ndim(rows[0]) <= 1:
             image = import_extra("PIL.Image", "datasets", "reading JPEG frames")
-            rows = np.stack([np.asarray(image.open(io.BytesIO(row.tobytes()), formats=["JPEG"])) for row in rows])
+            rows = np.stack([np.asarray(image.open(io.BytesIO(bytes(row)), formats=["JPEG"])) for row in rows])
         return to_pixels(np.stack([shrink(screen) for screen in rows]) if self._raw_screens else rows)

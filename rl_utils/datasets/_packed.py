@@ -1,6 +1,7 @@
 """A dataset held in memory as clips. Saved as it is, this is our own file format."""
 
 import dataclasses
+import math
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -14,12 +15,15 @@ from tqdm import tqdm
 from rl_utils._storage import archive
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.codecs import Codec
-from rl_utils.datasets._dataset import STACK_SHAPE, Dataset, Origin, Slab, spans
+from rl_utils.datasets._dataset import Chunk, Dataset, spans
 from rl_utils.datasets._io import open_seekable
+from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError, one_line
+from rl_utils.frames import frame_store
 
-_VERSION = 1
+_VERSION = 2  # version 1 has only stacks of 4, and the fields of Origin up to `recipe`
 FILE_COMPRESSION = "zstd-3"
+_MAX_OBSERVATION_BYTES = 2**26
 _RUN_ROWS = 1000  # a fraction is taken in runs of up to this many rows, so that clips stay long
 _COLUMNS = {
     "keys": "q",
@@ -34,13 +38,17 @@ _COLUMNS = {
 
 
 class Packed(Dataset):
-    """`columns` has one array for each field of `Slab`, but `keys` and `next_keys` into `clips` for the frames."""
+    """`columns` has one array for each field of `Chunk`, but `keys` and `next_keys` into `clips` for the frames."""
 
     format = "cleanrl-compressed"
 
-    def __init__(self, path: Path, origin: Origin, clips: ClipStore, columns: dict[str, np.ndarray]) -> None:
+    def __init__(self, path: Path, origin: Origin, clips: Any, columns: dict[str, np.ndarray]) -> None:
         super().__init__(path, origin, len(columns["keys"]))
         self.clips, self.columns = clips, columns
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        return self.clips.shape
 
     @property
     def nbytes(self) -> int:
@@ -54,6 +62,9 @@ class Packed(Dataset):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write our own format: versioned, checksummed and lossless."""
+        if not isinstance(self.clips, ClipStore):  # a file holds clips, never tiles
+            pack(self).save(path)
+            return
         content = {
             "origin": dataclasses.asdict(self.origin),
             "clips": self.clips.state_dict(),
@@ -65,17 +76,25 @@ class Packed(Dataset):
         except OSError as error:
             raise UserError(f"cannot write {path}: {one_line(error)}") from error
 
-    def _slabs(self) -> Iterator[Slab]:
+    def _chunks(self) -> Iterator[Chunk]:
         for start, stop in spans(len(self)):
             keys, next_keys, actions, rewards, *flags = (self.columns[name][start:stop].copy() for name in _COLUMNS)
             obs, next_obs = self.clips.read([keys, next_keys])
-            yield Slab(obs, actions, rewards, next_obs, *flags)
+            yield Chunk(obs, actions, rewards, next_obs, *flags)
+
+
+def file_store(shape: tuple[int, ...], compression: str) -> ClipStore:
+    """A store that can be saved as a dataset. A file holds clips, so `tiles` gives the default codec."""
+    return ClipStore(shape, np.uint8, FILE_COMPRESSION if compression == "tiles" else compression)
 
 
 def load(path: Path) -> Packed:
     with open_seekable(path) as file:
         content = archive.read(path, "dataset", _VERSION, file)
-    clips = ClipStore(STACK_SHAPE, np.uint8, content["clips"]["layout"]["codec"])
+    layout = content["clips"]["layout"]
+    if len(layout["shape"]) != 3 or math.prod(layout["shape"]) > _MAX_OBSERVATION_BYTES:
+        raise UserError(f"its observations have shape {layout['shape']}, which is no stack of frames")
+    clips = ClipStore(layout["shape"], np.uint8, layout["codec"])
     clips.load_state_dict(content["clips"])
     columns = {name: content["columns"][name] for name in _COLUMNS}
     if any(column.shape != columns["keys"].shape[:1] or column.dtype != _COLUMNS[n] for n, column in columns.items()):
@@ -86,14 +105,14 @@ def load(path: Path) -> Packed:
 class Stream:
     """Packs the rows of one env, in time order, into a store that other streams may share."""
 
-    def __init__(self, clips: ClipStore) -> None:
+    def __init__(self, clips: Any) -> None:
         self._clips, self._key = clips, NO_KEY
         self._columns: list[Any] = [array(code.replace("?", "B")) for code in _COLUMNS.values()]
 
-    def add(self, slab: Slab) -> None:
+    def add(self, chunk: Chunk) -> None:
         clips, key = self._clips, self._key
         keys, next_keys, *others = self._columns
-        for obs, next_obs in zip(slab.observations, slab.next_observations, strict=True):
+        for obs, next_obs in zip(chunk.observations, chunk.next_observations, strict=True):
             if clips.is_full(key) or not clips.ends_with(key, obs):
                 clips.close(key)
                 key = clips.start(obs)
@@ -102,7 +121,7 @@ class Stream:
             next_keys.append(key)
         self._key = key
         for column, name in zip(others, list(_COLUMNS)[2:], strict=True):
-            column.frombytes(np.asarray(getattr(slab, name), _COLUMNS[name]).tobytes())
+            column.frombytes(np.asarray(getattr(chunk, name), _COLUMNS[name]).tobytes())
 
     def finish(self) -> dict[str, np.ndarray]:
         self._clips.close(self._key)
@@ -123,23 +142,25 @@ def _share(length: int, fraction: float) -> np.ndarray:
 
 
 def pack(dataset: Dataset, compression: str = FILE_COMPRESSION, fraction: float = 1.0) -> Packed:
-    """Compress an evenly spread `fraction` of a dataset, a slab at a time."""
+    """Compress an evenly spread `fraction` of a dataset, a chunk at a time."""
     if not 0 < fraction <= 1:
         raise UserError(f"the fraction must be above 0 and at most 1, not {fraction}")
-    if isinstance(dataset, Packed) and fraction == 1 and (clips := dataset.clips.recoded(Codec(compression))):
-        return Packed(dataset.path, dataset.origin, clips, dataset.columns)
-    clips = ClipStore(STACK_SHAPE, np.uint8, compression)
+    clips = frame_store(dataset.observation_shape, np.uint8, compression)
+    if isinstance(dataset, Packed) and fraction == 1:  # clips can change their codec without being decoded
+        all_clips = isinstance(clips, ClipStore) and isinstance(dataset.clips, ClipStore)
+        if all_clips and (recoded := dataset.clips.recoded(Codec(compression))):
+            return Packed(dataset.path, dataset.origin, recoded, dataset.columns)
     stream, keep, done = Stream(clips), _share(len(dataset), fraction), 0
     episode = kept_episode = 0
     with tqdm(
         desc=f"reading {dataset.path.name}", total=len(dataset), unit=" rows", unit_scale=True, disable=None
     ) as bar:
-        for slab in dataset:
-            kept = keep[done : done + len(slab.actions)]
-            episodes = episode + np.cumsum(slab.episode_starts)
+        for chunk in dataset:
+            kept = keep[done : done + len(chunk.actions)]
+            episodes = episode + np.cumsum(chunk.episode_starts)
             if kept.any():  # an episode whose first row is dropped starts at its first kept row
-                slab = slab if kept.all() else Slab._make(field[kept] for field in slab)
-                stream.add(slab._replace(episode_starts=np.diff(episodes[kept], prepend=kept_episode) > 0))
+                chunk = chunk if kept.all() else Chunk._make(field[kept] for field in chunk)
+                stream.add(chunk._replace(episode_starts=np.diff(episodes[kept], prepend=kept_episode) > 0))
                 kept_episode = episodes[kept][-1]
             episode, done = episodes[-1], done + len(kept)
             bar.update(len(kept))

@@ -1,24 +1,123 @@
 """Recording a policy into our own format."""
 
+import dataclasses
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from os import PathLike
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from rl_utils.clips import ClipStore
-from rl_utils.datasets._dataset import STACK_SHAPE, Origin, Slab
-from rl_utils.datasets._detect import read
-from rl_utils.datasets._packed import FILE_COMPRESSION, Packed, Stream
+from rl_utils._env_boundary import build_env
+from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk
+from rl_utils.datasets._origin import Origin, origin_of_spec, registered_options
+from rl_utils.datasets._packed import FILE_COMPRESSION, Packed, Stream, file_store, load
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice, one_line
+
+_Policy = Callable[[np.ndarray], np.ndarray]
+
+
+def record_policy(
+    make_env: Callable[..., gym.Env],
+    env_id: str,
+    policy: _Policy,
+    steps: int,
+    path: str | PathLike[str],
+    *,
+    compression: str = FILE_COMPRESSION,
+    seed: int = 0,
+    num_envs: int = 1,
+    recipe: str | None = None,
+) -> None:
+    """Save `steps` transitions of a policy as a dataset, with the settings of its env, which are read from the env.
+
+    A script passes the `make_env` that it evaluates with, its flags already bound, and the same policy:
+
+        datasets.record_policy(
+            partial(make_env, frame_stack=args.frame_stack),
+            args.env_id,
+            lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, rng, device),  # (num_envs, ...) -> actions
+            steps,
+            args.save_dataset,
+            seed=args.seed,
+            recipe=f"{steps} steps of model {model.digest} at epsilon {epsilon}, seed {args.seed}",
+        )
+
+    An existing file is never overwritten. It is reused if it has the same `recipe` and env, and refused otherwise.
+    """
+    with build_env(make_env, env_id) as env:
+        origin = dataclasses.replace(_origin_of_env(env), recipe=recipe)
+    with closing(Envs(make_env, env_id, num_envs, seed)) as envs:
+        record(path, envs, policy, steps, origin, compression=compression)
+
+
+def _origin_of_env(env: gym.Env) -> Origin:
+    spec = env.spec
+    wrappers = [vars(wrapper) for wrapper in spec.additional_wrappers] if spec else []
+    origin = origin_of_spec(vars(spec) | {"additional_wrappers": wrappers} if spec else {})
+    clipped = origin.clipped_rewards
+    while isinstance(env, gym.Wrapper) and clipped is None:  # a spec does not tell what a TransformReward does
+        if isinstance(env, gym.wrappers.TransformReward):
+            clipped = [env.reward(reward) for reward in (-5.0, 0.0, 5.0)] == [-1, 0, 1] or None
+        env = env.env
+    return dataclasses.replace(origin, clipped_rewards=clipped)
+
+
+def record(
+    path: str | PathLike[str],
+    envs: Envs,
+    policy: _Policy,
+    steps: int,
+    origin: Origin,
+    *,
+    compression: str = FILE_COMPRESSION,
+) -> None:
+    """Save `steps` whole transitions of a policy. A file that was made with the same recipe is kept and reused."""
+    path, frames, actions = Path(path).expanduser(), envs.single_observation_space, envs.single_action_space
+    if len(frames.shape or ()) != 3 or frames.dtype != np.uint8 or not isinstance(actions, gym.spaces.Discrete):
+        raise UserError(f"a dataset holds uint8 stacks of frames and discrete actions, not {frames} and {actions}")
+    if steps < 1:
+        raise UserError(f"cannot record {steps} steps")
+    origin = dataclasses.replace(origin, n_actions=int(actions.n), frame_stack=frames.shape[0])
+    if origin.recipe and _was_recorded_as(path, origin):
+        notice(f"{path} was recorded with these settings already, and is reused")
+        return
+    check_writable(path)
+
+    clips = file_store(frames.shape, compression)
+    streams = [Stream(clips) for _ in range(min(envs.num_envs, steps))]
+    with tqdm(desc="recording", total=steps, unit=" steps", unit_scale=True, disable=None) as bar:
+        for done in range(0, steps, envs.num_envs):
+            chunk = _step(envs, policy)
+            for env, stream in enumerate(streams[: steps - done]):
+                stream.add(Chunk._make(field[env : env + 1] for field in chunk))
+                bar.update()
+    parts = [stream.finish() for stream in streams]
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    if path.exists():  # another job has taken the name meanwhile; neither recording may be lost
+        path = Path(tempfile.mkdtemp(prefix=path.name + "-", dir=path.parent), path.name)
+    Packed(path, origin, clips, columns).save(path)
+    scores = [score for score, _ in envs.pop_finished_games()]
+    played = f"; its {len(scores)} whole games scored {np.mean(scores):.2f} on average" if scores else ""
+    notice(f"recorded {steps:,} transitions in {path}{played}")
+
+
+def _step(envs: Envs, policy: _Policy) -> Chunk:
+    """One row for each env."""
+    observations, episode_starts = envs.observations, envs.episode_starts
+    actions = np.asarray(policy(observations))
+    next_observations, rewards, terminations, truncations, _ = envs.step(actions)
+    has_next = np.ones(envs.num_envs, bool)
+    return Chunk(observations, actions, rewards, next_observations, terminations, truncations, has_next, episode_starts)
 
 
 def check_writable(path: Path) -> None:
     """Fail now, not after the long work. Data is never overwritten."""
-    if path.exists():
+    if path.exists() or path.is_symlink():
         raise UserError(f"{path} already exists: choose another name, or delete it")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -27,28 +126,20 @@ def check_writable(path: Path) -> None:
         raise UserError(f"cannot write {path}: {one_line(error)}") from error
 
 
-def record(
-    path: str | PathLike[str], envs: Envs, policy: Callable[[np.ndarray], np.ndarray], steps: int, origin: Origin
-) -> None:
-    """Save `steps` whole transitions of a policy. A file that was made with the same recipe is kept and reused."""
-    path = Path(path).expanduser()
-    if path.is_file() and origin.recipe and read(path).origin == origin:
-        notice(f"{path} was recorded with these settings already, and is reused")
-        return
-    check_writable(path)
-    clips = ClipStore(STACK_SHAPE, np.uint8, FILE_COMPRESSION)
-    streams = [Stream(clips) for _ in range(min(envs.num_envs, steps))]
-    with tqdm(desc="recording", total=steps, unit=" steps", unit_scale=True, disable=None) as bar:
-        for done in range(0, steps, envs.num_envs):
-            obs, starts = envs.observations, envs.episode_starts
-            actions = policy(obs)
-            next_obs, rewards, terminations, truncations, _ = envs.step(actions)
-            fields = obs, actions, rewards, next_obs, terminations, truncations, np.ones_like(starts), starts
-            for env, stream in enumerate(streams[: steps - done]):
-                stream.add(Slab._make(field[env : env + 1] for field in fields))
-                bar.update()
-    parts = [stream.finish() for stream in streams]
-    Packed(path, origin, clips, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}).save(path)
-    scores = [score for score, _ in envs.pop_finished_games()]
-    played = f"; its {len(scores)} whole games scored {np.mean(scores):.2f} on average" if scores else ""
-    notice(f"recorded {steps:,} transitions in {path}{played}")
+def _was_recorded_as(path: Path, origin: Origin) -> bool:
+    try:
+        return path.is_file() and _with_defaults(load(path).origin) == _with_defaults(origin)
+    except UserError:  # it is some other file, which `check_writable` protects
+        return False
+
+
+def _with_defaults(origin: Origin) -> Origin:
+    """A recording of format version 1 leaves unsaid the settings that it did not change."""
+    own_sticky_actions = registered_options(origin.env_id).get("repeat_action_probability")
+    return dataclasses.replace(
+        origin,
+        sticky_actions=own_sticky_actions if origin.sticky_actions is None else origin.sticky_actions,
+        frame_stack=origin.frame_stack or DEFAULT_STACK,
+        frames=origin.frames or "gymnasium",
+        episodic_life=bool(origin.episodic_life),
+    )

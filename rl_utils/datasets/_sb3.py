@@ -11,8 +11,9 @@ import numpy as np
 import zstandard
 
 from rl_utils.datasets import _unpickle
-from rl_utils.datasets._dataset import Dataset, Origin, Slab, spans
-from rl_utils.datasets._frames import is_stacked, to_pixels
+from rl_utils.datasets._dataset import Chunk, Dataset, spans
+from rl_utils.datasets._frames import stack_size, to_pixels
+from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError
 
 # By the name of sb3-extra-buffers' function, which the pickle holds.
@@ -46,8 +47,9 @@ class SB3(Dataset):
 
     def __init__(self, path: Path, fields: _unpickle.Fields) -> None:
         self._shape = fields["obs_shape"]
-        if not is_stacked(self._shape):
-            raise UserError("it holds single frames, not stacks of 4")
+        if isinstance(self._shape, dict):
+            raise UserError("its observations are a Dict space, not frames")
+        frames = stack_size(self._shape) or 1
         self._observations = fields["observations"]
         self._next_observations = fields["next_observations"] if "next_observations" in fields else None  # noqa: SIM401
         self._decode = _decoder(fields) if "_decompress" in fields else None
@@ -58,10 +60,11 @@ class SB3(Dataset):
         oldest = position + (self._next_observations is None)
         self._rows = np.arange(oldest, position + size) % size if fields["full"] else np.arange(position)
         actions = _unpickle.Fields(fields["action_space"])
-        origin = Origin(n_actions=int(actions["n"]) if "n" in actions else None, padding="zero")
+        n_actions = int(actions["n"]) if "n" in actions else None
+        origin = Origin(n_actions=n_actions, padding="zero", frame_stack=frames)
         super().__init__(path, origin, len(self._rows) * self._dones.shape[1])
 
-    def _slabs(self) -> Iterator[Slab]:
+    def _chunks(self) -> Iterator[Chunk]:
         for env in range(self._dones.shape[1]):
             starts = np.concatenate(([True], self._dones[self._rows[:-1], env]))
             for start, stop in spans(len(self._rows)):
@@ -71,12 +74,18 @@ class SB3(Dataset):
                     following, has_next = self._observations[(rows + 1) % len(self._dones), env], ~dones
                 else:
                     following, has_next = self._next_observations[rows, env], np.ones_like(dones)
-                obs, next_obs = self._stacks(self._observations[rows, env]), self._stacks(following)
-                actions, rewards = self._actions[rows, env].reshape(-1), self._rewards[rows, env]
-                flags = dones & ~timeouts, dones & timeouts, has_next, starts[start:stop]
-                yield Slab(obs, actions, rewards, next_obs, *flags)
+                yield Chunk(
+                    observations=self._stacks(self._observations[rows, env]),
+                    actions=self._actions[rows, env].reshape(-1),
+                    rewards=self._rewards[rows, env],
+                    next_observations=self._stacks(following),
+                    terminations=dones & ~timeouts,
+                    truncations=dones & timeouts,
+                    has_next=has_next,
+                    episode_starts=starts[start:stop],
+                )
 
     def _stacks(self, rows: Any) -> np.ndarray:
         if self._decode:
             rows = np.stack([self._decode(row).reshape(self._shape) for row in rows])
-        return to_pixels(rows)
+        return to_pixels(rows).reshape(len(rows), *self.observation_shape)

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.datasets._dataset import Dataset, Origin, Slab, spans
-from rl_utils.datasets._frames import is_stacked, stack, to_pixels
+from rl_utils.datasets._dataset import Chunk, Dataset, spans
+from rl_utils.datasets._frames import stack, stack_size, to_pixels
+from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError
 
 
 class _Ring:
     """One sub-buffer, read in time order."""
 
-    def __init__(self, offset: int, length: int, last_index: int) -> None:
+    def __init__(self, offset: int, length: int, next_write: int) -> None:
         self.offset, self.length = int(offset), int(length)
-        self._oldest = int(last_index - offset + 1) % self.length
+        self._oldest = int(next_write - offset) % self.length
 
     def read(self, column: Any, start: int, stop: int) -> np.ndarray:
         first = (self._oldest + start) % self.length
@@ -31,25 +32,28 @@ class Tianshou(Dataset):
     format = "tianshou"
 
     def __init__(self, path: Path, root: Any, attributes: Any, meta: Any) -> None:
-        last_indices = np.ravel(root["last_index"][:])
+        next_writes = np.ravel(root["last_index"][:]) + 1
         if "_offset" in root:
-            rings = zip(root["_offset"][:], root["_lengths"][:], last_indices, strict=True)
+            rings = zip(root["_offset"][:], root["_lengths"][:], next_writes, strict=True)
         else:
-            rings = zip([0], [attributes["_size"]], last_indices, strict=True)
+            # `from_data` fills a buffer and leaves `last_index` at 0, so go by the cursor, under either of its names.
+            cursors = [attributes[name] for name in ("_insertion_idx", "_index") if name in attributes]
+            rings = zip([0], [attributes["_size"]], cursors[:1] or next_writes, strict=True)
         self._rings = [_Ring(*ring) for ring in rings if ring[1] > 0]
-        super().__init__(path, Origin(padding="reset"), sum(ring.length for ring in self._rings))
+        length = sum(ring.length for ring in self._rings)
+        frames = stack_size(getattr(meta["obs"], "shape", ())[1:]) if length else None
+        super().__init__(path, Origin(padding="reset", frame_stack=frames), length)
         self._file = root  # an HDF5 file closes when nothing refers to it
         optional = [name for name in ("obs_next", "terminated", "truncated") if name in meta]
         self._columns = {name: meta[name] for name in ("obs", "act", "rew", "done", *optional)}
-        self._stacked = is_stacked(getattr(self._columns["obs"], "shape", ())[1:])
+        self._stacked = frames is not None
         if min(map(len, self._columns.values())) < max(ring.offset + ring.length for ring in self._rings):
             raise UserError("its arrays are shorter than its sub-buffers")
 
-    def _slabs(self) -> Iterator[Slab]:
+    def _chunks(self) -> Iterator[Chunk]:
         for ring in self._rings:
-            small = {
-                name: ring.read(column, 0, ring.length) for name, column in self._columns.items() if name[0] != "o"
-            }
+            names = self._columns.keys() - {"obs", "obs_next"}
+            small = {name: ring.read(self._columns[name], 0, ring.length) for name in names}
             done = small["done"].astype(bool)
             # 0.4.8 has only `done`, and Tianshou then treats every end as a termination.
             terminations, truncations = small.get("terminated", done), small.get("truncated", np.zeros_like(done))
@@ -59,7 +63,7 @@ class Tianshou(Dataset):
             for start, stop in spans(ring.length):
                 rows = slice(start, stop)
                 obs, next_obs = self._stacks(ring, start, stop, episode_firsts[rows])
-                yield Slab(
+                yield Chunk(
                     obs,
                     small["act"][rows],
                     small["rew"][rows],

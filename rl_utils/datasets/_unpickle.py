@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils.datasets._errors import NotADataset
 from rl_utils.datasets._io import open_stream
 from rl_utils.errors import UserError
 
@@ -41,15 +42,21 @@ class StandIn:
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: Any, path: Path) -> None:
+        super().__init__(stream)
+        self._path = path
+
     def find_class(self, module: str, name: str) -> type:
         if not _ALLOWED.fullmatch(f"{module}.{name}"):
-            raise UserError(f"this pickle names {module}.{name}, which is not on the allow-list; nothing was run")
+            raise NotADataset(
+                self._path, f"a pickle of {module}.{name}, which is not on the allow-list; nothing was run"
+            )
         return type("StandIn", (StandIn,), {"name": f"{module}.{name}"})
 
 
 def load(path: Path) -> Any:
     with open_stream(path) as stream:
-        return _Unpickler(stream).load()
+        return _Unpickler(stream, path).load()
 
 
 def plain(value: Any) -> Any:

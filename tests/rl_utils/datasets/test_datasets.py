@@ -26,8 +26,8 @@ def cases(pattern):
 
 
 @pytest.fixture(autouse=True)
-def small_slabs(monkeypatch):
-    """So that the samples have many slab boundaries."""
+def small_chunks(monkeypatch):
+    """So that the samples have many chunk boundaries."""
     monkeypatch.setattr(_dataset.spans, "__defaults__", (37,))
 
 

@@ -1,0 +1,169 @@
+"""Finding the datasets that some paths stand for, each once, and saying what was left out."""
+
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from rl_utils.datasets import _dopamine, _minari
+from rl_utils.datasets._dataset import CHUNK_ROWS, Chunk, Dataset
+from rl_utils.datasets._detect import has_data_suffix, read_file
+from rl_utils.datasets._errors import FORMATS, NotADataset, reading
+from rl_utils.datasets._origin import common_origin
+from rl_utils.datasets._restack import restack
+from rl_utils.errors import UserError, notice
+
+
+def read(path: str | PathLike[str]) -> Dataset:
+    """Open a file, a folder of them, or the id of a local Minari dataset. The library that wrote it is not imported."""
+    return read_all([path])[0]
+
+
+def read_all(paths: Iterable[str | PathLike[str]]) -> list[Dataset]:
+    """`read` each path. Data that is named twice, linked or copied is taken once, so the list may be shorter."""
+    search, datasets = _Search(), []
+    try:
+        for path in map(_locate, paths):
+            parts = search.named(path)
+            if parts:
+                datasets.append(parts[0] if len(parts) == 1 else _Joined(path, parts))
+    finally:
+        search.report()
+    return datasets
+
+
+def _locate(name: str | PathLike[str]) -> Path:
+    path = Path(name).expanduser()
+    with reading(path):
+        for found in (path, _minari.folder_of_id(str(name))):
+            if str(name) and found.exists():
+                return found
+    if path.is_symlink():
+        raise UserError(f"{path} is a link to {path.readlink()}, which does not exist")
+    raise UserError(f"there is no file, folder or local Minari dataset {str(name)!r}")
+
+
+class _Joined(Dataset):
+    def __init__(self, path: Path, parts: list[Dataset]) -> None:
+        super().__init__(path, common_origin(parts), sum(map(len, parts)))
+        self.format = ", ".join(dict.fromkeys(part.format for part in parts))
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for part in self.parts:
+            yield from part
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        return (super().observation_shape[0], *self._parts[0].observation_shape[1:])
+
+    @property
+    def parts(self) -> list[Dataset]:
+        return [restack(part, self.observation_shape[0]) for part in self._parts]
+
+
+class _Search:
+    """One walk over files and folders, which remembers what it has met."""
+
+    def __init__(self) -> None:
+        self._met: set[Path] = set()  # resolved, so that a link and its target are one
+        self._by_length: dict[int, list[Dataset]] = defaultdict(list)
+        self._checksums: dict[Dataset, int] = {}
+        self._left_out: dict[str, list[Path]] = defaultdict(list)  # by reason
+        self._repeats = 0
+
+    def named(self, path: Path) -> list[Dataset]:
+        """The new datasets in a path that the user gave. It must hold some, though they may all be repeats."""
+        repeats = self._repeats
+        parts = self._visit(path)
+        if not parts and self._repeats == repeats:
+            raise UserError(f"{path} holds no dataset in a known format ({FORMATS})")
+        return parts
+
+    def report(self) -> None:
+        for reason, paths in self._left_out.items():
+            more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
+            notice(f"left out {', '.join(map(str, paths[:3]))}{more}: {reason}")
+
+    def _visit(self, path: Path) -> list[Dataset]:
+        with reading(path):
+            if not (path.is_file() or path.is_dir()):
+                raise NotADataset(path, "a pipe, a device or a broken link")
+            main = _main_file(path)
+            if main.resolve() in self._met:
+                return self._repeat(path, "the same data is named or linked twice, and is read once")
+            if path.is_dir() and main == path:
+                self._met.add(path.resolve())
+                return self._visit_folder(path)
+            dataset = _open(main)
+            self._met.add(main.resolve())
+            if original := self._original_of(dataset):
+                return self._repeat(path, f"the same rows as {original.path}")
+            self._by_length[len(dataset)].append(dataset)
+            return [dataset]
+
+    def _visit_folder(self, folder: Path) -> list[Dataset]:
+        parts, visited = [], set()
+        # Links come last, so that data is reported under its own name. Checkpoint 10 comes after checkpoint 9.
+        for path in sorted(folder.iterdir(), key=lambda path: (_is_local_link(path), _dopamine.number(path), path)):
+            if path.name.startswith(".") or path.suffix == ".partial":
+                self._left_out["hidden, or still being written"].append(path)
+            elif has_data_suffix(path) and not path.exists():
+                raise UserError(f"{path} is a link to {path.readlink()}, which does not exist")
+            elif (main := _main_file(path)) not in visited:  # the files of one dataset are not repeats of each other
+                visited.add(main)
+                try:
+                    parts += self._visit(path)
+                except NotADataset as error:
+                    self._left_out[f"not a dataset that can be read, but {error.kind}"].append(path)
+        return parts
+
+    def _repeat(self, path: Path, reason: str) -> list[Dataset]:
+        self._repeats += 1
+        self._left_out[reason].append(path)
+        return []
+
+    def _original_of(self, dataset: Dataset) -> Dataset | None:
+        """An earlier dataset with the very same rows. Only one of the same length and beginning is read through."""
+        for earlier in self._by_length[len(dataset)]:
+            if self._checksum(earlier) == self._checksum(dataset) and _same_rows(earlier, dataset):
+                return earlier
+        return None
+
+    def _checksum(self, dataset: Dataset) -> int:
+        if dataset not in self._checksums:
+            first_rows = itertools.islice(_rows(dataset), CHUNK_ROWS)
+            self._checksums[dataset] = zlib.crc32(b"".join(field.tobytes() for row in first_rows for field in row))
+        return self._checksums[dataset]
+
+
+def _is_local_link(path: Path) -> bool:
+    return path.is_symlink() and path.resolve().is_relative_to(path.parent.resolve())
+
+
+def _main_file(path: Path) -> Path:
+    """Minari and Dopamine spread a dataset over several files. This is the one that stands for all of them."""
+    return _dopamine.main_file(path) or _minari.main_file(path) or path
+
+
+def _open(main: Path) -> Dataset:
+    if _dopamine.main_file(main):
+        return _dopamine.Dopamine(main.parent, _dopamine.number(main))
+    if _minari.main_file(main):
+        return _minari.Minari(main)
+    return read_file(main)
+
+
+def _rows(dataset: Dataset) -> Iterator[tuple[np.ndarray, ...]]:
+    """Row by row, because formats differ in where their chunks end."""
+    for chunk in dataset:
+        yield from zip(chunk.observations, chunk.actions, chunk.rewards, strict=True)
+
+
+def _same_rows(one: Dataset, other: Dataset) -> bool:
+    pairs = zip(_rows(one), _rows(other), strict=True)
+    return all(a.tobytes() == b.tobytes() for ours, theirs in pairs for a, b in zip(ours, theirs, strict=True))

@@ -1,0 +1,155 @@
+"""The settings of the env that made a dataset: reading them from a Gymnasium spec, and merging several."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import ale_py
+import gymnasium as gym
+
+from rl_utils.errors import UserError, notice
+
+if TYPE_CHECKING:
+    from rl_utils.datasets._dataset import Dataset
+
+gym.register_envs(ale_py)
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What is known of how the data was made. None means unknown."""
+
+    env_id: str | None = None
+    n_actions: int | None = None
+    sticky_actions: float | None = None
+    padding: str | None = None  # what fills a stack at an episode's start: "zero", or "reset" for the first frame
+    max_pooled: bool | None = None  # False if a frame is made from one screen, not from the maximum of two
+    frame_skip: int | None = None  # emulator frames a step; 0 if it varies
+    clipped_rewards: bool | None = None
+    shuffled: bool = False  # the rows are in no order, so episodes are unknown
+    recipe: str | None = None  # for our own recordings: the expert and its settings
+    frame_stack: int | None = None  # frames in a stored observation; None if single frames are stored
+    frames: str | None = None  # whose way of shrinking a pooled screen: "gymnasium", "cleanrl" or "sb3"
+    episodic_life: bool | None = None  # True if an episode is one life, not a whole game
+    mode: int | None = None  # the game's mode and difficulty; None also stands for its default
+    difficulty: int | None = None
+    other_settings: tuple[str, ...] = ()  # in words, whatever else set the env apart from the usual one
+
+
+# One policy cannot be scored on two games, or on two kinds of observation.
+_MUST_AGREE = ("env_id", "n_actions", "max_pooled", "frame_skip", "frame_stack")
+_SHOULD_AGREE = ("sticky_actions", "padding", "frames", "mode", "difficulty")
+
+
+def common_origin(datasets: Sequence["Dataset"], **wanted: Any) -> Origin:
+    """What the datasets agree on. Another game, or other frames, are refused: one policy cannot be scored on both.
+
+    Fields of `wanted` that are not None take precedence, but `env_id` must still be the game that the data names.
+    """
+    origins = [dataset.origin for dataset in datasets]
+    merged = {field.name: _merge(field.name, origins, wanted.get(field.name)) for field in dataclasses.fields(Origin)}
+    merged["shuffled"] = any(origin.shuffled for origin in origins)
+    merged["other_settings"] = tuple(dict.fromkeys(text for origin in origins for text in origin.other_settings))
+    return Origin(**merged)
+
+
+def _merge(name: str, origins: list[Origin], wanted: Any) -> Any:
+    if wanted is not None and name != "env_id":
+        return wanted
+    values = [getattr(origin, name) for origin in origins]
+    if name not in ("mode", "difficulty"):  # for these two, None is a value: the default
+        values = [value for value in (wanted, *values) if value is not None]
+    if len(set(map(_game, values) if name == "env_id" else values)) <= 1:
+        return values[0] if values else None
+    listed = " and ".join(map(str, dict.fromkeys(values)))
+    if name in _MUST_AGREE:
+        raise UserError(f"the data and flags disagree about {name}: {listed}")
+    if name in _SHOULD_AGREE:
+        notice(f"warning: the datasets disagree about {name} ({listed}), so it counts as unknown")
+    return None
+
+
+def _game(env_id: str) -> str:
+    return registered_options(env_id).get("game", env_id)
+
+
+def registered_options(env_id: str | None) -> dict[str, Any]:
+    """What an id stands for, such as its game, frame skip and sticky actions."""
+    spec = gym.registry.get(env_id or "")
+    return spec.kwargs if spec else {}
+
+
+# The wrappers that skip 4 frames and make one of them, and what they set in an Origin.
+_OWN_FRAME_WRAPPERS: dict[str, dict[str, Any]] = {
+    "CleanRLFrames": {"frames": "cleanrl", "max_pooled": True},
+    "SB3Frames": {"frames": "sb3", "max_pooled": True},
+    "UnpooledFrames": {"max_pooled": False},
+}
+# Wrappers and options that a field of Origin describes, or that change nothing that a policy sees or does.
+_DESCRIBED_WRAPPERS = {
+    *_OWN_FRAME_WRAPPERS,
+    *("AtariPreprocessing", "MaxAndSkipObservation", "ResizeObservation", "FrameStackObservation"),
+    *("EpisodicLife", "FireOnReset", "FireToServe", "ClipReward", "TransformReward"),
+    *("RecordEpisodeStatistics", "RecordVideo", "OrderEnforcing", "PassiveEnvChecker"),
+}
+_DESCRIBED_OPTIONS = {"frameskip", "repeat_action_probability", "mode", "difficulty", "obs_type", "render_mode"}
+
+
+def origin_of_spec(spec: dict[str, Any], raw_screens: bool = False) -> Origin:
+    """The settings in a Gymnasium `EnvSpec`, given as a dict. Those that have no field go to `other_settings`."""
+    if not spec:
+        return Origin(max_pooled=False if raw_screens else None)
+    options = registered_options(spec.get("id")) | (spec.get("kwargs") or {})
+    wrappers = {wrapper["name"]: wrapper.get("kwargs") or {} for wrapper in spec.get("additional_wrappers") or ()}
+    life_loss_ends = wrappers.get("AtariPreprocessing", {}).get("terminal_on_life_loss")
+    padding = wrappers.get("FrameStackObservation", {}).get("padding_type")
+    return Origin(
+        env_id=spec.get("id"),
+        sticky_actions=options.get("repeat_action_probability"),
+        padding=padding if isinstance(padding, str) else None,
+        clipped_rewards=None if "TransformReward" in wrappers else "ClipReward" in wrappers,
+        episodic_life=bool(life_loss_ends) or "EpisodicLife" in wrappers,
+        mode=options.get("mode"),
+        difficulty=options.get("difficulty"),
+        other_settings=_other_settings(spec, options, wrappers),
+        **_frame_settings(options.get("frameskip"), wrappers, raw_screens),
+    )
+
+
+def _frame_settings(emulator_skip: Any, wrappers: dict[str, dict[str, Any]], raw_screens: bool) -> dict[str, Any]:
+    settings: dict[str, Any]
+    if own := [name for name in wrappers if name in _OWN_FRAME_WRAPPERS]:
+        wrapper_skip, settings = 4, dict(_OWN_FRAME_WRAPPERS[own[0]])
+    elif "AtariPreprocessing" in wrappers:
+        wrapper_skip = wrappers["AtariPreprocessing"].get("frame_skip", 4)
+        settings = {"frames": "gymnasium", "max_pooled": True} if wrapper_skip > 1 else {"max_pooled": False}
+    elif "MaxAndSkipObservation" in wrappers:
+        wrapper_skip, settings = 1, {}
+    elif emulator_skip == 1 and wrappers.keys() - _DESCRIBED_WRAPPERS - {"GrayscaleObservation"}:
+        return {}  # a wrapper that we do not know may have skipped and pooled
+    else:
+        wrapper_skip, settings = 1, {"max_pooled": False}  # the emulator's own frame skip does not pool
+    if "MaxAndSkipObservation" in wrappers:
+        wrapper_skip *= wrappers["MaxAndSkipObservation"].get("skip", 4)
+        settings["max_pooled"] = True
+        if raw_screens:  # they are shrunk in colour as they are read, which is CleanRL's way
+            settings["frames"] = "cleanrl"
+    if emulator_skip is not None:
+        settings["frame_skip"] = emulator_skip * wrapper_skip if isinstance(emulator_skip, int) else 0
+    return settings
+
+
+def _other_settings(spec: dict[str, Any], options: dict[str, Any], wrappers: dict[str, Any]) -> tuple[str, ...]:
+    usual = registered_options(spec.get("id"))
+    changed = [name for name in options if name not in _DESCRIBED_OPTIONS and options[name] != usual.get(name, False)]
+    found = [f"{name}={options[name]}" for name in changed if usual]
+    if spec.get("max_episode_steps"):
+        found.append(f"max_episode_steps={spec['max_episode_steps']}")
+    unknown = [name for name in wrappers if name not in _DESCRIBED_WRAPPERS]
+    found += [f"the wrapper {name}" for name in unknown]
+    if "AtariPreprocessing" in wrappers:
+        if (no_ops := wrappers["AtariPreprocessing"].get("noop_max", 30)) != 30:
+            found.append(f"noop_max={no_ops}")
+    elif not unknown and not wrappers.keys() & _OWN_FRAME_WRAPPERS:
+        found.append("noop_max=0")
+    return tuple(found)
