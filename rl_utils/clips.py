@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rl_utils._kernels import spans
 from rl_utils._kernels.spans import OFFSET_BITS
+from rl_utils._stacks import conform, stored_form
 from rl_utils.codecs import Codec
 from rl_utils.errors import UserError
 
@@ -42,18 +43,14 @@ class ClipStore:
     """Holds observations of one shape and dtype, and gives them back bit for bit (float64 as float32).
 
     `stack_axis` is where frames are stacked, or None if an observation is one frame. A wrong guess
-    costs memory, never correctness. One store must not be used by two threads at once.
+    costs memory, never correctness. Threads may read together; a thread that writes beside them needs the
+    caller's lock.
     """
 
     def __init__(
         self, shape: tuple[int, ...] | None, dtype: DTypeLike | None, compression: str, stack_axis: int | None = 0
     ) -> None:
-        if shape is None or dtype is None or 0 in shape or np.dtype(dtype).kind not in "buif":
-            raise UserError("observations must be non-empty arrays of numbers: flatten Dict and Tuple spaces first")
-        if stack_axis not in (0, -1, None):
-            raise UserError(f"stack_axis must be 0, -1 or None, not {stack_axis!r}")
-        self.shape = tuple(int(size) for size in shape)
-        self.dtype = np.dtype(np.float32 if np.dtype(dtype) == np.float64 else dtype)
+        self.shape, self.dtype = stored_form(shape, dtype, stack_axis)
         self.observation_nbytes = math.prod(self.shape) * self.dtype.itemsize
         self._codec = Codec(compression)
         self._plain = self._codec.family == "none"
@@ -84,7 +81,7 @@ class ClipStore:
 
     def check(self, observations: ArrayLike, count: int) -> np.ndarray:
         """`count` observations as one array of the store's dtype. Call it first, so that bad input changes nothing."""
-        return self._conform(observations, (count, *self.shape))
+        return conform(observations, (count, *self.shape), self.dtype)
 
     def start(self, observation: ArrayLike) -> int:
         """Open a clip with this observation, and return the observation's key."""
@@ -176,14 +173,14 @@ class ClipStore:
         return self.read(keys)
 
     def state_dict(self) -> dict[str, Any]:
-        """The store as it is. The clips are shared with the result, not copied."""
+        """A snapshot. Closed clips are immutable bytes, so it shares them with the store and costs little memory."""
         return {
             "layout": self._layout(),
             "clips": list(self._clips),
             "holds": np.array(self._holds, np.int32),
             "free": np.array(self._free, np.int64),
             "open": {n: (bytes(c.data), c.stack, c.offset, c.budget) for n, c in self._open.items()},
-            "references": self._references,
+            "references": self._references.copy(),
             "started": self._started,
         }
 
@@ -217,20 +214,9 @@ class ClipStore:
     def _layout(self) -> dict[str, Any]:
         return {"shape": self.shape, "dtype": self.dtype.name, "axis": self._stack_axis, "codec": self._codec.family}
 
-    def _conform(self, observations: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-        array = np.asarray(observations)
-        if array.shape != shape:
-            raise UserError(f"expected observations of shape {shape}, got {array.shape}")
-        if array.dtype == self.dtype:
-            return array
-        cast = array.astype(self.dtype)
-        if self.dtype != np.float32 and not np.array_equal(cast, array):
-            raise UserError(f"these {array.dtype} observations do not fit the space's {self.dtype}")
-        return cast
-
     def _to_bytes(self, observation: ArrayLike) -> bytes:
         """The observation's frames, oldest first. A copy, so the caller may reuse its array."""
-        array = self._conform(observation, self.shape)
+        array = conform(observation, self.shape, self.dtype)
         return (np.moveaxis(array, -1, 0) if self._stack_axis == -1 else array).tobytes()
 
     def _encode(self, before: bytes, stack: bytes, first_byte: int) -> memoryview:

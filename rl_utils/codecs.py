@@ -1,6 +1,7 @@
 """Lossless byte codecs, chosen by a name such as `zstd-3` or `lz4-frame/5`."""
 
 import re
+import threading
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -30,13 +31,21 @@ def _identity(_: int) -> _Functions:
 
 
 def _zstd(level: int) -> _Functions:
-    decompressor = zstandard.ZstdDecompressor()
+    # A zstd context works with the GIL released and is not thread-safe, so each thread gets its own.
+    contexts = threading.local()
+
+    def compress(data: bytes) -> bytes:
+        if not hasattr(contexts, "compressor"):
+            contexts.compressor = zstandard.ZstdCompressor(level=level)
+        return contexts.compressor.compress(data)
 
     def decompress(data: bytes, limit: int) -> bytes:
         _check_size(zstandard.frame_content_size(data), limit)
-        return decompressor.decompress(data)
+        if not hasattr(contexts, "decompressor"):
+            contexts.decompressor = zstandard.ZstdDecompressor()
+        return contexts.decompressor.decompress(data)
 
-    return zstandard.ZstdCompressor(level=level).compress, decompress
+    return compress, decompress
 
 
 def _deflate(library: Any, level: int) -> _Functions:
@@ -98,7 +107,7 @@ class Codec:
     """A byte codec. The number in its name is the level, with its sign: `zstd-3` is level minus 3.
 
     `none` and `delta` leave bytes as they are; the stores give those two names their meaning.
-    One instance must not be used by two threads at once.
+    Any number of threads may use one instance at once.
     """
 
     def __init__(self, name: str) -> None:

@@ -1,0 +1,35 @@
+"""What the stores of frames have in common: which observations they take."""
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from rl_utils.errors import UserError
+
+
+def stored_form(
+    shape: tuple[int, ...] | None, dtype: DTypeLike | None, stack_axis: int | None
+) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and dtype in which observations are kept: their own, but float32 for float64."""
+    if shape is None or dtype is None or 0 in shape or np.dtype(dtype).kind not in "buif":
+        raise UserError("observations must be non-empty arrays of numbers: flatten Dict and Tuple spaces first")
+    if stack_axis not in (0, -1, None):
+        raise UserError(f"stack_axis must be 0, -1 or None, not {stack_axis!r}")
+    return tuple(int(size) for size in shape), np.dtype(np.float32 if np.dtype(dtype) == np.float64 else dtype)
+
+
+def conform(observations: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The observations as an array of this shape and dtype. Only float32 may round them."""
+    array = np.asarray(observations)
+    if array.shape != shape:
+        raise UserError(f"expected observations of shape {shape}, got {array.shape}")
+    if array.dtype == dtype:
+        return array
+    cast = array.astype(dtype)
+    if dtype != np.float32 and not np.array_equal(cast, array):
+        raise UserError(f"these {array.dtype} observations do not fit the space's {dtype}")
+    return cast
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a short axis follows the picture, as in (84, 84, 4)."""
+    return len(shape) >= 3 and shape[-1] < min(*shape[-3:-1], 33)
