@@ -1,4 +1,5 @@
 import gzip
+import json
 import shutil
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import h5py
 import numpy as np
 
 from rl_utils import datasets
+
+SAMPLES = Path(__file__).parent / "data" / "datasets"
 
 
 def whole(dataset):
@@ -53,3 +56,14 @@ def edited_hdf5(source, **changes):
             if change:
                 file["_meta"][name] = change(old)
     return path
+
+
+def minari_copy(folder, sample=SAMPLES / "minari/v0.5.4_gray_raw", **changes):
+    """A Minari sample with other metadata. An `env` gives its spec, as Minari would save it."""
+    shutil.copytree(sample / "data", Path(folder, "data"))
+    zipped = Path(folder, "data/metadata.json.gz")
+    if env := changes.pop("env", None):
+        changes["env_spec"] = env.spec.to_json()
+    zipped.with_suffix("").write_text(json.dumps(json.loads(gzip.decompress(zipped.read_bytes())) | changes))
+    zipped.unlink()
+    return folder

@@ -9,15 +9,13 @@ import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
-from dataset_helpers import assert_chained, assert_expected, assert_same, edited_hdf5, unzipped, whole
-from helpers import DATA, PONG, PONG_DATA, python, refusal
+from dataset_helpers import SAMPLES, assert_chained, assert_expected, assert_same, edited_hdf5, unzipped, whole
+from helpers import PONG, PONG_DATA, python, refusal
 
 from rl_utils import datasets
-from rl_utils.datasets import _dataset
+from rl_utils.datasets import _dataset, _minari_storage
 from rl_utils.datasets.__main__ import _main as command
 from rl_utils.errors import UserError
-
-SAMPLES = DATA / "datasets"
 
 
 def cases(pattern):
@@ -29,6 +27,7 @@ def cases(pattern):
 def small_chunks(monkeypatch):
     """So that the samples have many chunk boundaries."""
     monkeypatch.setattr(_dataset.spans, "__defaults__", (37,))
+    monkeypatch.setattr(_minari_storage, "CHUNK_ROWS", 37)
 
 
 @cases("tianshou/*/buffer.*")
@@ -136,6 +135,7 @@ ONE_OF_EACH = [
     SAMPLES / "rl_unplugged/unfilled_tail",
     SAMPLES / "dopamine/v4.0.9_wrapped",
     SAMPLES / "minari/v0.5.3_gray_jpeg",
+    SAMPLES / "minari/v0.5.4_arrow_stacked",
 ]
 
 
@@ -152,6 +152,7 @@ def test_unzipping_and_converting_lose_nothing(path):
         assert_same(whole(datasets.pack(datasets.read("out/data"), compression)), whole(path))
 
 
+@pytest.mark.slow
 def test_reading_imports_no_writer():
     code = (
         "import sys; from rl_utils import datasets; [list(datasets.read(p)) for p in sys.argv[1:]]; print(*sys.modules)"
