@@ -1,4 +1,4 @@
-"""Draw learning curves from run folders: training games as a running mean, and evaluations as dots.
+"""Draw learning curves from run folders: training episodes as a running mean, and evaluations as dots.
 
 python -m benchmark.curves pong.png DQN=runs/pong --reference random=-20.7 --title Pong
 """
@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import tyro
-from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rl_utils import cli
+from rl_utils import _plots, cli
+from rl_utils._terminal import short_errors
+from rl_utils.errors import UserError
 
 
 @dataclass
@@ -27,31 +28,29 @@ class _Args:
     title: str = ""
     """the picture's title"""
     window: int = 20
-    """training games in the running mean; 0 draws evaluations only"""
+    """training episodes in the running mean; 0 draws evaluations only"""
+
+
+def _read(label: str, folder: str) -> _plots.RunCurve:
+    events = EventAccumulator(folder, size_guidance={"scalars": 0}).Reload()  # A size of 0 keeps every point.
+
+    def rows(tag: str) -> np.ndarray:
+        logged = events.Scalars(tag) if tag in events.Tags()["scalars"] else []
+        return np.reshape([(event.step, event.value) for event in logged], (-1, 2))
+
+    curve = _plots.RunCurve(label, rows("charts/episodic_return"), rows("eval/mean_return"))
+    if len(curve.training) == len(curve.evaluations) == 0:
+        raise UserError(f"{folder} has no TensorBoard events with scores")
+    return curve
 
 
 def _main(args: _Args) -> None:
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes = figure.subplots()
-    colours: dict[str, str] = {}
-    for label, folder in (run.split("=", 1) for run in args.runs):
-        events = EventAccumulator(folder, size_guidance={"scalars": 0}).Reload()
-        prefix = "_" if label in colours else ""  # keeps repeats out of the legend
-        colour = colours.setdefault(label, f"C{len(colours)}")
-        if args.window:
-            steps, scores = np.array([(e.step, e.value) for e in events.Scalars("charts/episodic_return")]).T
-            means = [scores[max(end - args.window, 0) : end].mean() for end in range(1, len(scores) + 1)]
-            axes.plot(steps, means, color=colour, lw=1, label=f"{prefix}{label}, last {args.window} training games")
-        steps, scores = np.array([(e.step, e.value) for e in events.Scalars("eval/mean_return")]).T
-        style = "o" if args.window else ".-"
-        axes.plot(steps, scores, style, color=colour, ms=5, lw=1, label=f"{prefix}{label}, evaluation")
-    for (label, score), dashes in zip((line.split("=") for line in args.reference), ("--", ":", "-."), strict=False):
-        axes.axhline(float(score), color="gray", ls=dashes, lw=1, label=label)
-    axes.set(title=args.title, xlabel="steps", ylabel="return", xlim=0)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.legend(fontsize=8)
-    figure.savefig(args.out, dpi=100)
+    runs = [_read(*run.split("=", 1)) for run in args.runs]
+    pairs = (line.rsplit("=", 1) for line in args.reference)
+    references = {label: float(score) for label, score in pairs}
+    _plots.single_runs(runs, [args.out], window=args.window, references=references, title=args.title)
 
 
 if __name__ == "__main__":
-    _main(cli.parse(_Args))
+    with short_errors():
+        _main(cli.parse(_Args))

@@ -93,9 +93,6 @@ def _training_arguments(args: Any, flags: dict[str, Any]) -> list[str]:
     for name, value in flags.items():
         if known_defaults and name not in ("env_id", "seed") and value == saved_args.default(args, name):
             continue
-        if known_defaults and name == "preset":
-            # The flags that it set are spelled out. It would also change those that were put back to their default.
-            continue
         if isinstance(value, list | tuple):
             words += [flag_name(name), *map(str, value)]
         elif isinstance(value, bool) and not (known_defaults and saved_args.default(args, name) is None):

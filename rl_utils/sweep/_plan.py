@@ -18,6 +18,7 @@ from rl_utils._player import bind_flags
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+OUR_SCRIPTS = Path(__file__).parents[2] / "cleanrl_compressed"
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
 
 
@@ -65,14 +66,13 @@ class Trial:
 
 
 def find_script(name: str) -> Path:
-    ours = Path(__file__).parents[2] / "cleanrl_compressed"
     for path in (
         Path(name).expanduser(),
-        ours / (name.removeprefix("cleanrl_compressed.").removesuffix(".py") + ".py"),
+        OUR_SCRIPTS / (name.removeprefix("cleanrl_compressed.").removesuffix(".py") + ".py"),
     ):
         if path.is_file():
             return path.resolve()
-    known = ", ".join(path.stem for path in sorted(ours.glob("[!_]*.py")))
+    known = ", ".join(path.stem for path in sorted(OUR_SCRIPTS.glob("[!_]*.py")))
     raise UserError(f"there is no script {name!r}: give a file, or one of {known}")
 
 

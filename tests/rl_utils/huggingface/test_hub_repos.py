@@ -34,7 +34,6 @@ class Args(RunArgs):
     frame_stack: int = 4
     learning_rate: float = 1e-4
     eval_epsilon: float = 0.01
-    preset: str | None = None
 
 
 def push(name, video=False, **flags):
@@ -108,13 +107,6 @@ def test_the_empty_card_of_a_new_repo_is_filled_in_and_keeps_its_licence(hub):
         push(name)
         card = huggingface_hub.ModelCard(hub.repos[REPO]["README.md"].decode())
         assert card.data.license == "mit" and f"`{name}`" in card.text
-
-
-def test_the_cards_command_spells_out_what_a_preset_set(hub):
-    push("first", preset="fast", learning_rate=0.5)
-    assert "python train.py --exp-name first --env-id Pong-v4 --seed 1 --learning-rate 0.5\n" in str(
-        hub.repos[REPO]["README.md"], "utf-8"
-    )
 
 
 def test_repo_names():

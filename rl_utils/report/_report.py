@@ -1,0 +1,114 @@
+"""A report from start to end: read the runs, group them, print the tables, and write the files."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl_utils import _plots
+from rl_utils._text import printable
+from rl_utils.errors import UserError, one_line
+from rl_utils.report import _folder, _summary
+from rl_utils.report._formats import Table, as_csv, as_latex, as_markdown, as_text, markdown_text
+from rl_utils.report._groups import group_runs
+from rl_utils.report._runs import LeftOut, Result, read_runs
+
+
+def report(
+    folders: Sequence[Path],
+    out: Path,
+    *,
+    env_ids: Sequence[str],
+    split_by: Sequence[str],
+    ignore: Sequence[str],
+    seed: int,
+) -> None:
+    _folder.check(out)
+    results, left_out = read_runs(folders)
+    if not results:
+        if left_out:
+            _show(_text_list("Left out", _reasons(left_out)))
+        found = "no finished and evaluated run" if left_out else "no run"
+        raise UserError(f"there is {found} in {', '.join(map(str, folders))}")
+    _check_options(results, env_ids, split_by, ignore)
+    if env_ids:
+        results = [result for result in results if result.env_id in env_ids]
+
+    grouping = group_runs(results, split_by, ignore)
+    groups = grouping.groups
+    scores = _summary.env_scores(groups)
+    aggregates = _summary.aggregates(groups, seed)
+
+    tables = {"scores": _summary.env_table(scores)}
+    records = {"scores": scores, "runs": _summary.run_records(groups), "settings": _summary.setting_records(groups)}
+    plots = ["curves"]
+    if aggregates:
+        tables["aggregate"] = _summary.aggregate_table(aggregates)
+        records["aggregate"] = _summary.aggregate_records(aggregates)
+        plots.append("intervals")
+    lists = {
+        "Notes": [*_summary.notes(groups, aggregates), *grouping.notes],
+        "Left out": _reasons([*left_out, *grouping.repeats]),
+    }
+    lists = {title: lines for title, lines in lists.items() if lines}
+
+    # The terminal comes first, since the plots take most of the time.
+    _show(*map(as_text, tables.values()), *(_text_list(title, lines) for title, lines in lists.items()))
+
+    texts = {"report.md": _markdown_page(list(tables.values()), lists, plots)}
+    texts |= {f"{name}.tex": as_latex(table) for name, table in tables.items()}
+    texts |= {f"{name}.csv": as_csv(rows) for name, rows in records.items() if rows}
+    pictures = {name: [out / f"{name}.png", out / f"{name}.pdf"] for name in plots}
+    try:
+        _folder.claim(out, [*texts, *(path.name for paths in pictures.values() for path in paths)])
+        for name, text in texts.items():
+            (out / name).write_text(text, encoding="utf-8")
+        _plots.learning_curves(_summary.curves(groups), pictures["curves"], [group.name for group in groups])
+        if aggregates:
+            _plots.intervals({aggregate.name: aggregate.estimates for aggregate in aggregates}, pictures["intervals"])
+    except OSError as error:
+        raise UserError(f"cannot write the report to {out}: {one_line(error)}") from error
+    _show(f"The tables and plots are in {printable(str(out))}")
+
+
+def _check_options(
+    results: list[Result], env_ids: Sequence[str], split_by: Sequence[str], ignore: Sequence[str]
+) -> None:
+    """A mistyped name would otherwise change nothing, in silence."""
+    known_envs = sorted({result.env_id for result in results})
+    for env_id in env_ids:
+        if env_id not in known_envs:
+            raise UserError(f"--env-ids: no finished run has {env_id}; there are {', '.join(known_envs)}")
+    known_flags = {name for result in results for name in result.flags}
+    for option, names in (("--split-by", split_by), ("--ignore", ignore)):
+        for name in names:
+            if name in ("env_id", "seed"):
+                raise UserError(f"{option} cannot take {name}: a group always has a row for each env, over its seeds")
+            if name not in known_flags:
+                raise UserError(f"{option}: no run has a flag {name}")
+    if both := set(split_by) & set(ignore):
+        raise UserError(f"--split-by and --ignore both name {min(both)}")
+
+
+def _reasons(left_out: list[LeftOut]) -> list[str]:
+    return [f"{folder}: {reason}" for folder, reason in sorted(left_out)]
+
+
+def _text_list(title: str, lines: list[str]) -> str:
+    return "\n".join([title, *(f"- {printable(line)}" for line in lines)])
+
+
+def _markdown_page(tables: list[Table], lists: dict[str, list[str]], plots: list[str]) -> str:
+    parts = []
+    for table in tables:
+        parts += [f"## {table.title}", as_markdown(table)]
+    parts += [f"![{name}]({name}.png)" for name in plots]
+    for title, lines in lists.items():
+        parts += [f"## {title}", "\n".join(f"- {markdown_text(line)}" for line in lines)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _show(*paragraphs: str) -> None:
+    """Print, even where the terminal's encoding lacks a letter of some name."""
+    encoding = sys.stdout.encoding or "utf-8"
+    for paragraph in paragraphs:
+        print(paragraph.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)

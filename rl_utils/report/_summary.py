@@ -1,0 +1,214 @@
+"""What a report says: scores for each env, scores over games, and what a reader must know before quoting them."""
+
+import json
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_utils._plots import Estimate
+from rl_utils.report import _statistics
+from rl_utils.report._atari import CREDIT, find_game
+from rl_utils.report._formats import Table
+from rl_utils.report._groups import Group
+from rl_utils.report._runs import Result
+
+# The bootstrap's variance of a mean of n seeds is too small by a factor of (n - 1) / n, and its tails are too short.
+_ENOUGH_SEEDS = 5
+
+Record = dict[str, Any]  # one row of a CSV file
+
+
+class Aggregate(NamedTuple):
+    """One group's human-normalised scores over games."""
+
+    name: str
+    seeds: dict[str, int]
+    """The number of seeds of each game."""
+    estimates: dict[str, Estimate]
+
+
+def env_scores(groups: list[Group]) -> list[Record]:
+    """A record for each env and group, with the groups of one env next to each other."""
+    records = []
+    for group in groups:
+        for env_id, runs in group.runs.items():
+            final_mean, final_spread = _statistics.mean_and_spread([run.final for run in runs])
+            best_mean, best_spread = _statistics.mean_and_spread([run.best for run in runs])
+            game = find_game(env_id)
+            record = {
+                "env_id": env_id,
+                "group": group.name,
+                "seeds": len(runs),
+                "fewest_steps": min(run.steps for run in runs),
+                "most_steps": max(run.steps for run in runs),
+                "final_mean": final_mean,
+                "final_sd": final_spread,
+                "final_human_normalised": game.normalise(final_mean) if game else None,
+                "best_evaluation_mean": best_mean,
+                "best_evaluation_sd": best_spread,
+            }
+            records.append(record)
+    return sorted(records, key=lambda record: record["env_id"])
+
+
+def env_table(records: list[Record]) -> Table:
+    columns = ["Env", "Group", "Seeds", "Steps", "Final score", "Human-normalised", "Best evaluation (optimistic)"]
+    rows = []
+    for record in records:
+        steps = sorted({record["fewest_steps"], record["most_steps"]})
+        normalised = record["final_human_normalised"]
+        row = [
+            record["env_id"],
+            record["group"],
+            str(record["seeds"]),
+            " to ".join(f"{count:,}" for count in steps),
+            _with_spread(record["final_mean"], record["final_sd"]),
+            "" if normalised is None else f"{normalised:.3f}",
+            _with_spread(record["best_evaluation_mean"], record["best_evaluation_sd"]),
+        ]
+        rows.append(row)
+    if all(record["final_human_normalised"] is None for record in records):
+        unused = columns.index("Human-normalised")
+        for row in (columns, *rows):
+            del row[unused]
+    return Table("Scores for each env: mean ± sample standard deviation over seeds", columns, rows, name_columns=2)
+
+
+def _with_spread(mean: float, spread: float | None) -> str:
+    decimals = 1 if abs(mean) >= 1 or mean == 0 else 3  # Some envs pay between 0 and 1.
+    text = f"{mean:,.{decimals}f}"
+    return text if spread is None else f"{text} ± {spread:,.{decimals}f}"
+
+
+def aggregates(groups: list[Group], seed: int) -> list[Aggregate]:
+    """An aggregate for each group that has Atari games, and each family of env ids in it."""
+    collected = []
+    for group in groups:
+        families: dict[str, dict[str, list[float]]] = defaultdict(dict)
+        for env_id, runs in group.runs.items():
+            if game := find_game(env_id):
+                families[game.family][game.name] = [game.normalise(run.final) for run in runs]
+        collected += [(group, family, games) for family, games in families.items()]
+
+    several_families = len({family for _, family, _ in collected}) > 1
+    return [
+        Aggregate(
+            name=f"{group.name} on {family}" if several_families else group.name,
+            seeds={game: len(scores) for game, scores in games.items()},
+            estimates=_statistics.aggregate(list(games.values()), seed),
+        )
+        for group, family, games in collected
+    ]
+
+
+def aggregate_records(aggregates: list[Aggregate]) -> list[Record]:
+    records = []
+    for aggregate in aggregates:
+        record: Record = {"group": aggregate.name, "games": len(aggregate.seeds), "runs": sum(aggregate.seeds.values())}
+        for measure, estimate in aggregate.estimates.items():
+            column = measure.lower()
+            record |= {column: estimate.value, f"{column}_low": estimate.low, f"{column}_high": estimate.high}
+        records.append(record)
+    return records
+
+
+def aggregate_table(aggregates: list[Aggregate]) -> Table:
+    rows = []
+    for name, seeds, estimates in aggregates:
+        cells = [
+            f"{value:.3f}" if low is None else f"{value:.3f} [{low:.3f}, {high:.3f}]"
+            for value, low, high in estimates.values()
+        ]
+        rows.append([name, str(len(seeds)), str(sum(seeds.values())), *cells])
+    title = "Final human-normalised scores over games, with 95% stratified bootstrap intervals"
+    return Table(title, ["Group", "Games", "Runs", *_statistics.MEASURES], rows, name_columns=1)
+
+
+def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
+    """What limits the conclusions that the tables allow."""
+    lines = [
+        "The best evaluation is each run's highest. It was chosen after the fact, so it flatters: quote the final."
+    ]
+    env_ids = sorted({env_id for group in groups for env_id in group.runs})
+    if raw := [env_id for env_id in env_ids if find_game(env_id) is None]:
+        lines.append(f"There are no reference scores, and so only raw scores, for {', '.join(raw)}.")
+    if not aggregates:
+        return lines
+    lines.append(CREDIT)
+
+    all_games = {game for aggregate in aggregates for game in aggregate.seeds}
+    if any(aggregate.seeds.keys() != all_games for aggregate in aggregates):
+        lines.append("The groups cover different games, so their scores over games cannot be compared; see --env-ids.")
+    for name, seeds, _ in aggregates:
+        if missing := sorted(all_games - seeds.keys()):
+            lines.append(f"{name} lacks {_some(missing)}.")
+        fewest, most = min(seeds.values()), max(seeds.values())
+        if fewest == 1:
+            single = [game for game, count in seeds.items() if count == 1]
+            lines.append(f"{name} has too few seeds for an interval: only one on {_some(single)}.")
+        elif fewest < _ENOUGH_SEEDS:
+            lines.append(
+                f"{name} has too few seeds for a reliable interval: with {fewest} on a game, the bootstrap's is too "
+                f"narrow. Use {_ENOUGH_SEEDS} or more."
+            )
+        if fewest != most:
+            lines.append(f"{name} has {fewest} to {most} seeds a game, and the IQM weighs a game by its seeds.")
+    return lines
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(names[:6])
+    return shown if len(names) <= 6 else f"{shown} and {len(names) - 6} more"
+
+
+def curves(groups: list[Group]) -> dict[str, dict[str, list[np.ndarray]]]:
+    """For each env and group, each seed's evaluations."""
+    panels: dict[str, dict[str, list[np.ndarray]]] = defaultdict(dict)
+    for group in groups:
+        for env_id, runs in group.runs.items():
+            panels[env_id][group.name] = [np.array(run.evaluations) for run in runs]
+    return dict(sorted(panels.items()))
+
+
+def setting_records(groups: list[Group]) -> list[Record]:
+    """Every setting of every group, including those that the names leave out."""
+    return [
+        {"group": group.name, "script": group.script, "flag": flag, "value": value}
+        for group in groups
+        for flag, value in group.settings.items()
+    ]
+
+
+def run_records(groups: list[Group]) -> list[Record]:
+    """A record for each run that was counted, by which a result can be traced to its folder and machine."""
+    return [
+        {
+            "group": group.name,
+            "env_id": run.env_id,
+            "seed": run.seed,
+            "steps": run.steps,
+            "final": run.final,
+            "best_evaluation": run.best,
+            "folder": run.folder.as_posix(),
+            "id": str(run.status.get("id", "")),
+            "written_by": str(run.flags.get("written_by", "")),
+            # The first release recorded neither of these.
+            "final_episode_returns": _final_episode_returns(run),
+            "machines": _as_json(run.status.get("machines")),
+        }
+        for group in groups
+        for run in group.all_runs()
+    ]
+
+
+def _final_episode_returns(run: Result) -> str:
+    entries = run.status.get("episode_returns")
+    for entry in entries if isinstance(entries, list) else []:
+        if isinstance(entry, list) and len(entry) == 2 and entry[0] == run.steps:
+            return _as_json(entry[1])
+    return ""
+
+
+def _as_json(value: Any) -> str:
+    return "" if value is None else json.dumps(value)

@@ -1,0 +1,293 @@
+import csv
+import json
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from helpers import DATA, python, rnnsac, scalars, train
+
+from rl_utils import _plots, cli
+from rl_utils.errors import UserError
+from rl_utils.report import _statistics
+from rl_utils.report.__main__ import _Args, _main
+
+PONG, BOXING = "PongNoFrameskip-v4", "BoxingNoFrameskip-v4"
+FIRST_RELEASE = json.loads((DATA / "formats/v1/dqn/args.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def quick(request, monkeypatch):
+    """Only the slow tests draw."""
+    monkeypatch.setattr(_statistics, "RESAMPLES", 500)
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(_plots, "learning_curves", mock.Mock())
+        monkeypatch.setattr(_plots, "intervals", mock.Mock())
+
+
+def run(folder, scores, seed=1, env_id=PONG, status=None, **flags):
+    """A finished run as the first release wrote it, with an evaluation every 100 steps."""
+    folder = Path("runs", folder)
+    folder.mkdir(parents=True)
+    steps = 100 * len(scores)
+    flags = FIRST_RELEASE | {"seed": seed, "env_id": env_id, "total_timesteps": steps} | flags
+    evaluations = [[100 * count, score] for count, score in enumerate(scores, start=1)]
+    ended = {"id": uuid.uuid4().hex, "step": steps, "total": steps, "finished": True, "evaluations": evaluations}
+    (folder / "args.json").write_text(json.dumps(flags))
+    (folder / "status.json").write_text(json.dumps({"format_version": 1} | ended | (status or {})))
+    return folder
+
+
+@pytest.fixture
+def report(capsys):
+    def call(*words):
+        capsys.readouterr()
+        _main(cli.parse(_Args, [str(word) for word in words]))
+        return capsys.readouterr().out
+
+    return call
+
+
+def rows(name):
+    with open(f"report/{name}.csv", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def seeds_by_group():
+    return {row["group"]: int(row["seeds"]) for row in rows("scores")}
+
+
+def test_the_tables_hold_values_worked_out_on_paper(report):
+    # Pong runs from -20.7 to 14.6, and Boxing from 0.1 to 12.1. The final scores normalise to 0, 1 and 0.5, 2.
+    run("a", [0.0, -20.7])
+    run("b", [-5.0, 14.6], seed=2)
+    run("c", [1.0, 6.1], env_id=BOXING)
+    run("d", [30.1, 24.1], env_id=BOXING, seed=2)
+    text = report()
+    page, latex = Path("report/report.md").read_text(), Path("report/scores.tex").read_text()
+    assert re.search(rf"{BOXING} +DQN +2 +200 +15.1 ± 12.7 +1.250 +18.1 ± 17.0\n", text)
+    assert f"| {BOXING} | DQN | 2 | 200 | 15.1 ± 12.7 | 1.250 | 18.1 ± 17.0 |" in page
+    assert re.search(rf"{PONG} & DQN & 2 & 200 & \$-\$3.[01] \$\\pm\$ 25.0 & 0.500 & 7.3 \$\\pm\$ 10.3 \\\\", latex)
+    # Each extreme resample has a chance of 1 in 16, so the interval reaches from (0 + 0.5) / 2 to (1 + 2) / 2.
+    assert re.search(r"DQN +2 +4 +0.750 \[0.250, 1.500\] +0.875 \[0.250, 1.500\] +0.875 \[0.250, 1.500\]", text)
+    (overall,) = rows("aggregate")
+    assert [float(overall[column]) for column in ("iqm", "mean_low", "mean_high")] == pytest.approx([0.75, 0.25, 1.5])
+    assert "too few seeds for a reliable interval" in text and "DQN Zoo" in text and "flatters" in text
+
+
+def test_groups_are_named_by_the_settings_that_differ(report):
+    harmless = dict(device="cuda", compression="tiles", exp_name="x", track=True, compile=True, written_by="9")
+    run("a", [1], n_step=10)
+    run("b", [1], n_step=10, seed=2, max_grad_norm=10, checkpoint_frequency=7, **harmless)
+    run("c", [1], n_step=3)
+    run("d", [1, 1], n_step=3, seed=2)
+    run("e", [1], algorithm="PPO", script="ppo.py")
+    run("f", [1], algorithm="PPO", script="my_ppo.py", seed=2)
+    report()
+    assert list(seeds_by_group().items()) == [
+        ("DQN n_step=3 total_timesteps=100", 1),
+        ("DQN n_step=3 total_timesteps=200", 1),
+        ("DQN n_step=10 total_timesteps=100", 2),
+        ("PPO (my_ppo)", 1),
+        ("PPO (ppo)", 1),
+    ]
+
+
+def test_a_preset_splits_nothing_and_stands_for_its_flags_in_a_name(report):
+    run("a", [1], preset="fast", n_step=20, gamma=0.5)
+    run("b", [1], preset=None)
+    report()
+    assert seeds_by_group() == {"DQN": 1, "DQN preset=fast": 1}
+    assert {"group": "DQN preset=fast", "script": FIRST_RELEASE["script"], "flag": "n_step", "value": "20"} in rows(
+        "settings"
+    )
+    run("c", [1], preset=None, n_step=20, gamma=0.5, seed=2)
+    report()
+    assert seeds_by_group() == {"DQN gamma=0.5 n_step=20": 2, "DQN gamma=0.99 n_step=2": 1}
+
+
+def test_a_run_that_lacks_a_flag_has_its_default(report):
+    run("old", [1])
+    script = "raise SystemExit\nclass Args:\n    novelty: float = 1.0\n    other: int = f()\n"
+    (run("changed", [1], seed=2, novelty=0.5) / FIRST_RELEASE["script"]).write_text(script)
+    report()
+    assert seeds_by_group() == {"DQN novelty=0.5": 1, "DQN novelty=1": 1}
+    run("default", [1], seed=3, novelty=1.0)
+    report()
+    assert seeds_by_group() == {"DQN novelty=0.5": 1, "DQN novelty=1": 2}
+
+
+def test_a_lacking_flag_whose_default_is_unknown(report):
+    run("old", [1])
+    run("new", [1], seed=2, novelty=1)
+    assert "do not record novelty are pooled with those that have 1" in report() and seeds_by_group() == {"DQN": 2}
+    run("newer", [1], seed=3, novelty=2)
+    report()
+    assert seeds_by_group() == {"DQN novelty=1": 1, "DQN novelty=2": 1, "DQN novelty=unrecorded": 1}
+
+
+def test_what_is_pooled_although_it_differs_is_said(report):
+    for seed in (1, 2):
+        folder = run(f"{seed}", [1], seed=seed, eval_episodes=seed, gamma=seed / 10, exp_name=f"try{seed}")
+        (folder / FIRST_RELEASE["script"]).write_text(f"LAYERS = {seed}")
+    text = report("--ignore", "gamma")
+    assert seeds_by_group() == {"DQN": 2}
+    assert all(part in text for part in ("gamma: 0.1, 0.2", "eval_episodes: 1, 2", "2 different versions"))
+    report("--ignore", "gamma", "--split-by", "exp-name")
+    assert seeds_by_group() == {"DQN exp_name=try1": 1, "DQN exp_name=try2": 1}
+
+
+def test_a_run_found_twice_counts_once(report):
+    first = run("a", [1])
+    shutil.copytree(first, "runs/backup/a")
+    run("c", [5], compression="none")
+    os.symlink("a", "runs/latest")
+    os.symlink("..", "runs/a/circle")
+    text = report("runs", first, first.resolve() / "status.json")
+    assert [(row["seeds"], row["final_mean"]) for row in rows("scores")] == [("1", "1.0")]
+    assert text.count("counted once") == 2
+    assert "runs/backup/a: counted once: a copy of runs/a" in text
+    assert "runs/c: counted once: the same settings and seed as runs/a" in text
+
+
+def test_runs_with_no_result_are_listed_with_the_reason(report):
+    run("good", [1])
+    reasons = {
+        run("a", [1], status={"finished": False, "total": 5000}): "unfinished: at step 100 of 5,000",
+        run("b", [1], status={"evaluations": []}): "not evaluated",
+        run("c", [1], status={"step": 200}): "not evaluated at its end",
+        run("d", [float("nan")]): "an evaluation's score is not finite",
+        run("e", [1], status={"evaluations": [[1]]}): "unreadable: the evaluations",
+        run("f", [1], status={"format_version": 99}): "unreadable: runs/f/status.json has format version 99",
+        run("g", [1], env_id=None): "unreadable: its args.json has no valid env_id",
+        run("h", [1]): "unreadable: cannot read runs/h/args.json",
+        run("i", [1]): "unreadable: it has no args.json",
+    }
+    Path("runs/h/args.json").write_text('{"seed": ')
+    Path("runs/i/args.json").unlink()
+    text = report()
+    assert all(f"- {folder}: {reason}" in text for folder, reason in reasons.items()), text
+    assert [row["folder"] for row in rows("runs")] == ["runs/good"]
+
+
+def test_a_sweeps_stopped_trials_count_and_its_pruned_ones_are_listed(report):
+    unfinished = {"finished": False, "total": 300}
+    run("sweep/trial-0", [1, 9, 2], status=unfinished)
+    run("sweep/trial-1", [1, 2, 3], seed=2)
+    run("sweep/trial-2", [0], seed=3, status=unfinished)
+    run("sweep/trial-3", [1], seed=4, status=unfinished)
+    run("alone", [1, 2, 3], seed=5)
+    sweep = json.loads((DATA / "formats/v1/sweep/sweep.json").read_text())
+    sweep |= {"trials": [[]] * 5, "ended": [0, 1, 2], "stop_return": 9, "asha": True}
+    Path("runs/sweep/sweep.json").write_text(json.dumps(sweep))
+    text = report()
+    assert re.search(r"DQN sweep_stop_return=9 +2 +200 to 300 +6.0 ± 4.2", text)
+    assert re.search(r"DQN sweep_stop_return=None +1 +300 +3.0", text)
+    for part in ("2: unfinished: its sweep pruned it at step 100", "3: unfinished: at step", "4: unfinished: this"):
+        assert f"trial-{part}" in text
+    assert "at different steps" in text
+
+
+def test_what_limits_a_score_over_games_is_said(report):
+    run("a", [1])
+    run("b", [1], env_id=BOXING)
+    run("c", [1], env_id=BOXING, seed=2)
+    run("d", [1], n_step=5)
+    run("e", [500], env_id="CartPole-v1")
+    text = report()
+    for note in ("cover different games", "n_step=5 lacks Boxing", "only one on Pong", "only raw scores, for CartPole"):
+        assert note in text
+    assert [(row["games"], row["runs"], row["iqm_low"]) for row in rows("aggregate")] == [
+        ("2", "3", ""),
+        ("1", "1", ""),
+    ]
+    assert "different games" not in report("--env-ids", PONG)
+
+
+def test_envs_with_and_without_sticky_actions_are_not_aggregated_together(report):
+    run("a", [-20.7])
+    run("b", [14.6], env_id="ALE/Pong-v5")
+    report()
+    means = {row["group"]: float(row["mean"]) for row in rows("aggregate")}
+    assert means == {"DQN on *NoFrameskip-v4": 0, "DQN on ALE/*-v5": 1}
+
+
+def test_a_result_can_be_traced(report):
+    machines = [{"from_step": 0, "device": "cpu", "threads": 2, "versions": {"torch": "2.6"}}]
+    run("a", [1, -2], status={"episode_returns": [[100, [1, 1]], [200, [-1, -3]]], "machines": machines})
+    report()
+    (row,) = rows("runs")
+    assert json.loads(row["final_episode_returns"]) == [-1, -3] and json.loads(row["machines"]) == machines
+
+
+def test_a_report_replaces_only_an_earlier_reports_files(report):
+    run("a", [1])
+    run("b", [1], env_id="CartPole-v1")
+    Path("report").mkdir()
+    Path("report/scores.csv").write_text("mine")
+    with pytest.raises(UserError, match=r"scores\.csv was not written by a report"):
+        report()
+    assert os.listdir("report") == ["scores.csv"]
+    Path("report/scores.csv").rename("report/paper.tex")
+    report()
+    report("runs/b")
+    assert Path("report/paper.tex").read_text() == "mine" and not list(Path("report").glob("aggregate.*"))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("rnus", "there is no folder rnus"),
+        ("empty", "there is no run in empty"),
+        ("runs/b", "no finished and evaluated run"),
+        ("--ignore gama", "no run has a flag gama"),
+        ("--split-by seed", "cannot take seed"),
+        ("--env-ids Pong", f"there are {PONG}"),
+        ("--out runs/a/args.json", "is a file"),
+        ("--seed -1", "--seed must be 0 or more"),
+    ],
+)
+def test_mistakes_are_refused(report, words, cause):
+    run("a", [1])
+    run("b", [1], status={"finished": False})
+    Path("empty").mkdir()
+    with pytest.raises(UserError, match=cause):
+        report(*words.split())
+    assert not Path("report").exists()
+
+
+@pytest.mark.slow
+def test_names_stay_text_in_every_file_and_plot(report, monkeypatch):
+    name = "=$\\x{ _a_|<b>%&--\n\x1b"  # As a formula, the part between the dollars would not even parse.
+    for seed in (1, 2):
+        run(f"{seed}", [seed, 4], seed=seed, algorithm=name + "$", env_id=PONG)
+    run("3", [1], algorithm="_hidden", env_id="[env]")
+    figures, save = [], _plots._save
+    monkeypatch.setattr(_plots, "_save", lambda figure, paths: (figures.append(figure), save(figure, paths)))
+    shown = r"=$\x{ _a_|<b>%&--\n\x1b$"
+    assert shown in report()
+    assert rows("scores")[0]["group"] == "'" + shown
+    assert r"| =\$\\x{ \_a\_\|\<b\>%\&--\\n\\x1b\$ |" in Path("report/report.md").read_text()
+    latex = Path("report/scores.tex").read_text()
+    assert r"=\$\textbackslash{}x\{ \_a\_\textbar{}\textless{}b\textgreater{}\%\&-{}-\textbackslash{}n" in latex
+    assert "\n{[}env] & \\_hidden & " in latex
+
+    curves, intervals = figures
+    assert [text.get_text() for text in curves.legends[0].get_texts()] == [shown, "_hidden"]
+    assert curves.axes[0].lines[0].get_xydata().tolist() == [[100, 1.5], [200, 4]]
+    assert [label.get_text() for label in intervals.axes[0].get_yticklabels()] == [shown]
+    assert intervals.axes[0].patches[0].get_x() == pytest.approx(24.7 / 35.3)
+    for plot in ("curves", "intervals"):
+        assert Path(f"report/{plot}.png").read_bytes().startswith(b"\x89PNG")
+        assert Path(f"report/{plot}.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.slow
+def test_the_command_on_a_real_run():
+    folder = train(rnnsac, "--eval-episodes", 2, "--eval-frequency", 80, run_dir="runs/real")
+    scores = [score for _, score in scalars(folder, "eval/mean_return")]
+    output = python("-m", "rl_utils.report", "runs").stdout
+    assert re.search(rf"StatelessCartPole-v1 +RNNSAC +1 +240 +{scores[-1]:.1f} +{max(scores):.1f}\n", output)
