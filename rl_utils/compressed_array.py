@@ -33,6 +33,7 @@ _VERSION = 1  # of the saved form
 _TILE = 8  # A tile has this many rows, and each is one 8-byte word.
 _TILE_INTS, _GROUP_INTS = 16, 4  # the width of an entry in each table, in int32s
 _HASH_MULTIPLIER = 0x2545F4914F6CDD1D
+_LOG_LENGTH = 2**18  # a power of two
 _USED, _FREE, _WRITES, _MULTIPLIER = range(4)  # the fields of `_Table.state`
 
 
@@ -519,7 +520,7 @@ class TilePool:
 
         table = getattr(self, name)
         if len(table.log) == 1:  # Until there is a copy, a log would waste memory.
-            table = table._replace(log=_lazy_zeros(2**18))
+            table = table._replace(log=_lazy_zeros(_LOG_LENGTH))
             setattr(self, name, table)
         used, writes = int(table.state[_USED]), int(table.state[_WRITES])
         copy, writes_then = self._on_device.pop((device, name), (None, 0))

@@ -1,0 +1,312 @@
+"""A second torch device, named "fake", that computes on the CPU but is as strict as CUDA and MPS.
+
+    @fake_device.forked
+    def test_dqn(toy_pixels):
+        with fake_device.counting() as traffic:
+            train(dqn, "--device", "fake")
+        assert traffic.waits < 100
+
+A device cannot be taken out of torch again, so `forked` runs the function in a forked process. Fixtures, patches and
+files carry over. The result comes back, and an exception fails the test; changes to objects and `capsys` text do not.
+
+It refuses: tensors of both devices in one operation, other than 0-d ones and indices from the host; float64;
+`.numpy()` without `force`; LSTM state that is not contiguous, and training an LSTM in eval mode; and fused Adam state
+on another device or in another layout than its parameter. Like a real device it has its own random generator, so it
+draws other numbers than the CPU, and a resume is exact only if that generator was saved.
+
+`counting()` gives a `Traffic`, which says what crossed between host and device. No real GPU kernel runs, nothing is
+asynchronous, and the way in is an experimental API of torch, so this shows what is sent and never how fast.
+An operation takes some 50 microseconds, so keep runs short. An exception inside `backward()` aborts the forked process.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+import pickle
+import traceback
+import weakref
+
+import pytest
+import torch
+from torch.utils import backend_registration
+from torch.utils._python_dispatch import TorchDispatchMode
+
+NAME = "fake"
+aten = torch.ops.aten
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+@dataclasses.dataclass
+class Traffic:
+    bytes_sent: int = 0  # from the host to the device
+    copies: int = 0  # how many transfers those bytes took
+    waits: int = 0  # reads by the host: .item(), .cpu(), `if tensor`, and results whose shape depends on the data
+    peak_bytes: int = 0  # the most memory that the device held, with what it held before the count began
+    waited_for: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # waits by operation
+
+
+_counts = []
+_memory = {}  # the size of each live storage on the device, by its address
+_generator = torch.Generator()
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a Traffic that counts until the block ends. Blocks may nest."""
+    _counts.append(Traffic(peak_bytes=sum(_memory.values())))
+    try:
+        yield _counts[-1]
+    finally:
+        _counts.pop()
+
+
+class _Backend(backend_registration._DummyBackendModule):
+    """What `torch.get_device_module("fake")` returns."""
+
+    def manual_seed_all(self, seed):
+        _generator.manual_seed(seed + 1)
+
+    def get_rng_state(self, device=None):
+        return _generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        _generator.set_state(state)
+
+    def synchronize(self, device=None):
+        _count_wait("synchronize")
+
+
+class DeviceTensor(torch.Tensor):
+    """Torch sees a tensor on the device, with no data. The values are in `host`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host):
+        if host.dtype in (torch.float64, torch.complex128):
+            raise TypeError("the device has no float64, as MPS has none")
+        with torch.inference_mode(False):  # or a view of a parameter could not share its version counter
+            layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
+            tensor = cls._make_wrapper_subclass(cls, host.shape, device=f"{NAME}:0", **layout)
+        tensor.host, storage = host, host.untyped_storage()
+        if storage.nbytes() and storage.data_ptr() not in _memory:
+            _memory[storage.data_ptr()] = storage.nbytes()
+            weakref.finalize(storage, _memory.pop, storage.data_ptr())
+            for traffic in _counts:
+                traffic.peak_bytes = max(traffic.peak_bytes, sum(_memory.values()))
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return _run(operation, args, kwargs or {})
+
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, other):  # `Module.to` changes a parameter's layout this way.
+        torch.Tensor.data.__set__(self, other)
+        self.host = other.host
+
+    def numpy(self, *, force=False):
+        if not force:
+            raise TypeError(f"can't convert {NAME}:0 device type tensor to numpy")
+        return self.detach().cpu().numpy()
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        copy._is_param = getattr(self, "_is_param", False)
+        return copy
+
+    def __repr__(self):
+        return f"DeviceTensor({self.host})"
+
+
+class _Dispatcher(TorchDispatchMode):
+    """Catches the operations that make a first tensor on the device, which no DeviceTensor takes part in."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        return _run(operation, args, kwargs or {})
+
+
+def _count_wait(name):
+    for traffic in _counts:
+        traffic.waits += 1
+        traffic.waited_for[name] += 1
+
+
+def _count_copy(tensor):
+    for traffic in _counts:
+        traffic.copies += 1
+        traffic.bytes_sent += tensor.nbytes
+
+
+def _leaves(arguments):
+    """An operation's arguments nest one level at most. Torch's general `tree_leaves` would double a test's time."""
+    return [leaf for item in arguments for leaf in (item if isinstance(item, list | tuple) else [item])]
+
+
+def _map(function, value):
+    if type(value) in (list, tuple):
+        return type(value)([_map(function, item) for item in value])
+    return function(value)
+
+
+def _on_host(value):
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return value.host if isinstance(value, DeviceTensor) else value
+
+
+@contextlib.contextmanager
+def _device_generator():
+    host_state = torch.get_rng_state()
+    torch.set_rng_state(_generator.get_state())
+    try:
+        yield
+    finally:
+        _generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(host_state)
+
+
+def _check_fused_adam(args, from_host):
+    if from_host:
+        raise RuntimeError("fused Adam needs all its state on the device")
+    for tensors in zip(*args[:4], strict=True):  # a parameter, its gradient and its two moments
+        strides = {tuple(s for s, size in zip(t.host.stride(), t.shape, strict=True) if size > 1) for t in tensors}
+        if len(strides) > 1:
+            raise RuntimeError("fused Adam needs its state in the layout of its parameter")
+
+
+def _run(operation, args, kwargs):
+    leaves, family = _leaves((*args, *kwargs.values())), operation.overloadpacket
+    on_device = [leaf for leaf in leaves if isinstance(leaf, DeviceTensor)]
+    from_host = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not isinstance(leaf, DeviceTensor)]
+    named = [leaf.type == NAME for leaf in leaves if isinstance(leaf, torch.device)]
+    if not on_device and not any(named):
+        return operation(*args, **kwargs)
+    # In inference mode, operations such as `to` and `item` arrive whole. Take them apart, as autograd does otherwise.
+    if operation.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        with _Dispatcher():
+            return operation._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+    lands_on_device = isinstance(args[0], DeviceTensor) if family is aten.copy_ else all(named)
+    if family in (aten.copy_, aten._to_copy):
+        if not lands_on_device:
+            _count_wait("copy to the host")
+        elif from_host:
+            _count_copy(from_host[0])
+    elif family is aten._fused_adam_:
+        _check_fused_adam(args, from_host)
+    elif on_device and not named:
+        indices = args[1] if family in _INDEXING and isinstance(args[0], DeviceTensor) else []
+        for tensor in from_host:
+            if any(tensor is index for index in indices):
+                _count_copy(tensor)
+            elif tensor.dim() > 0 or (tensor is args[0] and family.__name__.endswith("_")):
+                raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got two")
+        if family in _INDEXING:
+            fills = family is not aten.index and not isinstance(args[2], DeviceTensor)  # `x[mask] = 0` needs no count
+            waits = not fills and any(isinstance(i, DeviceTensor) and i.dtype == torch.bool for i in indices)
+        else:
+            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+        if waits:
+            _count_wait(family.__name__)
+
+    is_random = lands_on_device and torch.Tag.nondeterministic_seeded in operation.tags
+    with _device_generator() if is_random else contextlib.nullcontext():
+        result = operation(*_map(_on_host, args), **{key: _map(_on_host, value) for key, value in kwargs.items()})
+    given = {id(tensor.host): tensor for tensor in on_device}  # An in-place operation returns its argument.
+
+    def wrap(value):
+        if not (lands_on_device and isinstance(value, torch.Tensor)):
+            return value
+        return given[id(value)] if id(value) in given else DeviceTensor(value)
+
+    return _map(wrap, result)
+
+
+def _patch_constructor(name):
+    """`torch.tensor` and its like copy their data with dispatch turned off, so build on the host and then move."""
+    original = getattr(torch, name)
+
+    def construct(data, *args, device=None, **options):
+        if device is None or torch.device(device).type != NAME or isinstance(data, torch.Tensor):
+            return original(data, *args, device=device, **options)
+        needs_grad = options.pop("requires_grad", False)
+        return original(data, *args, **options).to(device).requires_grad_(needs_grad)
+
+    setattr(torch, name, construct)
+
+
+def _patch_lstm():
+    """Off the CPU, torch calls a fused LSTM kernel that the CPU lacks. Use its decomposition, with cuDNN's rules."""
+    from torch._decomp.decompositions import lstm_impl
+
+    original = torch._VF.lstm
+
+    def lstm(inputs, state, weights, has_biases, layers, dropout, training, *options):
+        if not isinstance(inputs, DeviceTensor):
+            return original(inputs, state, weights, has_biases, layers, dropout, training, *options)
+        if not all(part.is_contiguous() for part in state):
+            raise RuntimeError("rnn: hx is not contiguous")
+        if torch.is_grad_enabled() and weights[0].requires_grad and not training:
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        return lstm_impl(inputs, state, weights, has_biases, layers, dropout, training, *options)
+
+    torch._VF.lstm = lstm
+
+
+@contextlib.contextmanager
+def installed():
+    """Adds the device to this process, for good. Use it directly only in a process of its own."""
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _Backend())
+    _patch_constructor("tensor")
+    _patch_constructor("as_tensor")
+    _patch_lstm()
+    with torch.autograd.set_multithreading_enabled(False), _Dispatcher():
+        yield
+
+
+def forked(function):
+    """Makes a test, or any function with a picklable result, run in a forked process that has the device."""
+
+    @functools.wraps(function)
+    def in_child(*args, **kwargs):
+        if not hasattr(os, "fork"):
+            pytest.skip("the fake device needs fork")
+        importlib.import_module(
+            "torch._dynamo"
+        )  # A dispatch mode needs it. Here it is imported once, not in each child.
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                with open(writer, "wb") as pipe:
+                    pipe.write(_outcome(function, args, kwargs))
+            finally:
+                os._exit(0)
+        os.close(writer)
+        with open(reader, "rb") as pipe:
+            message = pipe.read()
+        status = os.waitpid(child, 0)[1]
+        assert message, f"the process with the fake device died with status {status}"
+        failure, result = pickle.loads(message)
+        if failure:
+            pytest.fail(failure, pytrace=False)
+        return result
+
+    return in_child
+
+
+def _outcome(function, args, kwargs):
+    try:
+        with installed():
+            return pickle.dumps((None, function(*args, **kwargs)))
+    except BaseException:  # pytest's own failures and SystemExit are not Exceptions.
+        return pickle.dumps((traceback.format_exc(), None))

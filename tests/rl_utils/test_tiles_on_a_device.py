@@ -1,0 +1,84 @@
+"""Tiles that are decoded on a device: on the fake one, and on a real GPU where there is one."""
+
+import pickle
+
+import fake_device
+import numpy as np
+import pytest
+import torch
+
+from rl_utils import compressed_array
+from rl_utils.compressed_array import CompressedArray
+from rl_utils.frames import frame_store
+
+
+def on(device, check, *arguments):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    (fake_device.forked(check) if device == "fake" else check)(device, *arguments)
+
+
+def is_exact(tensor, expected, device):
+    same_kind = (
+        tensor.device.type == device and tensor.is_contiguous() and tensor.numpy(force=True).dtype == expected.dtype
+    )
+    return same_kind and np.array_equal(tensor.numpy(force=True), expected)
+
+
+def check_laps(device, shape, dtype):
+    rng, array, plain = np.random.default_rng(0), CompressedArray(shape, dtype), np.zeros(shape, dtype)
+    for step in range(60):  # Noise frees every entry each lap, so ids are reused all the time.
+        array[step % 6] = plain[step % 6] = rng.integers(256, size=shape[1:])
+        if step == 30:
+            state, saved = array.state_dict(), plain.copy()
+        if step == 40:
+            array.load_state_dict(state)
+            plain = saved
+        if step == 50:
+            array = pickle.loads(pickle.dumps(array))
+        if step % 20 < 12:  # In between, the device falls more than a lap behind.
+            index = rng.integers(6, size=5), rng.integers(2, size=5)
+            with torch.inference_mode(step == 0):
+                assert is_exact(array.tensor(index, device), plain[index], device)
+    for index in (2, (..., 1), slice(0), (slice(None), None, 1)):
+        assert is_exact(array.tensor(index, device), plain[index], device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "fake", "cuda"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((6, 2, 4, 20, 27), np.uint8), ((6, 2, 17, 9, 3), np.float32), ((6, 2, 3, 3), np.int16)]
+)
+def test_frames_are_exact_after_many_laps_and_a_load(device, shape, dtype):
+    on(device, check_laps, shape, dtype)
+
+
+def test_a_device_that_has_fallen_behind_the_log_gets_the_whole_table(monkeypatch):
+    monkeypatch.setattr(compressed_array, "_LOG_LENGTH", 128)
+    on("fake", check_laps, (6, 2, 4, 20, 27), np.uint8)
+
+
+def sprites(shape, steps):
+    """Stacks of a noisy background, on which five specks move each step."""
+    rng, frames = np.random.default_rng(0), []
+    background = rng.integers(256, size=(84, 84), dtype=np.uint8)
+    for _ in range(steps + 3):
+        frames.append(background.copy())
+        frames[-1].flat[rng.integers(84 * 84, size=5)] = rng.integers(256, size=5)
+    return [np.stack(frames[step : step + 4], axis=shape.index(4)) for step in range(steps)]
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
+@fake_device.forked
+def test_an_update_sends_one_small_message_and_never_waits(shape):
+    store, stacks, rng = frame_store(shape, np.uint8, "tiles"), sprites(shape, 240), np.random.default_rng(0)
+    keys = [store.start(stacks[0])]
+    for step in range(1, 240):
+        keys.append(store.start(stacks[step]) if store.is_full(keys[-1]) else store.append(keys[-1], stacks[step]))
+        if step >= 100 and step % 4 == 0:
+            picked = rng.integers(step + 1, size=(2, 32))
+            with fake_device.counting() as traffic:
+                batch = store.read_for(torch.device("fake"), np.array(keys)[picked])
+            assert is_exact(batch, np.array(stacks)[picked], "fake") and traffic.waits == 0
+            assert step == 100 or (traffic.copies == 1 and traffic.bytes_sent < 5000)
+    store.clear()
+    assert is_exact(store.read_for("fake", store.start(stacks[0][::-1])), stacks[0][::-1], "fake")
