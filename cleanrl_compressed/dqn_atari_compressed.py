@@ -11,77 +11,132 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import nn
 
-from rl_utils import atari, checkpoint, cli
-from rl_utils.clips import NO_KEY, ClipStore
+from rl_utils import atari, cli, flags
+from rl_utils.buffer_state import BufferState
+from rl_utils.cuda_graph import CudaGraph
+from rl_utils.envs import Envs
 from rl_utils.evaluation import Games
-from rl_utils.flags import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, RunArgs, StickyActions
-from rl_utils.hardware import scale_pixels, to_device, to_numpy
+from rl_utils.frames import NO_KEY, frame_store
+from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
 
 
 @dataclass(kw_only=True)
-class Args(RunArgs):
+class Args(flags.RunArgs):
     """Deep Q-learning on Atari, with a losslessly compressed replay buffer."""
 
-    algorithm = "DQN"
+    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
+    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
+    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
 
     exp_name: str = Path(__file__).stem
-    env_id: str = "MsPacmanNoFrameskip-v4"
-    compression: str = "zstd-3"
-    total_timesteps: PositiveInt = 10_000_000
-    eval_frequency: PositiveInt = 250_000
+    """the name of the experiment, used in the names of its folder, model and Hub repo"""
+    seed: flags.Seed = 1
+    """the seed of every random stream"""
+    total_timesteps: flags.PositiveInt = 10_000_000
+    """how many env steps to train for; a larger value on resume extends the run"""
+    init_model: str | None = None
+    """start from these weights: a model file, an SB3 .zip, a run folder or a Hub repo id"""
 
-    frame_stack: PositiveInt = 4
+    # The environment
+    env_id: str = "MsPacmanNoFrameskip-v4"
+    """the Gymnasium id of the env"""
+    num_envs: flags.EnvCount = 1
+    """how many envs step together"""
+    async_envs: flags.AutoSwitch = False
+    """step each env in a process of its own; None does so if there are more cores than envs"""
+    frame_stack: flags.FrameStack = 4
     """how many frames make one observation"""
-    sticky_actions: StickyActions = None
+    sticky_actions: flags.StickyActions = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
     cleanrl_frames: bool = False
     """make frames as CleanRL's scripts do, to play a model trained there"""
+    sb3_frames: bool = False
+    """make and pad frames as SB3 does; a model from an SB3 .zip turns this on"""
 
-    learning_rate: PositiveFloat = 1e-4
-    """Adam's step size"""
-    adam_eps: PositiveFloat = 1e-8
-    """the term that Adam adds to its denominator"""
-    max_grad_norm: PositiveFloat = 10.0
-    """gradients are scaled down to this norm"""
-    gamma: Fraction = 0.99
-    """the discount factor"""
-    n_step: PositiveInt = 1
-    """how many rewards a target sums before it bootstraps"""
-    buffer_size: PositiveInt = 1_000_000
+    # The replay buffer
+    compression: str = "zstd-3"
+    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
-    batch_size: PositiveInt = 32
+    batch_size: flags.BatchSize = 32
     """transitions in one update"""
-    learning_starts: NonNegativeInt = 100_000
+    gamma: flags.Fraction = 0.99
+    """the discount factor"""
+    n_step: flags.Length = 1
+    """how many rewards a target sums before it bootstraps"""
+
+    # Learning
+    learning_rate: flags.LearningRate = 1e-4
+    """Adam's step size"""
+    adam_eps: flags.PositiveFloat = 1e-8
+    """the term that Adam adds to its denominator"""
+    max_grad_norm: flags.PositiveFloat = 10.0
+    """gradients are scaled down to this norm"""
+    learning_starts: flags.NonNegativeInt = 100_000
     """steps before the first update"""
-    train_frequency: PositiveInt = 4
+    train_frequency: flags.PositiveInt = 4
     """steps between updates"""
-    target_network_frequency: PositiveInt = 1000
-    """steps between copies of the network to the target network"""
-    start_e: Fraction = 1.0
+    gradient_steps: flags.Length | Literal[-1] = 1
+    """how many updates to make each time; as in SB3, -1 means one for each step since the last time"""
+    target_network_frequency: flags.PositiveInt = 1000
+    """steps between updates of the target network"""
+    tau: flags.Fraction = 1.0
+    """how far the target network then moves towards the trained one; 1 makes it a copy"""
+
+    # Exploration
+    start_e: flags.Fraction = 1.0
     """epsilon, the chance of a random action, at the start"""
-    end_e: Fraction = 0.01
+    end_e: flags.Fraction = 0.01
     """epsilon after its decay"""
-    exploration_fraction: Fraction = 0.1
+    exploration_fraction: flags.Fraction = 0.1
     """the share of the run over which epsilon decays"""
-    eval_epsilon: Fraction = 0.01
+
+    # Evaluation
+    eval_frequency: flags.PositiveInt = 250_000
+    """steps between evaluations; there is always one at the end"""
+    eval_episodes: flags.EpisodeCount = 10
+    """whole games in each evaluation; 0 turns evaluation off"""
+    eval_num_envs: flags.EnvCount = 5
+    """how many of those games are played side by side"""
+    eval_epsilon: flags.Fraction = 0.01
     """epsilon in evaluations"""
+    save_dataset: str | None = None
+    """with --evaluate, also record the model's play to this file, for imitation"""
+    dataset_steps: flags.BufferSize = 100_000
+    """transitions in that recording"""
+
+    # Speed
+    compile: bool = False
+    """compile the loss with torch.compile (tested on a CPU, never yet on a real GPU)"""
+    cudagraphs: bool = False
+    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
+
+    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
+    algorithm = "DQN"
+    free_on_resume = ("compile", "cudagraphs")
+    env_flags = ("frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
+    library_frames: ClassVar = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
 
     def check(self) -> None:
         super().check()
         self.require_at_most("num_envs", "buffer_size")
         self.require_at_most("batch_size", "buffer_size")
         self.require_at_most("end_e", "start_e")
+        self.require_with("save_dataset", "evaluate")
+        self.warn_unless_reached("learning_starts")
 
 
 def make_env(
@@ -90,16 +145,35 @@ def make_env(
     frame_stack: int = 4,
     sticky_actions: float | None = None,
     cleanrl_frames: bool = False,
+    sb3_frames: bool = False,
 ) -> gym.Env:
     """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
     env = atari.make(env_id, render_mode, sticky_actions)
-    # Both: up to 30 no-ops at reset, 4 frames a step with the last two max-pooled, 84x84 gray.
-    env = atari.CleanRLFrames(env) if cleanrl_frames else gym.wrappers.AtariPreprocessing(env)
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # below the next three, so it scores whole, unclipped games
+    # Each of these three starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
+    # of the last two against flicker, and shrinks that to 84x84 gray. They differ only in how pixels are rounded.
+    if cleanrl_frames:
+        env = atari.CleanRLFrames(env)
+    elif sb3_frames:
+        env = atari.SB3Frames(env)
+    else:
+        env = gym.wrappers.AtariPreprocessing(env)
+    # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
+    env = gym.wrappers.RecordEpisodeStatistics(env)
     env = atari.EpisodicLife(env)
     env = atari.FireOnReset(env)
     env = gym.wrappers.TransformReward(env, lambda reward: np.sign(float(reward)))
-    return gym.wrappers.FrameStackObservation(env, frame_stack)
+    return gym.wrappers.FrameStackObservation(env, frame_stack, padding_type="zero" if sb3_frames else "reset")
+
+
+def env_maker(args: Args) -> Callable[..., gym.Env]:
+    """`make_env`, with the values of the flags."""
+    return partial(
+        make_env,
+        frame_stack=args.frame_stack,
+        sticky_actions=args.sticky_actions,
+        cleanrl_frames=args.cleanrl_frames,
+        sb3_frames=args.sb3_frames,
+    )
 
 
 class Batch(NamedTuple):
@@ -113,9 +187,17 @@ class Batch(NamedTuple):
 
 
 class CompressedReplayBuffer:
-    """A ring of transitions whose frames live in compressed clips. It can replace SB3's or CleanRL's ReplayBuffer.
+    """A ring of transitions whose frames are stored compressed. It can replace SB3's or CleanRL's ReplayBuffer.
 
-    The envs take turns in the ring, so the step after slot i is in slot i + n_envs.
+    Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
+    The envs take turns, so the step after slot i is in slot i + n_envs. A slot holds no pixels, only two keys
+    into a frame store. The store keeps consecutive steps of an episode as a clip, in which each frame occurs once:
+
+        frames of a clip   0 1 2 3 4 5 ...
+        slot i             obs = frames 0-3, next_obs = frames 1-4
+        slot i + n_envs    obs = frames 1-4, next_obs = frames 2-5
+
+    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
     """
 
     def __init__(
@@ -134,18 +216,23 @@ class CompressedReplayBuffer:
     ) -> None:
         if not 1 <= n_envs <= buffer_size or n_step < 1:
             raise ValueError(f"need 1 <= n_envs <= buffer_size and n_step >= 1: {n_envs=}, {buffer_size=}, {n_step=}")
-        self.capacity, self.device = int(buffer_size), torch.device(device)
-        self._n_envs, self._n_step, self._gamma = n_envs, n_step, gamma
+        self.capacity = int(buffer_size)
+        self.device = torch.device(device)
+        self._n_envs = n_envs
+        self._n_step = n_step
+        self._gamma = gamma
         self._rng = np.random.default_rng(seed)
-        self._clips = ClipStore(observation_space.shape, observation_space.dtype, compression, stack_axis)
+        self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
+
+        action_size = math.prod(action_space.shape or ())
         action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
-        self._keys = np.zeros((self.capacity, 2), np.int64)  # where the clips hold obs and next_obs
-        self._actions = np.zeros((self.capacity, math.prod(action_space.shape or ())), action_dtype)
+        self._keys = np.zeros((self.capacity, 2), np.int64)  # where the store holds obs and next_obs
+        self._actions = np.zeros((self.capacity, action_size), action_dtype)
         self._rewards = np.zeros(self.capacity, np.float32)
         self._terminated = np.zeros(self.capacity, bool)
-        self._has_successor = np.zeros(self.capacity, bool)  # the same episode goes on, and its next step is here
-        self._newest_keys = [NO_KEY] * n_envs
-        self._added = 0
+        self._has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
+        self._newest_keys = [NO_KEY] * n_envs  # each env's latest next_obs
+        self._added = 0  # transitions so far, overwritten ones included
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
@@ -153,8 +240,8 @@ class CompressedReplayBuffer:
     @property
     def nbytes(self) -> int:
         """All the memory that the held transitions take. Slots not yet written cost none."""
-        ring = (self._keys, self._actions, self._rewards, self._terminated, self._has_successor)
-        return self._clips.nbytes + sum(column[: len(self)].nbytes for column in ring)
+        columns = self._state().columns.values()
+        return self._clips.nbytes + sum(column[: len(self)].nbytes for column in columns)
 
     @property
     def uncompressed_nbytes(self) -> int:
@@ -162,40 +249,52 @@ class CompressedReplayBuffer:
 
     def add(
         self,
-        obs: Any,
-        next_obs: Any,
-        actions: Any,
-        rewards: Any,
-        dones: Any,
+        obs: ArrayLike,
+        next_obs: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        dones: ArrayLike,
         infos: Any = None,
-        truncations: Any = None,
+        truncations: ArrayLike | None = None,
     ) -> np.ndarray:
         """Add one transition for each env, and return their slots. `next_obs` is the true one, not a reset's."""
-        clips, n_envs = self._clips, self._n_envs
-        obs, next_obs = clips.check(obs, n_envs), clips.check(next_obs, n_envs)
+        # All input is checked first, so that a refused call changes nothing.
+        n_envs = self._n_envs
+        obs = self._clips.check(obs, n_envs)
+        next_obs = self._clips.check(next_obs, n_envs)
         actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
-        rewards, dones = np.asarray(rewards).reshape(n_envs), np.asarray(dones).reshape(n_envs)
-        truncations = [False] * n_envs if truncations is None else np.asarray(truncations).reshape(n_envs)
+        rewards = np.asarray(rewards).reshape(n_envs)
+        dones = np.asarray(dones).reshape(n_envs)
+        truncations = np.zeros(n_envs, bool) if truncations is None else np.asarray(truncations).reshape(n_envs)
+
         slots = [(self._added + env) % self.capacity for env in range(n_envs)]
         for env, slot in enumerate(slots):
+            # Does obs continue this env's last transition? Ending an episode closes its clip, so a reset never does.
             key = self._newest_keys[env]
-            # False after an episode's end, even if the reset frame equals the final one: that clip was closed.
-            follows = clips.ends_with(key, obs[env])
-            if follows:
+            continues = self._clips.ends_with(key, obs[env])
+            if continues:
                 self._has_successor[slot - n_envs] = True
-            if not follows or clips.is_full(key):
-                clips.close(key)
-                key = clips.start(obs[env])
-            next_key = self._newest_keys[env] = clips.append(key, next_obs[env])
+            if not continues or self._clips.is_full(key):
+                self._clips.close(key)
+                key = self._clips.start(obs[env])
+            next_key = self._clips.append(key, next_obs[env])
+            self._newest_keys[env] = next_key
             if dones[env] or truncations[env]:
-                clips.close(next_key)
+                self._clips.close(next_key)
+
+            # Later transitions may still need the frames of the one that is overwritten here,
+            # so the store frees a clip only when the last of its transitions has been released.
             if self._added >= self.capacity:
-                clips.release(self._keys[slot, 0])  # a clip is freed with its last transition
-            # SB3 reports a truncation as done, with a note in the env's info.
+                self._clips.release(self._keys[slot, 0])
+
+            # A time limit ends the episode but not the task, so it must not be stored as a termination.
+            # SB3 reports one as done, with a note in the env's info.
             timed_out = isinstance(infos, list | tuple) and infos[env].get("TimeLimit.truncated", False)
             self._keys[slot] = key, next_key
-            self._actions[slot], self._rewards[slot] = actions[env], rewards[env]
-            self._terminated[slot], self._has_successor[slot] = dones[env] and not timed_out, False
+            self._actions[slot] = actions[env]
+            self._rewards[slot] = rewards[env]
+            self._terminated[slot] = dones[env] and not timed_out
+            self._has_successor[slot] = False
             self._added += 1
         return np.array(slots)
 
@@ -205,30 +304,68 @@ class CompressedReplayBuffer:
             raise ValueError("cannot sample from an empty buffer")
         return self.get(self._rng.integers(len(self), size=batch_size))
 
-    def get(self, slots: Any) -> Batch:
+    def get(self, slots: ArrayLike) -> Batch:
         """The transitions in the given slots, as fresh tensors."""
-        first = last = np.array(slots, np.int64).reshape(-1)
+        first = np.array(slots, np.int64).reshape(-1)
         if ((first < 0) | (first >= len(self))).any():
             raise IndexError(f"slots must be below {len(self)}, the number of transitions held, and not negative")
-        rewards, discounts = self._rewards[first], np.full(len(first), self._gamma, np.float32)
+
+        # Each window grows from `first` to `last`, and sums r_t + gamma r_(t+1) + ... on its way.
+        # It stops short at the end of an episode and at the newest step, since neither has a successor.
+        last = first
+        rewards = self._rewards[first]
+        discounts = np.full(len(first), self._gamma, np.float32)
         for _ in range(self._n_step - 1):
             goes_on = self._has_successor[last]
             last = np.where(goes_on, (last + self._n_envs) % self.capacity, last)
             rewards[goes_on] += discounts[goes_on] * self._rewards[last[goes_on]]
             discounts[goes_on] *= self._gamma
-        obs, next_obs = self._clips.read([self._keys[first, 0], self._keys[last, 1]])
-        dones = self._terminated[last].astype(np.float32)
-        fields = obs, self._actions[first], next_obs, dones[:, None], rewards[:, None], discounts[:, None]
-        return Batch._make([*(to_device(field, self.device) for field in fields), first])
+
+        # One read serves both stacks, since they mostly share a clip. Tiles are decoded on the device itself.
+        obs, next_obs = self._clips.read_for(self.device, [self._keys[first, 0], self._keys[last, 1]])
+        tensors = to_device_together(
+            self.device,
+            observations=obs,
+            actions=self._actions[first],
+            next_observations=next_obs,
+            dones=self._terminated[last].astype(np.float32).reshape(-1, 1),
+            rewards=rewards.reshape(-1, 1),
+            discounts=discounts.reshape(-1, 1),
+        )
+        return Batch(**tensors, indices=first)
+
+    def _state(self) -> BufferState:
+        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
+        return BufferState(
+            settings={
+                "capacity": self.capacity,
+                "_n_envs": self._n_envs,
+                "_n_step": self._n_step,
+                "_gamma": self._gamma,
+            },
+            columns={
+                "_keys": self._keys,
+                "_actions": self._actions,
+                "_rewards": self._rewards,
+                "_terminated": self._terminated,
+                "_has_successor": self._has_successor,
+            },
+            objects={"_clips": self._clips, "_rng": self._rng},
+            values={"_newest_keys": self._newest_keys, "_added": self._added},
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.snapshot(vars(self))
+        return self._state().save(rows=len(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        checkpoint.restore(vars(self), state)
+        values = self._state().load(state)
+        self._newest_keys = values["_newest_keys"]
+        self._added = values["_added"]
 
 
 class QNetwork(nn.Module):
+    """The paper's network: three convolutions, a hidden layer of 512, and one Q-value for each action."""
+
     def __init__(self, envs: Any) -> None:
         super().__init__()
         shape = envs.single_observation_space.shape
@@ -238,13 +375,16 @@ class QNetwork(nn.Module):
             nn.Conv2d(32, 64, kernel_size=4, stride=2),
             nn.ReLU(inplace=True),
             nn.Conv2d(64, 64, kernel_size=3, stride=1),
-            nn.Flatten(),  # before the ReLU: the same values as after it, and a faster backward pass
+            nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
             nn.ReLU(inplace=True),
         )
-        features = convolutions(torch.zeros(1, *shape)).shape[1]
-        head = nn.Linear(features, 512), nn.ReLU(inplace=True), nn.Linear(512, int(envs.single_action_space.n))
-        self.network = nn.Sequential(*convolutions, *head)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        features = convolutions(torch.zeros(1, *shape)).shape[1]  # 3,136 for 84x84 frames
+        self.network = nn.Sequential(
+            *convolutions,
+            nn.Linear(features, 512),
+            nn.ReLU(inplace=True),
+            nn.Linear(512, int(envs.single_action_space.n)),
+        )
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         """uint8 (batch, frames, height, width) -> (batch, actions)"""
@@ -252,14 +392,23 @@ class QNetwork(nn.Module):
 
 
 def epsilon_greedy(
-    q_network: nn.Module, obs: np.ndarray, n_actions: int, epsilon: float, rng: np.random.Generator, device: Any
+    q_network: Callable[[torch.Tensor], torch.Tensor],
+    obs: np.ndarray,
+    n_actions: int,
+    epsilon: float,
+    rng: np.random.Generator,
+    device: torch.device | str,
 ) -> np.ndarray:
-    actions = rng.integers(n_actions, size=len(obs))
-    greedy = rng.random(len(obs)) >= epsilon  # drawn for each env, or they would all explore together
-    if greedy.any():
-        with torch.inference_mode():
-            actions[greedy] = to_numpy(q_network(to_device(obs[greedy], device)).argmax(dim=1))
-    return actions
+    """For each env: a random action with probability epsilon, and otherwise argmax_a Q(s, a)."""
+    random_actions = rng.integers(n_actions, size=len(obs))
+    explores = rng.random(len(obs)) < epsilon  # Each env draws for itself, or they would all explore together.
+    if explores.all():
+        return random_actions
+    # The network sees every env, exploring or not, because a CUDA graph needs the same shape each time.
+    with torch.inference_mode():
+        q_values = q_network(to_device(obs, device))
+    greedy_actions = to_numpy(q_values).argmax(axis=1)
+    return np.where(explores, random_actions, greedy_actions)
 
 
 def evaluate(
@@ -277,25 +426,53 @@ def evaluate(
 ) -> list[float]:
     """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        q_network = load_model(Model(games), model_path, device)
+        q_network = fastest_layout(load_model(Model(games), model_path), device)
         n_actions = games.single_action_space.n
         return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
 
 
+def play(args: Args, model_path: Path, **output: Any) -> list[float]:
+    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
+    return evaluate(
+        model_path,
+        env_maker(args),
+        args.env_id,
+        args.eval_episodes,
+        epsilon=args.eval_epsilon,
+        num_envs=args.eval_num_envs,
+        seed=args.seed,
+        save_dataset=args.save_dataset,
+        dataset_steps=args.dataset_steps,
+        **output,
+    )
+
+
 def td_loss(q_network: nn.Module, target_network: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    """The Huber loss on the temporal difference, and the Q-values of the actions taken."""
+    """The loss, and the Q-values of the actions taken. The target network has the older weights theta^-.
+
+        y = r + gamma max_a' Q(s', a'; theta^-), or just r if the episode terminated
+        L = mean of huber(y - Q(s, a; theta))
+
+    The Huber loss is what the paper describes as clipping the error to [-1, 1]. We depart from the paper in
+    using Adam with a clipped gradient norm for RMSProp, and in --n-step, with which r is a discounted sum
+    of k rewards, s' lies k steps on, and gamma becomes gamma^k.
+    """
     with torch.no_grad():
         next_values = target_network(batch.next_observations).amax(dim=1, keepdim=True)
         targets = batch.rewards + batch.discounts * (1 - batch.dones) * next_values
-    q_values = q_network(batch.observations).gather(1, batch.actions)
+    q_values = q_network(batch.observations).gather(1, batch.actions)  # (batch, 1)
     return F.huber_loss(q_values, targets), q_values
 
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args, make_env, evaluate) as run:
-        envs = run.make_envs()
-        q_network = QNetwork(envs).to(run.device)
+    with Run(args) as run:
+        # SET UP the envs, the networks and the buffer.
+        initial_model = run.find_initial_model(args.init_model)
+        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        q_network = fastest_layout(QNetwork(envs), run.device)
+        if initial_model:
+            load_model(q_network, initial_model, run.device)
         target_network = copy.deepcopy(q_network)
         optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
         rb = CompressedReplayBuffer(
@@ -309,33 +486,67 @@ def train(args: Args) -> Path:
             gamma=args.gamma,
             seed=args.seed,
         )
+        gradient_steps = args.train_frequency if args.gradient_steps == -1 else args.gradient_steps
+        loss_function = torch.compile(td_loss, fullgraph=True) if args.compile else td_loss
 
-        # What a checkpoint holds, besides the envs and generators. Anything you add here resumes too.
+        def gradient_step(batch: Batch) -> dict[str, torch.Tensor]:
+            loss, q_values = loss_function(q_network, target_network, batch)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
+            optimizer.step()
+            return {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
+
+        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
+        update = CudaGraph(gradient_step, run.device, optimizer) if args.cudagraphs else gradient_step
+        acting_network = CudaGraph(q_network, run.device) if args.cudagraphs else q_network
+
+        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": rb}
-        for steps in run.loop(state, model=q_network):
+        run.resume(state, model=q_network, envs=envs, buffer=rb)
+
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluating() as (model_path, output):
+                    run.record(play(args, model_path, **output))
+
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+
+            # ACT. Epsilon falls linearly during the first exploration_fraction of the run.
             decay = min(run.progress / args.exploration_fraction, 1) if args.exploration_fraction else 1
             epsilon = args.start_e + decay * (args.end_e - args.start_e)
             run.log({"charts/epsilon": epsilon})
-
             obs = envs.observations
-            actions = epsilon_greedy(q_network, obs, envs.single_action_space.n, epsilon, run.rng, run.device)
+            actions = epsilon_greedy(acting_network, obs, envs.single_action_space.n, epsilon, run.rng, run.device)
             next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+
+            # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
             rb.add(obs, next_obs, actions, rewards, terminations, truncations=truncations)
 
-            for global_step in steps:  # one for each env, so that the number of envs changes no frequency
+            # LEARN. envs.step() took num_envs steps. Check each, so that no frequency depends on num_envs.
+            for global_step in run.steps:
                 if global_step <= args.learning_starts:
                     continue
                 if global_step % args.train_frequency == 0:
-                    loss, q_values = td_loss(q_network, target_network, rb.sample(args.batch_size))
-                    optimizer.zero_grad()
-                    loss.backward()
-                    nn.utils.clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
-                    optimizer.step()
-                    run.log({"losses/td_loss": loss, "losses/q_values": q_values.mean()})
+                    for _ in range(gradient_steps):
+                        run.log(update(rb.sample(args.batch_size)))
                 if global_step % args.target_network_frequency == 0:
-                    target_network.load_state_dict(q_network.state_dict())
+                    # theta^- = tau theta + (1 - tau) theta^-
+                    with torch.no_grad():
+                        for target, trained in zip(target_network.parameters(), q_network.parameters(), strict=True):
+                            target.lerp_(trained, args.tau)
+
+            run.advance()
+
+    if args.upload_model:
+        run.upload(partial(play, args))
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.main(Args, make_env, evaluate, train)
+    cli.launch(Args, train, play)

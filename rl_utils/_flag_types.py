@@ -17,6 +17,10 @@ class Rule:
     holds: Callable[[Any], bool]
 
 
+def at_most(limit: int) -> Rule:
+    return Rule(f"at most {limit:,}", lambda value: value <= limit)
+
+
 @dataclass(frozen=True)
 class Switch:
     """A flag that takes a value but may also be typed bare: the values of `--flag` and `--no-flag`."""

@@ -3,11 +3,14 @@
 import ctypes
 import os
 import platform
+import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+from rl_utils._version import VERSION
 from rl_utils.errors import UserError, one_line
 
 _CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -37,6 +40,16 @@ def tune(deterministic: bool) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 512 << 20)
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """What a result depends on besides its flags: the device, the number of threads and the libraries' versions."""
+    versions = {"cleanrl-compressed": VERSION, "python": platform.python_version()}
+    for name in ("torch", "numpy", "gymnasium", "ale_py", "mujoco", "cv2", "numba"):
+        if name in sys.modules:
+            versions[name] = str(sys.modules[name].__version__)
+    model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    return {"device": f"{device}{model}", "threads": torch.get_num_threads(), "versions": versions}
 
 
 def usable_cores() -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from rl_utils._screens import shrink
 from rl_utils.errors import UserError
 
-__all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "FireToServe", "UnpooledFrames", "make"]
+__all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "FireToServe", "SB3Frames", "UnpooledFrames", "make"]
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner for each emulator
 
@@ -35,7 +35,13 @@ def make(env_id: str, render_mode: str | None = None, sticky_actions: float | No
         )
     sticky: dict[str, Any] = {} if sticky_actions is None else {"repeat_action_probability": sticky_actions}
     # The frame wrappers read the screen themselves, so ask for the cheapest observation of the screen's size.
-    return gym.make(env_id, render_mode=render_mode, frameskip=1, obs_type="grayscale", **sticky)
+    options = {"render_mode": render_mode, "frameskip": 1, "obs_type": "grayscale", **sticky}
+    env = gym.make(env_id, **options)
+    if env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP":
+        return env
+    # Backgammon and VideoCheckers have no NOOP among their own actions, and an episode starts with some.
+    env.close()
+    return gym.make(env_id, full_action_space=True, **options)
 
 
 def _emulator(env: gym.Env) -> Any:
@@ -134,11 +140,18 @@ class _ColourFrames(gym.Wrapper):
 
 
 class CleanRLFrames(_ColourFrames):
-    """Frames as CleanRL's scripts make them: pooled and resized in colour, then grayed with other weights."""
+    """Frames as CleanRL's scripts make them, on the Gymnasium 0.29 that it pins: pooled, resized, and then grayed."""
 
     def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
-        small = cv2.resize(np.max(screens[-2:], axis=0), (84, 84), interpolation=cv2.INTER_AREA)
-        return np.sum(small * np.array([0.2125, 0.7154, 0.0721]), axis=-1).astype(np.uint8)
+        return shrink(np.max(screens[-2:], axis=0))
+
+
+class SB3Frames(_ColourFrames):
+    """Frames as SB3's `make_atari_env` makes them: pooled, grayed, and then resized."""
+
+    def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
+        gray = cv2.cvtColor(np.max(screens[-2:], axis=0), cv2.COLOR_RGB2GRAY)
+        return cv2.resize(gray, (84, 84), interpolation=cv2.INTER_AREA)
 
 
 class UnpooledFrames(_ColourFrames):

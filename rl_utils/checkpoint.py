@@ -12,7 +12,7 @@ from rl_utils.errors import UserError
 
 __all__ = ["load", "restore", "save", "snapshot"]
 
-_VERSION = 1
+_VERSION = 2  # In version 1, a buffer's columns include the rows that it has not written yet.
 
 
 def snapshot(objects: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +42,8 @@ def restore(objects: dict[str, Any], state: dict[str, Any]) -> None:
         value: Any = objects.get(name)
         if hasattr(value, "load_state_dict"):
             value.load_state_dict(saved)
+            if isinstance(value, torch.optim.Optimizer):
+                _match_layouts(value)
         elif isinstance(value, np.random.Generator):
             value.bit_generator.state = saved
         elif isinstance(value, np.ndarray | torch.Tensor):
@@ -55,6 +57,14 @@ def restore(objects: dict[str, Any], state: dict[str, Any]) -> None:
             value[:] = saved
         else:
             objects[name] = saved
+
+
+def _match_layouts(optimizer: torch.optim.Optimizer) -> None:
+    """Fused Adam assumes that its moments are laid out like the weights, and that layout depends on the device."""
+    for weight, moments in optimizer.state.items():
+        for name, moment in moments.items():
+            if isinstance(moment, torch.Tensor) and moment.shape == weight.shape and moment.stride() != weight.stride():
+                moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)
 
 
 def save(path: str | PathLike[str], state: dict[str, Any]) -> None:

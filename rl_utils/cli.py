@@ -3,25 +3,37 @@
 import sys
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
-from pathlib import Path
+from functools import partial
 from typing import TypeVar
 
 import gymnasium as gym
 import tyro
 
-from rl_utils import _machine
+from rl_utils import _playing, _presets, _released
 from rl_utils._flag_types import Switch, flag_hints, flag_name, hint_parts
-from rl_utils._player import Player
-from rl_utils._storage import saved_args
-from rl_utils._terminal import describe, short_errors
-from rl_utils.errors import UserError, notice
+from rl_utils._terminal import script_of, short_errors
+from rl_utils.errors import UserError
 from rl_utils.flags import RunArgs
-from rl_utils.models import find_model
 
-__all__ = ["main", "parse"]
+__all__ = ["launch", "main", "parse"]
 
 _Args = TypeVar("_Args")
 _RunArgs = TypeVar("_RunArgs", bound=RunArgs)
+
+
+def launch(
+    args_class: type[_RunArgs],
+    train: Callable[[_RunArgs], object],
+    play: Callable[..., list[float]],
+    argv: Sequence[str] | None = None,
+) -> None:
+    """Parse the command line, and call `train(args)`, or with --evaluate `play(args, model_path, **output)`."""
+    with short_errors():
+        args = parse(args_class, argv)
+        if args.evaluate is None:
+            train(args)
+        else:
+            _playing.evaluate_from_flags(args, args.evaluate, partial(play, args), script_of(play))
 
 
 def main(
@@ -31,13 +43,14 @@ def main(
     train: Callable[[_RunArgs], object],
     argv: Sequence[str] | None = None,
 ) -> None:
-    """Run a script as its command line asks."""
+    """`launch`, for a script that has no `play`: flags reach `make_env` and `evaluate` by a match of names."""
     with short_errors():
         args = parse(args_class, argv)
         if args.evaluate is None:
             train(args)
         else:
-            _play(args, args.evaluate, make_env, evaluate)
+            play = _released.play_by_name(args, make_env, evaluate)
+            _playing.evaluate_from_flags(args, args.evaluate, play, script_of(evaluate))
 
 
 def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
@@ -64,7 +77,8 @@ def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
             cleaned += [flag_name(name), switch.on if name == spelled else switch.off]
         else:
             cleaned.append(flag_name(spelled))
-    args = tyro.cli(args_class, args=cleaned)
+    args = tyro.cli(args_class, args=cleaned, description=_presets.description(args_class))
+    _presets.let_typed_flags_win(args, typed)
     vars(args)["_typed"] = typed  # on resume, a typed flag wins or is refused even if it has its default value
     return args
 
@@ -75,35 +89,5 @@ def _whole_number(name: str, word: str) -> str:
     except InvalidOperation:
         return word  # "None", or something for tyro to refuse
     if not number.is_finite() or number.adjusted() > 18 or number != int(number):
-        raise UserError(f"{flag_name(name)} must be a whole number, not {word}")
+        raise UserError(f"{flag_name(name)} must be a whole number below 1e19, not {word}")
     return str(int(number))
-
-
-def _play(args: RunArgs, source: str, make_env: Callable[..., gym.Env], evaluate: Callable[..., list[float]]) -> None:
-    args.check()
-    model, has_flags, downloaded = find_model(source)
-    if has_flags:
-        saved_args.merge_for_evaluation(args, model.parent, downloaded)
-        args.check()
-    elif "env_id" not in saved_args.given(args):
-        raise UserError(f"{source} has no {saved_args.FILE} to name its env: give --env-id")
-    if args.upload_model and (downloaded or not has_flags):
-        raise UserError(f"--upload-model needs a run folder, and {source} is not in one")
-    if not has_flags and getattr(args, "cleanrl_frames", None) is False:
-        notice("if CleanRL trained this model, add --cleanrl-frames: its scripts make slightly different frames")
-    player = Player(args, make_env, evaluate)
-    _machine.tune(args.torch_deterministic)
-    video = None
-    if args.capture_video:
-        video = (model.parent if has_flags and not downloaded else Path()) / "videos" / f"{model.stem}.mp4"
-    if args.upload_model:
-        repo_id = player.check_upload()
-        if args.watch:
-            player.play(model, watch=True)
-        scores = player.upload(repo_id, model, video)
-    else:
-        scores = player.play(model, video, args.watch)
-    print("returns:", ", ".join(f"{score:g}" for score in scores))
-    print(f"{args.env_id}: {describe(scores)}")
-    if video and video.exists():
-        print(f"video: {video}")

@@ -2,48 +2,72 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from rl_utils._flag_types import FileName, Rule, Switch, check_values, flag_name
-from rl_utils.codecs import Codec
-from rl_utils.errors import UserError
+from rl_utils import _presets
+from rl_utils._flag_types import FileName, Rule, Switch, at_most, check_values, flag_name
+from rl_utils.errors import UserError, notice
+from rl_utils.frames import check_compression
 
 __all__ = [
+    "AtomCount",
     "AutoSwitch",
+    "BatchSize",
+    "BufferSize",
+    "EnvCount",
+    "EpisodeCount",
+    "FiniteFloat",
     "Fraction",
+    "FrameStack",
+    "LayerSize",
+    "LearningRate",
+    "Length",
     "NonNegativeFloat",
     "NonNegativeInt",
     "PositiveFloat",
     "PositiveInt",
     "RunArgs",
+    "Seed",
     "StickyActions",
 ]
-
 
 PositiveInt = Annotated[int, Rule("1 or more", lambda value: value >= 1)]
 NonNegativeInt = Annotated[int, Rule("0 or more", lambda value: value >= 0)]
 PositiveFloat = Annotated[float, Rule("above 0", lambda value: value > 0)]
 NonNegativeFloat = Annotated[float, Rule("0 or more and finite", lambda value: 0 <= value < math.inf)]
+FiniteFloat = Annotated[float, Rule("between -1e30 and 1e30", lambda value: abs(value) <= 1e30)]
 Fraction = Annotated[float, Rule("between 0 and 1", lambda value: 0 <= value <= 1)]
+LearningRate = Annotated[PositiveFloat, at_most(1_000_000)]
+Seed = Annotated[int, Rule("between 0 and 4294967295", lambda value: 0 <= value < 2**32)]
 AutoSwitch = Annotated[bool | None, Switch("True", "False")]
 StickyActions = Annotated[Fraction | None, Switch("0.25", "0")]
 
+# Sizes have limits, far above real use, so that a slip is refused before anything is allocated.
+AtomCount = Annotated[int, Rule("2 or more", lambda value: value >= 2), at_most(1024)]
+BufferSize = Annotated[PositiveInt, at_most(1_000_000_000)]
+BatchSize = Annotated[PositiveInt, at_most(65_536)]
+EnvCount = Annotated[PositiveInt, at_most(4096)]
+EpisodeCount = Annotated[NonNegativeInt, at_most(1_000_000)]
+FrameStack = Annotated[PositiveInt, at_most(128)]
+LayerSize = Annotated[PositiveInt, at_most(8192)]
+Length = Annotated[PositiveInt, at_most(100_000)]  # of a window, a rollout or an inner loop
+
 
 @dataclass(kw_only=True)
-class RunArgs:
-    """What every script's `Args` extends. A script repeats a flag only to give it another default."""
+class RunArgs(_presets.WithPresets):
+    """What every script's `Args` extends. A script declares again each flag that shapes learning or evaluation."""
 
     exp_name: FileName = "run"
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
     env_id: str = ""
     """the Gymnasium id of the env"""
-    seed: Annotated[int, Rule("between 0 and 4294967295", lambda value: 0 <= value < 2**32)] = 1
+    seed: Seed = 1
     """the seed of every random stream"""
     compression: str = "zstd-3"
-    """none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, lz4-block/1, rle"""
+    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
     total_timesteps: PositiveInt | None = None
     """how many steps to train for; a larger value on resume extends the run"""
-    num_envs: PositiveInt = 1
+    num_envs: EnvCount = 1
     """how many envs step together"""
     async_envs: AutoSwitch = False
     """step each env in a process of its own; None does so if there are more cores than envs"""
@@ -59,7 +83,7 @@ class RunArgs:
     resume: str | None = None
     """continue the run in this folder, with its saved flags"""
     checkpoint_frequency: PositiveInt = 100_000
-    """steps between checkpoints; one is also written at the end, and on SIGINT or SIGTERM"""
+    """steps between checkpoints; one is also written at the end, and on SIGINT, SIGTERM or SIGHUP"""
     save_model: bool = True
     """keep the latest and the best model in the run folder"""
 
@@ -67,14 +91,14 @@ class RunArgs:
     """do not train: play a model file, a run folder or a Hub repo id"""
     eval_frequency: PositiveInt | None = None
     """steps between evaluations; there is always one at the end"""
-    eval_episodes: NonNegativeInt = 10
-    """games in each evaluation; 0 turns evaluation off"""
-    eval_num_envs: PositiveInt = 5
-    """how many evaluation games are played side by side"""
+    eval_episodes: EpisodeCount = 10
+    """episodes in each evaluation; 0 turns evaluation off"""
+    eval_num_envs: EnvCount = 5
+    """how many evaluation episodes are played side by side"""
     capture_video: bool = False
-    """record the first game of each evaluation; needs no display"""
+    """record the first episode of each evaluation; needs no display"""
     watch: bool = False
-    """show the games of --evaluate, or of a run's last evaluation, in a window"""
+    """show the episodes of --evaluate, or of a run's last evaluation, in a window"""
 
     track: bool = False
     """log to Weights and Biases as well as TensorBoard"""
@@ -93,11 +117,22 @@ class RunArgs:
     """Names the algorithm in model cards, and keeps one script from continuing another's run."""
     free_on_resume: ClassVar[tuple[str, ...]] = ()
     """The script's own flags that may differ when a run continues. `eval_*` flags always may."""
+    env_flags: ClassVar[tuple[str, ...]] = ()
+    """The flags that go to `make_env`. With --init-model they follow the model, and a model card states them."""
+    network_flags: ClassVar[tuple[str, ...]] = ()
+    """The flags that shape the networks. With --init-model they follow the model too."""
+    library_frames: ClassVar[dict[str, str]] = {}
+    """For "CleanRL" and "SB3", the switch that makes frames as that library does, for the sake of its models."""
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """For each value of a script's `preset` flag, the values that replace other flags' defaults."""
 
     def check(self) -> None:
         """Raise a UserError that names the flag, if a value is out of range or two contradict each other."""
         check_values(self)
-        Codec(self.compression)
+        for name in (*self.env_flags, *self.network_flags, *self.library_frames.values(), *_presets.values(self)):
+            if name not in self.__dataclass_fields__:
+                raise AttributeError(f"{type(self).__name__} lists {name!r} among its flags, but has no such flag")
+        check_compression(self.compression)
         if self.exp_name == "best":
             raise UserError("--exp-name best would give the latest model the name of the best one")
         modes = [flag_name(name) for name in ("run_dir", "resume", "evaluate") if getattr(self, name) is not None]
@@ -118,6 +153,16 @@ class RunArgs:
         low, high = getattr(self, smaller), getattr(self, larger)
         if low > high:
             raise UserError(f"{flag_name(smaller)} {low} cannot exceed {flag_name(larger)} {high}")
+
+    def require_with(self, name: str, needed: str) -> None:
+        """For a script's `check`: refuse flag `name` unless flag `needed` is given too."""
+        if getattr(self, name) is not None and getattr(self, needed) is None:
+            raise UserError(f"{flag_name(name)} needs {flag_name(needed)}")
+
+    def warn_unless_reached(self, name: str) -> None:
+        """For a script's `check`: warn if the run ends before the step in flag `name`, at which updates begin."""
+        if self.evaluate is None and getattr(self, name) >= self.schedule()[0]:
+            notice(f"warning: {flag_name(name)} is not below --total-timesteps, so this run will make no update")
 
     def schedule(self) -> tuple[int, int | None]:
         """The steps in the whole run, and between evaluations."""

@@ -1,13 +1,19 @@
 """Moving arrays to and from the device, and getting the most from it."""
 
-from typing import Any
+import math
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from rl_utils._kernels.pixels import interleave_four
 
-__all__ = ["scale_pixels", "to_device", "to_numpy"]
+__all__ = ["fastest_layout", "scale_pixels", "to_device", "to_device_together", "to_numpy"]
+
+_ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
+
+_Network = TypeVar("_Network", bound=nn.Module)
 
 
 def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
@@ -23,17 +29,51 @@ def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
     return tensor.to(device)
 
 
+def to_device_together(device: torch.device, **arrays: Any) -> dict[str, Any]:
+    """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
+    if device.type == "cpu":
+        return {name: to_device(array, device) for name, array in arrays.items()}
+    on_host = {name: to_device(array, "cpu") for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    places, size = {}, 0
+    for name, tensor in on_host.items():
+        places[name] = slice(size, size + tensor.nbytes)
+        size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
+
+    def part(block: torch.Tensor, name: str) -> torch.Tensor:
+        return block[places[name]].view(on_host[name].dtype).view(on_host[name].shape)
+
+    # Torch's allocator of pinned memory gives the same block again each time, but never while a copy still reads it.
+    pinned = device.type == "cuda"
+    block = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+    for name, tensor in on_host.items():
+        part(block, name).copy_(tensor)
+    sent = block.to(device, non_blocking=pinned)
+    return arrays | {name: part(sent, name) for name in on_host}
+
+
 def to_numpy(values: Any) -> np.ndarray:
     """A tensor on any device, or anything else array-like, as an array."""
     return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
+def _layout(device: torch.device) -> torch.memory_format:
+    """Convolutions run fastest channels-last. Before macOS 15, MPS computes wrong gradients in that layout."""
+    if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 0):
+        return torch.contiguous_format
+    return torch.channels_last
+
+
+def fastest_layout(network: _Network, device: torch.device | str) -> _Network:
+    """Move a network to the device, with its convolutions in the memory layout that is right and fastest there."""
+    return network.to(memory_format=_layout(torch.device(device))).to(device)  # type: ignore[call-overload]
+
+
 def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
-    """`frames / 255` for (batch, channels, height, width), laid out channels-last, where convolutions run fastest."""
+    """`frames / 255` for (batch, channels, height, width), laid out as convolutions on its device prefer."""
     batch, channels, height, width = frames.shape
     exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()  # neither can see into numba
     if exporting or not (frames.is_cpu and frames.dtype == torch.uint8 and channels == 4):
-        return frames.to(torch.float32, memory_format=torch.channels_last) / 255
+        return frames.to(torch.float32, memory_format=_layout(frames.device)) / 255
     # On the CPU, torch's change of layout costs a tenth of a DQN update. One vectorised pass gives the same bits.
     out = torch.empty(batch, height, width, 4)
     planes = frames.contiguous().numpy().reshape(batch, 4, height * width)

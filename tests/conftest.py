@@ -34,10 +34,10 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def toy_pixels(monkeypatch):
-    """Makes the DQN and PPO scripts train on a small pixel env, by replacing `make_env` and nothing else."""
+    """Makes the DQN, Rainbow and PPO scripts train on a small pixel env, by replacing `make_env` and nothing else."""
     import helpers
 
-    for script in (helpers.dqn, helpers.ppo):
+    for script in (helpers.dqn, helpers.rainbow, helpers.ppo):
         monkeypatch.setattr(script, "make_env", helpers.make_toy_env)
 
 

@@ -17,6 +17,7 @@ from cleanrl_compressed import ddpg_continuous as ddpg
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed import il_offline as il
 from cleanrl_compressed import ppo_atari_compressed as ppo
+from cleanrl_compressed import rainbow_atari_compressed as rainbow
 from cleanrl_compressed import rnnsac_pomdp as rnnsac
 from rl_utils import cli
 from rl_utils.run._monitor import Monitor
@@ -26,11 +27,12 @@ DATA = ROOT / "tests" / "data"
 PONG = "PongNoFrameskip-v4"
 PONG_DATA = DATA / "datasets" / "tianshou" / "v2.1.0_wrapped" / "buffer.hdf5.gz"
 FAMILIES = ["none", "delta", "zstd-3", "gzip1", "igzip0", "lz4-frame/5", "lz4-block/1", "rle", "rle-jit", "rle-old"]
-SCRIPTS = {"dqn": dqn, "ppo": ppo, "ddpg": ddpg, "il": il, "rnnsac": rnnsac}
+SCRIPTS = {"dqn": dqn, "rainbow": rainbow, "ppo": ppo, "ddpg": ddpg, "il": il, "rnnsac": rnnsac}
 
 # Flags for a run of a second or two that still makes updates.
 _SMALL = {
     dqn: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --target-network-frequency 16",
+    rainbow: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --target-network-frequency 16",
     ppo: "--total-timesteps 48 --num-envs 2 --num-steps 8 --update-epochs 1 --num-minibatches 2 --no-async-envs",
     ddpg: "--total-timesteps 120 --learning-starts 30 --batch-size 8 --buffer-size 70 --env-id Pendulum-v1",
     il: f"--total-timesteps 8 --batch-size 4 --env-id {PONG}",
@@ -45,7 +47,11 @@ def small(script):
 
 def main(script, *argv):
     """The script's command line, in this process."""
-    cli.main(script.Args, script.make_env, script.evaluate, script.train, [str(word) for word in argv])
+    words = [str(word) for word in argv]
+    if hasattr(script, "play"):
+        cli.launch(script.Args, script.train, script.play, words)
+    else:
+        cli.main(script.Args, script.make_env, script.evaluate, script.train, words)
 
 
 def train(script, *argv, run_dir="run"):
@@ -152,5 +158,5 @@ class Lamp(gym.Env):
         return np.dstack([self.screen] * 3)
 
 
-def make_toy_env(env_id, render_mode=None, frame_stack=4):
+def make_toy_env(env_id, render_mode=None, frame_stack=4, **atari_options):
     return gym.wrappers.FrameStackObservation(Lamp(render_mode), frame_stack)

@@ -1,18 +1,23 @@
 """A run's folder: its name, its lock, and the small files in it."""
 
+import errno
 import itertools
 import re
+import sys
 import time
 import uuid
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import Any, Self
 
 from rl_utils._storage import saved_args
 from rl_utils._storage.files import check_version, read_json, write_bytes, write_json
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.flags import RunArgs
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 CHECKPOINT, STATUS, BEST_MODEL, MODEL_SUFFIX = "checkpoint.zip", "status.json", "best.cleanrl_model", ".cleanrl_model"
 EVENTS, LOCK = "events.out.tfevents.*", ".lock"
@@ -37,14 +42,42 @@ def read_status(folder: Path) -> dict[str, Any]:
     return status
 
 
-def lock_folder(folder: Path) -> FileLock:
-    """The system drops the lock when its process dies, so a killed run leaves none behind."""
-    lock = FileLock(folder / LOCK)
+class FolderLock:
+    """Keeps a second process out of a folder. The system drops it when its process dies, so none is left behind.
+
+    filelock is not used, since without `flock` it turns to a lock file that would outlive a killed run.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = (folder / LOCK).open("a")
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self._file.close()
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise UserError(f"another process is using {folder}") from None
+            notice(f"warning: {folder} cannot be locked ({one_line(error)}), so do not start two processes in it")
+
+    def release(self) -> None:
+        if not self._file.closed and sys.platform != "win32":
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # Forked workers share the open file, so closing is not enough.
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def lock_folder(folder: Path) -> FolderLock:
     try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"another process is using {folder}") from None
-    return lock
+        return FolderLock(folder)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {one_line(error)}") from error
 
 
 class RunFolder:
@@ -53,7 +86,7 @@ class RunFolder:
     def __init__(self, args: RunArgs) -> None:
         """If the folder holds a run, merge its saved flags into `args`."""
         self._args = args
-        self._lock: FileLock | None = None
+        self._lock: FolderLock | None = None
         chosen = args.resume if args.resume is not None else args.run_dir
         self.path = Path(chosen or "runs").expanduser()
         self.continued = chosen is not None and (self.path / saved_args.FILE).is_file()
@@ -65,8 +98,20 @@ class RunFolder:
             self.status |= read_status(self.path)
         elif args.resume is not None:
             raise UserError(f"--resume: there is no run in {self.path} (it has no {saved_args.FILE})")
-        elif chosen and any(any(self.path.glob(name)) for name in (CHECKPOINT, EVENTS, "*" + MODEL_SUFFIX)):
+        elif chosen and any(any(self.path.glob(name)) for name in (CHECKPOINT, STATUS, EVENTS, "*" + MODEL_SUFFIX)):
             raise UserError(f"--run-dir: {self.path} has another run's files but no {saved_args.FILE}")
+
+    def check_restart(self) -> None:
+        """The run has no checkpoint. It may start from step 0 only if it never had one, or made nothing to lose."""
+        if not self.continued:
+            return
+        has_model = any(self.path.glob("*" + MODEL_SUFFIX))
+        history_unknown = not (self.path / STATUS).exists()
+        if self.status["step"] or (has_model and (history_unknown or self.status.get("left_early"))):
+            raise UserError(
+                f"{self.path / CHECKPOINT} is missing, and starting again would overwrite the run's models: "
+                "choose another folder"
+            )
 
     def create(self, script: Path | None) -> None:
         args = self._args

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils import _presets
 from rl_utils._flag_types import flag_hints, flag_name
 from rl_utils._storage.files import check_version, read_json, write_json
-from rl_utils.codecs import Codec
+from rl_utils._version import VERSION
 from rl_utils.errors import UserError
 from rl_utils.flags import RunArgs
+from rl_utils.frames import check_compression
 
 FILE = "args.json"
 _VERSION = 1
@@ -23,6 +25,8 @@ _FREE_ON_RESUME = (*ACTIONS, "torch_deterministic", "total_timesteps", "checkpoi
 
 
 def default(args: RunArgs, name: str) -> Any:
+    if name in _presets.values(args):
+        return _presets.values(args)[name]
     field = args.__dataclass_fields__[name]
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
@@ -47,7 +51,8 @@ def values(args: Any) -> dict[str, Any]:
 
 
 def write(folder: Path, args: Any, algorithm: str, script: str | None) -> None:
-    write_json(folder / FILE, {"format_version": _VERSION, "algorithm": algorithm, "script": script, **values(args)})
+    header = {"format_version": _VERSION, "written_by": VERSION, "algorithm": algorithm, "script": script}
+    write_json(folder / FILE, header | values(args))
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -74,7 +79,11 @@ def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
 def _refuse_change(args: RunArgs, name: str, saved: Any, occasion: str) -> None:
     now = getattr(args, name)
     free = name in (*_FREE_ON_RESUME, *args.free_on_resume) or name.startswith(("eval_", "wandb_", "hf_"))
-    same = Codec(now).name == Codec(saved).name if name == "compression" else str(now) == str(saved) or now == saved
+    same = (
+        check_compression(now) == check_compression(saved)
+        if name == "compression"
+        else str(now) == str(saved) or now == saved
+    )
     if not (free or same):
         raise UserError(f"{flag_name(name)} cannot change {occasion}: the run has {saved}, and you gave {now}")
 

@@ -1,6 +1,7 @@
 """Writing scalars to TensorBoard and wandb, as one curve however often the run resumes."""
 
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from rl_utils._storage.folder import EVENTS
 from rl_utils.errors import UserError, import_extra, notice, one_line
 from rl_utils.flags import RunArgs
 
+_OUR_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.\d+(\.[0-9a-f]{12})?")  # time, count and run id
+
 
 def import_wandb() -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -25,34 +28,51 @@ class Metrics:
     exactly where the files end, and a resumed run can cut off what was logged after that.
     """
 
-    def __init__(self, folder: Path, args: RunArgs, run_id: str, step: int, sizes: dict[str, int]) -> None:
+    def __init__(self, folder: Path, args: RunArgs, status: dict[str, Any], step: int, sizes: dict[str, int]) -> None:
         self._folder = folder
-        self._wandb = self._start_wandb(args, run_id) if args.track else None
-        for path in folder.glob(EVENTS):
-            if path.name not in sizes:
-                path.unlink()
-            elif path.stat().st_size > sizes[path.name]:
-                os.truncate(path, sizes[path.name])
-        name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{len(sizes)}"
-        self._writer: Any = RecordWriter((folder / name).open("wb", buffering=0))
+        self._wandb: Any = None
+        self._writer: Any = None
+        if args.track:
+            try:
+                self._wandb = self._start_wandb(args, status["id"])
+            except Exception as error:  # wandb passes on the errors of sockets and of its helper process
+                if step == 0:  # Nothing is lost yet, and the cause is often a missing login.
+                    raise UserError(f"--track: {one_line(error)}") from error
+                self._give_up_wandb(error)
+        self._names = [name for name in sizes if _OUR_NAME.fullmatch(name)]
+        self._names.append(f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{len(sizes)}.{status['id']}")
+        try:
+            self._cut_back(status, sizes)
+            self._writer = RecordWriter((folder / self._names[-1]).open("wb", buffering=0))
+        except OSError as error:
+            notice(f"warning: TensorBoard logging has stopped: {one_line(error)}")
         self._write(Event(file_version="brain.Event:2"))
         # A TensorBoard that is already running has read the part that was cut off: have it forget that.
         self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
+    def _cut_back(self, status: dict[str, Any], sizes: dict[str, int]) -> None:
+        """Remove what this run logged after its checkpoint. Event files that others wrote are left alone."""
+        # The first release put no run id in the name, and no `machines` in the status.
+        ending = f".{status['id']}" if "machines" in status else f".{len(sizes)}"
+        for path in self._folder.glob(EVENTS):
+            if not _OUR_NAME.fullmatch(path.name):
+                continue
+            if path.name in sizes:
+                os.truncate(path, min(sizes[path.name], path.stat().st_size))
+            elif path.name.endswith(ending):
+                path.unlink()
+
     def _start_wandb(self, args: RunArgs, run_id: str) -> Any:
         wandb = import_wandb()
-        try:
-            run = wandb.init(
-                project=args.wandb_project_name,
-                entity=args.wandb_entity,
-                name=self._folder.resolve().name,
-                id=run_id,
-                resume="allow",
-                dir=self._folder,
-                settings=wandb.Settings(x_disable_stats=True, x_disable_machine_info=True),  # these probe the host
-            )
-        except wandb.Error as error:
-            raise UserError(f"--track: {one_line(error)}") from error
+        run = wandb.init(
+            project=args.wandb_project_name,
+            entity=args.wandb_entity,
+            name=self._folder.resolve().name,
+            id=run_id,
+            resume="allow",
+            dir=self._folder,
+            settings=wandb.Settings(x_disable_stats=True, x_disable_machine_info=True),  # these probe the host
+        )
         run.config.update(saved_args.values(args), allow_val_change=True)
         run.define_metric("*", step_metric="global_step")
         return run
@@ -61,7 +81,14 @@ class Metrics:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(Event(step=step, summary=Summary(value=values)))
         if self._wandb:
-            self._wandb.log({**scalars, "global_step": step})
+            try:
+                self._wandb.log({**scalars, "global_step": step})
+            except Exception as error:  # Slurm signals wandb's helper process too, which exits at once.
+                self._give_up_wandb(error)
+
+    def _give_up_wandb(self, error: Exception) -> None:
+        notice(f"warning: wandb logging has stopped ({one_line(error)}); training and saving go on")
+        self._wandb = None
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()
@@ -74,10 +101,14 @@ class Metrics:
             self._writer = None
 
     def sizes(self) -> dict[str, int]:
-        return {path.name: path.stat().st_size for path in self._folder.glob(EVENTS)}
+        paths = (self._folder / name for name in self._names)
+        return {path.name: path.stat().st_size for path in paths if path.exists()}
 
     def close(self, failed: bool) -> None:
         if self._writer:
             self._writer.close()
         if self._wandb:
-            self._wandb.finish(exit_code=int(failed))
+            try:
+                self._wandb.finish(exit_code=int(failed))
+            except Exception as error:
+                self._give_up_wandb(error)

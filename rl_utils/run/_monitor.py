@@ -106,7 +106,8 @@ class Monitor:
 
     def _show(self) -> None:
         now = time.perf_counter()
-        parts = [f"{(self._step - self._shown_step) / (now - self._shown_time):,.0f} steps/s"]
+        rate = (self._step - self._shown_step) / (now - self._shown_time)
+        parts = [f"{rate:,.0f} steps/s"]
         if self._scores:
             parts.append(f"score {sum(self._scores) / len(self._scores):.1f}")
         if sizes := self._sizes():
@@ -116,4 +117,5 @@ class Monitor:
             self._bar.set_description_str(", ".join(parts), refresh=False)
             self._bar.update(min(self._step, self._total) - self._bar.n)
         else:
-            print(f"step {self._step:,}/{self._total:,}: {', '.join(parts)}", flush=True)
+            left = tqdm.format_interval(max(self._total - self._step, 0) / rate)
+            print(f"step {self._step:,}/{self._total:,}: {', '.join(parts)}, {left} left at this rate", flush=True)

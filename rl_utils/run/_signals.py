@@ -12,7 +12,7 @@ class Abandoned(BaseException):
 
 
 class Signals:
-    """Turns SIGINT and SIGTERM into a flag, which the run reads between two steps. A second Ctrl-C stops at once."""
+    """Turns SIGINT, SIGTERM and SIGHUP into a flag, read between iterations. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -21,7 +21,11 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # A closed terminal sends SIGHUP. nohup ignores it on purpose, and Windows has none.
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:

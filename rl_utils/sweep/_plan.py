@@ -14,7 +14,7 @@ import tyro
 from rl_utils import cli
 from rl_utils._env_boundary import build_env
 from rl_utils._flag_types import check_values, flag_hints, flag_name
-from rl_utils._player import bind_flags
+from rl_utils._released import bind_flags
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 

@@ -79,7 +79,7 @@ class Trap:
         (lambda path: torch.save(Trap(), path), "is not a cleanrl-compressed checkpoint"),
         (lambda path: path.write_bytes(pickle.dumps(Trap())), "is not a checkpoint"),
         (lambda path: archive.write(path, "dataset", 1, {}), "is not a cleanrl-compressed checkpoint"),
-        (lambda path: archive.write(path, "checkpoint", 2, {}), "format version 2, and this release reads up to 1"),
+        (lambda path: archive.write(path, "checkpoint", 3, {}), "format version 3, and this release reads up to 2"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_the_folder_is_not_touched(spoil, cause, capsys):
@@ -158,7 +158,7 @@ def test_a_buffer_that_will_outgrow_the_container_gets_a_warning(membership, fol
 def test_the_package_works_where_numba_cannot_cache():
     """Permissions do not bind root, so a file stands wherever a cache folder would go."""
     shutil.copytree(ROOT / "rl_utils", "site/rl_utils", ignore=shutil.ignore_patterns("__pycache__"))
-    for blocked in ("site/rl_utils/__pycache__", "home"):
+    for blocked in ("site/rl_utils/__pycache__", "site/rl_utils/_kernels/__pycache__", "home"):
         Path(blocked).touch()
     home = str(Path("home").resolve())
     code = (

@@ -38,6 +38,7 @@ from rl_utils.run import Run
 
 CASES = {  # flags, and the step to stop at: after some updates, in mid-episode and for PPO in mid-rollout
     "dqn": ("--env-id ALE/Breakout-v5 --num-envs 2 --n-step 3 --exploration-fraction 0.9", 38),
+    "rainbow": ("--env-id ALE/Breakout-v5 --num-envs 2 --encoder data-efficient", 38),
     "ppo": (f"--env-id {PONG}", 22),
     "ddpg": ("--env-id Hopper-v5 --policy-noise 0.2 --num-envs 2", 84),
     "il": ("", 3),

@@ -1,0 +1,846 @@
+"""Rainbow on Atari, with a losslessly compressed, prioritised replay buffer.
+
+Paper: Hessel et al. (2018), Rainbow: Combining Improvements in Deep Reinforcement Learning, arXiv:1710.02298
+
+Rainbow is DQN with six additions, and this script follows dqn_atari_compressed.py so that a diff shows them:
+
+    1. Double Q-learning    van Hasselt et al. (2016), arXiv:1509.06461    in categorical_loss
+    2. Dueling heads        Wang et al. (2016), arXiv:1511.06581           in QNetwork.log_probabilities
+    3. Distributions        Bellemare et al. (2017), arXiv:1707.06887      in project and categorical_loss
+    4. Noisy layers         Fortunato et al. (2018), arXiv:1706.10295      in NoisyLinear
+    5. n-step returns       Sutton (1988), doi:10.1007/BF00115009          in the buffer's get
+    6. Prioritised replay   Schaul et al. (2016), arXiv:1511.05952         in SumTree and the buffer's sample
+
+    python rainbow_atari_compressed.py --compression zstd-3
+    python rainbow_atari_compressed.py --preset atari100k --env-id RoadRunnerNoFrameskip-v4 --run-dir runs/road
+    python rainbow_atari_compressed.py --evaluate runs/road --capture-video
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import gymnasium as gym
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
+from torch import nn
+
+from rl_utils import atari, cli, flags
+from rl_utils.buffer_state import BufferState
+from rl_utils.cuda_graph import CudaGraph
+from rl_utils.envs import Envs
+from rl_utils.errors import UserError
+from rl_utils.evaluation import Games
+from rl_utils.frames import NO_KEY, frame_store
+from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
+from rl_utils.layers import PatchConv2d
+from rl_utils.models import load_model, read_weights
+from rl_utils.run import Run
+
+# Data-efficient Rainbow: van Hasselt et al. (2019), When to use parametric models in reinforcement learning?
+ATARI_100K = {
+    "total_timesteps": 100_000,
+    "sticky_actions": 0.0,
+    "max_episode_steps": 27_000,
+    "buffer_size": 100_000,
+    "n_step": 20,
+    "encoder": "data-efficient",
+    "hidden_size": 256,
+    "noisy_std": 0.1,
+    "learning_rate": 1e-4,
+    "max_grad_norm": 10.0,
+    "learning_starts": 1600,
+    "train_frequency": 1,
+    "target_network_frequency": 2000,
+    "eval_frequency": 10_000,
+    "eval_episodes": 10,
+    "eval_epsilon": 0.001,
+}
+
+
+@dataclass(kw_only=True)
+class Args(flags.RunArgs):
+    """Rainbow on Atari, with a losslessly compressed, prioritised replay buffer."""
+
+    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
+    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
+    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
+
+    exp_name: str = Path(__file__).stem
+    """the name of the experiment, used in the names of its folder, model and Hub repo"""
+    preset: Literal["atari100k"] | None = None
+    """replace some defaults with those of a published benchmark"""
+    seed: flags.Seed = 1
+    """the seed of every random stream"""
+    total_timesteps: flags.PositiveInt = 10_000_000
+    """how many env steps to train for; a larger value on resume extends the run"""
+    init_model: str | None = None
+    """start from these weights: a model file, a run folder or a Hub repo id"""
+
+    # The environment
+    env_id: str = "MsPacmanNoFrameskip-v4"
+    """the Gymnasium id of the env"""
+    num_envs: flags.EnvCount = 1
+    """how many envs step together"""
+    async_envs: flags.AutoSwitch = False
+    """step each env in a process of its own; None does so if there are more cores than envs"""
+    frame_stack: flags.FrameStack = 4
+    """how many frames make one observation"""
+    sticky_actions: flags.StickyActions = None
+    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
+    max_episode_steps: flags.PositiveInt | None = None
+    """truncate a game after this many steps, if the env id's own limit has not done so"""
+
+    # The replay buffer
+    compression: str = "zstd-3"
+    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    buffer_size: flags.BufferSize = 1_000_000
+    """transitions in the replay buffer, over all envs"""
+    batch_size: flags.BatchSize = 32
+    """transitions in one update"""
+    gamma: flags.Fraction = 0.99
+    """the discount factor"""
+    n_step: flags.Length = 3
+    """how many rewards a target sums before it bootstraps"""
+    prioritized_replay_alpha: flags.Fraction = 0.5
+    """how strongly priorities steer the draws; 0 draws uniformly"""
+    prioritized_replay_beta: flags.Fraction = 0.4
+    """how much of that bias the importance weights undo at first; it rises to 1 by the end"""
+    prioritized_replay_eps: flags.PositiveFloat = 1e-6
+    """added to each priority, so that every transition can still be drawn"""
+
+    # The network
+    encoder: Literal["nature", "data-efficient"] = "nature"
+    """the convolutions: DQN's three, or two of 5x5 with stride 5"""
+    hidden_size: flags.LayerSize = 512
+    """units in the hidden layer of each dueling head"""
+    noisy_std: flags.NonNegativeFloat = 0.5
+    """sigma_0, which sets the noise of the noisy layers at the start"""
+    n_atoms: flags.AtomCount = 51
+    """how many returns the distribution gives a probability to"""
+    v_min: flags.FiniteFloat = -10.0
+    """the lowest of those returns"""
+    v_max: flags.FiniteFloat = 10.0
+    """the highest of those returns"""
+
+    # Learning
+    learning_rate: flags.LearningRate = 6.25e-5
+    """Adam's step size"""
+    adam_eps: flags.PositiveFloat = 1.5e-4
+    """the term that Adam adds to its denominator"""
+    max_grad_norm: flags.PositiveFloat | None = None
+    """gradients are scaled down to this norm; None leaves them as they are"""
+    learning_starts: flags.NonNegativeInt = 80_000
+    """steps before the first update"""
+    train_frequency: flags.PositiveInt = 4
+    """steps between updates"""
+    gradient_steps: flags.Length | Literal[-1] = 1
+    """how many updates to make each time; as in SB3, -1 means one for each step since the last time"""
+    target_network_frequency: flags.PositiveInt = 8000
+    """steps between updates of the target network"""
+    tau: flags.Fraction = 1.0
+    """how far the target network then moves towards the trained one; 1 makes it a copy"""
+
+    # Evaluation
+    eval_frequency: flags.PositiveInt = 250_000
+    """steps between evaluations; there is always one at the end"""
+    eval_episodes: flags.EpisodeCount = 10
+    """whole games in each evaluation; 0 turns evaluation off"""
+    eval_num_envs: flags.EnvCount = 5
+    """how many of those games are played side by side"""
+    eval_epsilon: flags.Fraction = 0.001
+    """the chance of a random action in evaluations, where the noisy layers are off"""
+    save_dataset: str | None = None
+    """with --evaluate, also record the model's play to this file, for imitation"""
+    dataset_steps: flags.BufferSize = 100_000
+    """transitions in that recording"""
+
+    # Speed
+    compile: bool = False
+    """compile the loss with torch.compile (tested on a CPU, never yet on a real GPU)"""
+    cudagraphs: bool = False
+    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
+
+    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
+    algorithm = "Rainbow"
+    free_on_resume = ("compile", "cudagraphs")
+    env_flags = ("frame_stack", "sticky_actions", "max_episode_steps")
+    network_flags = ("encoder", "hidden_size", "n_atoms", "v_min", "v_max")
+    presets: ClassVar = {"atari100k": ATARI_100K}
+
+    def check(self) -> None:
+        super().check()
+        self.require_at_most("batch_size", "buffer_size")
+        if self.v_min >= self.v_max:
+            raise UserError(f"--v-min {self.v_min} must be below --v-max {self.v_max}")
+        if self.prioritized_replay_eps > 1:
+            raise UserError(f"--prioritized-replay-eps must be at most 1, not {self.prioritized_replay_eps}")
+        # A transition can be drawn only when its n steps have been taken.
+        window = self.n_step * self.num_envs
+        if min(self.buffer_size, self.learning_starts) < window:
+            raise UserError(f"--buffer-size and --learning-starts must be at least --n-step x --num-envs, {window}")
+        self.require_with("save_dataset", "evaluate")
+        self.warn_unless_reached("learning_starts")
+
+
+def make_env(
+    env_id: str,
+    render_mode: str | None = None,
+    frame_stack: int = 4,
+    sticky_actions: float | None = None,
+    max_episode_steps: int | None = None,
+) -> gym.Env:
+    """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
+    env = atari.make(env_id, render_mode, sticky_actions)
+    # This starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
+    # of the last two against flicker, and shrinks that to 84x84 gray.
+    env = gym.wrappers.AtariPreprocessing(env)
+    if max_episode_steps is not None:
+        env = gym.wrappers.TimeLimit(env, max_episode_steps)
+    # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
+    env = gym.wrappers.RecordEpisodeStatistics(env)
+    env = atari.EpisodicLife(env)
+    env = atari.FireOnReset(env)
+    env = gym.wrappers.TransformReward(env, lambda reward: np.sign(float(reward)))
+    return gym.wrappers.FrameStackObservation(env, frame_stack)
+
+
+def env_maker(args: Args) -> Callable[..., gym.Env]:
+    """`make_env`, with the values of the flags."""
+    return partial(
+        make_env,
+        frame_stack=args.frame_stack,
+        sticky_actions=args.sticky_actions,
+        max_episode_steps=args.max_episode_steps,
+    )
+
+
+class Batch(NamedTuple):
+    observations: torch.Tensor  # (batch, *shape), in the space's dtype
+    actions: torch.Tensor  # (batch, action size)
+    next_observations: torch.Tensor  # k steps on, where k is n_step or less
+    dones: torch.Tensor  # (batch, 1): 1 if the episode terminated; a truncation is 0, and so bootstraps
+    rewards: torch.Tensor  # (batch, 1): the discounted sum of k rewards
+    discounts: torch.Tensor  # (batch, 1): gamma ** k
+    weights: torch.Tensor  # (batch,): the importance weights, of which the largest is 1
+    indices: np.ndarray  # (batch,): the transitions' numbers, for `update_priorities` and `get`
+
+
+class SumTree:
+    """Priorities in a binary tree, so that changing one or drawing by them takes log(capacity) steps.
+
+    Layout: node 1 is the root, and node i has the children 2i and 2i + 1 and holds their sum. Slot s is the leaf
+    capacity + s. That works for any capacity. Unless it is a power of two the leaves lie at two depths,
+    which changes their order but not the chance of drawing each. Numba compiles the two loops.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._nodes = np.zeros(2 * capacity, np.float64)
+
+    @property
+    def leaves(self) -> np.ndarray:
+        return self._nodes[len(self._nodes) // 2 :]
+
+    @property
+    def total(self) -> float:
+        return self._nodes[1]
+
+    def set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+        """If a slot is named twice, its last priority counts."""
+        self._set(self._nodes, slots, priorities)
+
+    def find(self, points: np.ndarray) -> np.ndarray:
+        """Lay the priorities end to end from 0 to `total`, and return the slot that covers each point."""
+        return self._find(self._nodes, points)
+
+    @staticmethod
+    @numba.njit(boundscheck=True)
+    def _set(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray) -> None:
+        for i in range(len(slots)):
+            node = len(nodes) // 2 + slots[i]
+            nodes[node] = priorities[i]
+            while node > 1:
+                node //= 2
+                # Each sum is computed afresh. Adding the change instead would let rounding errors pile up.
+                nodes[node] = nodes[2 * node] + nodes[2 * node + 1]
+
+    @staticmethod
+    @numba.njit
+    def _find(nodes: np.ndarray, points: np.ndarray) -> np.ndarray:
+        capacity = len(nodes) // 2
+        slots = np.empty(len(points), np.int64)
+        for i, point in enumerate(points):
+            node = 1
+            while node < capacity:
+                left, right = 2 * node, 2 * node + 1
+                # Rounding can carry a point past the last priority. It must not go on into empty slots.
+                if point < nodes[left] or nodes[right] == 0:
+                    node = left
+                else:
+                    point -= nodes[left]
+                    node = right
+            slots[i] = node - capacity
+        return slots
+
+
+class CompressedReplayBuffer:
+    """A ring of transitions whose frames are stored compressed, drawn in proportion to their priorities.
+
+    Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
+    The envs take turns, so the step after slot i is in slot i + n_envs. A slot holds no pixels, only two keys
+    into a frame store. The store keeps consecutive steps of an episode as a clip, in which each frame occurs once:
+
+        frames of a clip   0 1 2 3 4 5 ...
+        slot i             obs = frames 0-3, next_obs = frames 1-4
+        slot i + n_envs    obs = frames 1-4, next_obs = frames 2-5
+
+    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
+
+    Transitions are numbered as they come, and number t lies in slot t % capacity. A sum tree holds p^alpha for each
+    slot. That is 0, so the slot is never drawn, while it is empty and until its n-step window is complete.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        device: torch.device | str = "cpu",
+        *,
+        n_envs: int = 1,
+        compression: str = "zstd-3",
+        stack_axis: int | None = 0,
+        n_step: int = 3,
+        gamma: float = 0.99,
+        alpha: float = 0.5,
+        eps: float = 1e-6,
+        seed: int | None = None,
+    ) -> None:
+        if n_envs < 1 or n_step < 1 or buffer_size < n_envs * n_step:
+            raise ValueError(f"need 1 <= n_envs * n_step <= buffer_size: {n_envs=}, {n_step=}, {buffer_size=}")
+        if not (0 <= alpha <= 1 and 0 < eps <= 1):
+            raise ValueError(f"need 0 <= alpha <= 1 and 0 < eps <= 1: {alpha=}, {eps=}")
+        self.capacity = int(buffer_size)
+        self.device = torch.device(device)
+        self._n_envs = n_envs
+        self._n_step = n_step
+        self._gamma = gamma
+        self._alpha = alpha
+        self._eps = eps
+        self._rng = np.random.default_rng(seed)
+        self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
+
+        action_size = math.prod(action_space.shape or ())
+        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
+        self._keys = np.zeros((self.capacity, 2), np.int64)  # where the store holds obs and next_obs
+        self._actions = np.zeros((self.capacity, action_size), action_dtype)
+        self._rewards = np.zeros(self.capacity, np.float32)
+        self._terminated = np.zeros(self.capacity, bool)
+        self._has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
+        self._newest_keys = [NO_KEY] * n_envs  # each env's latest next_obs
+        self._added = 0  # transitions so far, overwritten ones included
+        self._tree = SumTree(self.capacity)
+        self._max_priority = 1.0  # the largest p^alpha so far
+        self._waiting: list[list[int]] = [[] for _ in range(n_envs)]  # each env's slots whose window is incomplete
+
+    def __len__(self) -> int:
+        return min(self._added, self.capacity)
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that the held transitions take. Slots not yet written cost none."""
+        columns = self._state().columns.values()
+        sums = self._tree.leaves[: len(self)].nbytes  # The tree has as many sums as leaves.
+        return self._clips.nbytes + sum(column[: len(self)].nbytes for column in columns) + sums
+
+    @property
+    def uncompressed_nbytes(self) -> int:
+        return 2 * len(self) * self._clips.observation_nbytes
+
+    def add(
+        self,
+        obs: ArrayLike,
+        next_obs: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        dones: ArrayLike,
+        infos: Any = None,
+        truncations: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Add one transition for each env, and return their numbers. `next_obs` is the true one, not a reset's."""
+        # All input is checked first, so that a refused call changes nothing.
+        n_envs = self._n_envs
+        obs = self._clips.check(obs, n_envs)
+        next_obs = self._clips.check(next_obs, n_envs)
+        actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
+        rewards = np.asarray(rewards).reshape(n_envs)
+        dones = np.asarray(dones).reshape(n_envs)
+        truncations = np.zeros(n_envs, bool) if truncations is None else np.asarray(truncations).reshape(n_envs)
+
+        numbers = self._added + np.arange(n_envs)
+        slots = numbers % self.capacity
+        self._tree.set(slots, np.zeros(n_envs))  # The transitions that are overwritten lose their priorities.
+        for env, slot in enumerate(slots.tolist()):
+            # Does obs continue this env's last transition? Ending an episode closes its clip, so a reset never does.
+            key = self._newest_keys[env]
+            continues = self._clips.ends_with(key, obs[env])
+            if continues:
+                self._has_successor[slot - n_envs] = True
+            else:
+                self._admit(env, still_waiting=0)  # If the caller reset the env unasked, its windows end there.
+            if not continues or self._clips.is_full(key):
+                self._clips.close(key)
+                key = self._clips.start(obs[env])
+            next_key = self._clips.append(key, next_obs[env])
+            self._newest_keys[env] = next_key
+            if dones[env] or truncations[env]:
+                self._clips.close(next_key)
+
+            # Later transitions may still need the frames of the one that is overwritten here,
+            # so the store frees a clip only when the last of its transitions has been released.
+            if self._added >= self.capacity:
+                self._clips.release(self._keys[slot, 0])
+
+            # A time limit ends the episode but not the task, so it must not be stored as a termination.
+            # SB3 reports one as done, with a note in the env's info.
+            timed_out = isinstance(infos, list | tuple) and infos[env].get("TimeLimit.truncated", False)
+            self._keys[slot] = key, next_key
+            self._actions[slot] = actions[env]
+            self._rewards[slot] = rewards[env]
+            self._terminated[slot] = dones[env] and not timed_out
+            self._has_successor[slot] = False
+            self._added += 1
+
+            # At the end of an episode every window is as long as it will get, so no transition is dropped.
+            self._waiting[env].append(slot)
+            episode_ended = dones[env] or truncations[env]
+            self._admit(env, still_waiting=0 if episode_ended else self._n_step - 1)
+        return numbers
+
+    def _admit(self, env: int, still_waiting: int) -> None:
+        """Give all but the newest waiting transitions the largest priority, so that each is soon drawn once."""
+        count = len(self._waiting[env]) - still_waiting
+        if count > 0:
+            self._tree.set(np.array(self._waiting[env][:count]), np.full(count, self._max_priority))
+            del self._waiting[env][:count]
+
+    def sample(self, batch_size: int, beta: float = 0.4) -> Batch:
+        """Prioritised replay: draw transition i with probability P(i) = p_i^alpha / sum_k p_k^alpha.
+
+        Its importance weight is (N P(i))^-beta, divided by the largest in the batch. With beta = 1 that
+        fully undoes the bias of drawing some transitions more often than others.
+        """
+        if self._tree.total == 0:
+            raise ValueError("cannot sample before the buffer holds a transition with all of its n steps")
+        # One draw from each of batch_size equal parts of the total varies less than independent draws do.
+        fractions = (np.arange(batch_size) + self._rng.random(batch_size)) / batch_size
+        slots = self._tree.find(fractions * self._tree.total)
+        # N and the total cancel in the division, and the largest weight belongs to the smallest priority.
+        priorities = self._tree.leaves[slots]
+        weights = (priorities / priorities.min()) ** -beta
+        newest = self._added - 1
+        return self.get(newest - (newest - slots) % self.capacity, weights)
+
+    def update_priorities(self, indices: ArrayLike, priorities: ArrayLike | torch.Tensor) -> None:
+        """Set p_i = priority + eps for the transitions that a batch's `indices` name."""
+        numbers = np.asarray(indices, np.int64).reshape(-1)
+        priorities = to_numpy(priorities).astype(np.float64).reshape(numbers.shape)
+        if not (np.isfinite(priorities) & (priorities >= 0)).all():
+            raise UserError("a priority is negative or not finite, so the loss has probably diverged")
+        if ((numbers < 0) | (numbers >= self._added)).any():
+            raise IndexError(f"indices must be below {self._added}, the number of transitions added, and not negative")
+        # A slot may have been overwritten since it was drawn. Its new transition must not get the old one's priority.
+        slots = numbers % self.capacity
+        held = numbers >= self._added - self.capacity
+        drawable = held & (self._tree.leaves[slots] > 0)
+        scaled = (priorities[drawable] + self._eps) ** self._alpha
+        self._tree.set(slots[drawable], scaled)
+        self._max_priority = float(scaled.max(initial=self._max_priority))
+
+    def get(self, indices: ArrayLike, weights: np.ndarray | None = None) -> Batch:
+        """The transitions with these numbers, as fresh tensors. Their n-step return is sum_k gamma^k r_(t+k)."""
+        numbers = np.array(indices, np.int64).reshape(-1)
+        oldest = self._added - len(self)
+        if ((numbers < oldest) | (numbers >= self._added)).any():
+            raise IndexError(f"the buffer holds the transitions from {oldest} to {self._added - 1}")
+
+        # Row b of `windows` has the slots of the n steps from transition b on: (batch, n_step).
+        offsets = np.arange(self._n_step)
+        windows = (numbers.reshape(-1, 1) + offsets * self._n_envs) % self.capacity
+        # A window stops short at the end of an episode and at the newest step, since neither has a successor.
+        reached = np.logical_and.accumulate(self._has_successor[windows[:, :-1]], axis=1)
+        lengths = 1 + reached.sum(axis=1, keepdims=True)  # k, as (batch, 1)
+        rewards = np.where(offsets < lengths, self._rewards[windows], 0)
+        returns = (self._gamma**offsets * rewards).sum(axis=1, keepdims=True)
+        first = windows[:, 0]
+        last = (first + (lengths[:, 0] - 1) * self._n_envs) % self.capacity
+
+        # One read serves both stacks, since they often share a clip. Tiles are decoded on the device itself.
+        obs, next_obs = self._clips.read_for(self.device, [self._keys[first, 0], self._keys[last, 1]])
+        tensors = to_device_together(
+            self.device,
+            observations=obs,
+            actions=self._actions[first],
+            next_observations=next_obs,
+            dones=self._terminated[last].astype(np.float32).reshape(-1, 1),
+            rewards=returns.astype(np.float32),
+            discounts=(self._gamma**lengths).astype(np.float32),
+            weights=np.ones(len(numbers)) if weights is None else weights,
+        )
+        return Batch(**tensors, indices=numbers)
+
+    def _state(self) -> BufferState:
+        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
+        return BufferState(
+            settings={
+                "capacity": self.capacity,
+                "n_envs": self._n_envs,
+                "n_step": self._n_step,
+                "gamma": self._gamma,
+                "alpha": self._alpha,
+                "eps": self._eps,
+            },
+            columns={
+                "keys": self._keys,
+                "actions": self._actions,
+                "rewards": self._rewards,
+                "terminated": self._terminated,
+                "has_successor": self._has_successor,
+                "priorities": self._tree.leaves,
+            },
+            objects={"frames": self._clips, "rng": self._rng},
+            values={
+                "newest_keys": self._newest_keys,
+                "added": self._added,
+                "max_priority": self._max_priority,
+                "waiting": self._waiting,
+            },
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state().save(rows=len(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        values = self._state().load(state)
+        self._newest_keys = values["newest_keys"]
+        self._added = values["added"]
+        self._max_priority = values["max_priority"]
+        self._waiting = values["waiting"]
+        # Only the leaves are saved. A new tree computes the same sums from them, bit for bit.
+        priorities = self._tree.leaves[: len(self)]
+        self._tree = SumTree(self.capacity)
+        self._tree.set(np.arange(len(self)), priorities)
+
+
+class NoisyLinear(nn.Module):
+    """A linear layer that explores by adding noise, of a learned size, to its weights. It replaces epsilon-greedy.
+
+        y = (mu_w + sigma_w * eps_w) x + mu_b + sigma_b * eps_b
+
+    The noise is factorised: eps_w[j, i] = f(eps_j) f(eps_i) and eps_b[j] = f(eps_j), with f(x) = sign(x) sqrt|x|.
+    So one Gaussian number for each input and each output is enough. Each forward pass draws new ones.
+    """
+
+    def __init__(self, inputs: int, outputs: int, noisy_std: float) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(inputs)
+        self.weight_mu = nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound))
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), noisy_std * bound))
+        self.bias_mu = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), noisy_std * bound))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training:  # After .eval(), the layer has no noise.
+            return F.linear(x, self.weight_mu, self.bias_mu)
+        outputs, inputs = self.weight_mu.shape
+        gaussian = torch.randn(inputs + outputs, device=x.device)
+        input_noise, output_noise = (gaussian.sign() * gaussian.abs().sqrt()).split([inputs, outputs])
+        # addcmul(a, b, c) is a + b * c, in one pass over the weights.
+        weight = torch.addcmul(self.weight_mu, self.weight_sigma, torch.outer(output_noise, input_noise))
+        bias = torch.addcmul(self.bias_mu, self.bias_sigma, output_noise)
+        return F.linear(x, weight, bias)
+
+
+class QNetwork(nn.Module):
+    """For each action, a distribution over the return: a probability for each of the atoms z_i in `support`."""
+
+    support: torch.Tensor
+
+    def __init__(
+        self,
+        envs: Any,
+        encoder: str = "nature",
+        hidden_size: int = 512,
+        n_atoms: int = 51,
+        v_min: float = -10.0,
+        v_max: float = 10.0,
+        noisy_std: float = 0.5,
+    ) -> None:
+        super().__init__()
+        shape = envs.single_observation_space.shape
+        if encoder == "nature":
+            self._height, self._width = shape[1:]
+            self.network = nn.Sequential(
+                nn.Conv2d(shape[0], 32, kernel_size=8, stride=4),
+                nn.ReLU(inplace=True),
+                nn.Conv2d(32, 64, kernel_size=4, stride=2),
+                nn.ReLU(inplace=True),
+                nn.Conv2d(64, 64, kernel_size=3, stride=1),
+                nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
+                nn.ReLU(inplace=True),
+            )
+        else:
+            # Two strides of 5 cover whole blocks of 25 pixels, so 75 of 84. What they never reach is cut off first.
+            self._height, self._width = (size // 25 * 25 for size in shape[1:])
+            self.network = nn.Sequential(
+                nn.Conv2d(shape[0], 32, kernel_size=5, stride=5),
+                nn.ReLU(inplace=True),
+                PatchConv2d(32, 64, kernel_size=5),  # This is nn.Conv2d with stride 5, computed faster.
+                nn.Flatten(),
+                nn.ReLU(inplace=True),
+            )
+        features = self.network(torch.zeros(1, *shape)).shape[1]  # 3,136 or 576 for 84x84 frames
+        self.value_head = nn.Sequential(
+            NoisyLinear(features, hidden_size, noisy_std),
+            nn.ReLU(inplace=True),
+            NoisyLinear(hidden_size, n_atoms, noisy_std),
+        )
+        self.advantage_head = nn.Sequential(
+            NoisyLinear(features, hidden_size, noisy_std),
+            nn.ReLU(inplace=True),
+            NoisyLinear(hidden_size, int(envs.single_action_space.n) * n_atoms, noisy_std),
+        )
+        # A model file leaves the atoms out. Any evenly spaced ones rank the actions in the same order.
+        self.register_buffer("support", torch.linspace(v_min, v_max, n_atoms), persistent=False)
+
+    def log_probabilities(self, frames: torch.Tensor) -> torch.Tensor:
+        """uint8 (batch, frames, height, width) -> (batch, actions, atoms)
+
+        Dueling heads: p_i(s, a) = softmax over i of v_i(s) + a_i(s, a) - mean_a' a_i(s, a').
+        Without the mean, any amount could move between the value v and the advantages a unnoticed.
+        """
+        features = self.network(scale_pixels(frames[:, :, : self._height, : self._width]))
+        value = self.value_head(features).unsqueeze(1)  # (batch, 1, atoms)
+        advantages = self.advantage_head(features).unflatten(1, (-1, len(self.support)))  # (batch, actions, atoms)
+        logits = value + advantages - advantages.mean(dim=1, keepdim=True)
+        return logits.log_softmax(dim=2)
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        """uint8 (batch, frames, height, width) -> (batch, actions), with Q(s, a) = sum_i z_i p_i(s, a)"""
+        return (self.log_probabilities(frames).exp() * self.support).sum(dim=2)
+
+
+def saved_sizes(model_path: str | Path) -> dict[str, Any]:
+    """The arguments with which a saved `QNetwork` was built, read from the shapes of its weights."""
+    weights = read_weights(model_path)
+    if "value_head.2.weight_mu" not in weights:
+        raise UserError(f"{model_path} is not a Rainbow model: it has no value_head")
+    n_atoms, hidden_size = weights["value_head.2.weight_mu"].shape
+    encoder = "nature" if "network.4.weight" in weights else "data-efficient"
+    return {"encoder": encoder, "hidden_size": hidden_size, "n_atoms": n_atoms}
+
+
+def epsilon_greedy(
+    q_network: Callable[[torch.Tensor], torch.Tensor],
+    obs: np.ndarray,
+    n_actions: int,
+    epsilon: float,
+    rng: np.random.Generator,
+    device: torch.device | str,
+) -> np.ndarray:
+    """For each env: a random action with probability epsilon, and otherwise argmax_a Q(s, a)."""
+    random_actions = rng.integers(n_actions, size=len(obs))
+    explores = rng.random(len(obs)) < epsilon  # Each env draws for itself, or they would all explore together.
+    if explores.all():
+        return random_actions
+    # The network sees every env, exploring or not, because a CUDA graph needs the same shape each time.
+    with torch.inference_mode():
+        q_values = q_network(to_device(obs, device))
+    greedy_actions = to_numpy(q_values).argmax(axis=1)
+    return np.where(explores, random_actions, greedy_actions)
+
+
+def evaluate(
+    model_path: str | Path,
+    make_env: Callable[..., gym.Env],
+    env_id: str,
+    eval_episodes: int,
+    run_name: str = "eval",
+    Model: Callable[..., nn.Module] = QNetwork,
+    device: torch.device | str = "cpu",
+    capture_video: bool = False,
+    *,
+    epsilon: float = 0.001,
+    **options: Any,
+) -> list[float]:
+    """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
+        q_network = fastest_layout(load_model(Model(games, **saved_sizes(model_path)), model_path), device)
+        q_network.eval()  # This turns the noise off.
+        n_actions = games.single_action_space.n
+        return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+
+
+def play(args: Args, model_path: Path, **output: Any) -> list[float]:
+    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
+    return evaluate(
+        model_path,
+        env_maker(args),
+        args.env_id,
+        args.eval_episodes,
+        epsilon=args.eval_epsilon,
+        num_envs=args.eval_num_envs,
+        seed=args.seed,
+        save_dataset=args.save_dataset,
+        dataset_steps=args.dataset_steps,
+        **output,
+    )
+
+
+def project(returns: torch.Tensor, probabilities: torch.Tensor, support: torch.Tensor) -> torch.Tensor:
+    """Move a distribution over `returns` onto the atoms z_i in `support`. Both it and the result are (batch, atoms).
+
+        m_i = sum_j p_j clip(1 - |clip(return_j, V_min, V_max) - z_i| / delta_z, 0, 1)
+
+    Each return shares its probability between the two atoms around it, and the nearer one gets more. This is
+    equation 7 of Bellemare et al. Their Algorithm 1, with floor and ceil, loses a return that lies exactly on an atom.
+    """
+    n_atoms = len(support)
+    delta_z = (support[-1] - support[0]) / (n_atoms - 1)
+    positions = ((returns - support[0]) / delta_z).clamp(0, n_atoms - 1)  # Atom i is at position i.
+    atoms = torch.arange(n_atoms, device=support.device, dtype=support.dtype)
+    distances = (positions.unsqueeze(2) - atoms).abs()  # (batch, return j, atom i)
+    shares = (1 - distances).clamp(min=0)
+    return (probabilities.unsqueeze(2) * shares).sum(dim=1)
+
+
+def of_actions(distributions: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+    """(batch, actions, atoms) and (batch, 1) -> (batch, atoms): in each row, the distribution of its action."""
+    index = actions.unsqueeze(2).expand(-1, 1, distributions.shape[2])
+    return distributions.gather(1, index).squeeze(1)
+
+
+def categorical_loss(q_network: QNetwork, target_network: QNetwork, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each transition's loss, and the Q-value of its action, as (batch,). The target network has the weights theta^-.
+
+        a* = argmax_a Q(s', a; theta)
+        m  = project(R + gamma^k z, p(s', a*; theta^-)), with gamma^k = 0 if the episode terminated
+        L  = -sum_i m_i log p_i(s, a; theta)
+
+    Here R is the discounted sum of k rewards and s' lies k steps on. Double Q-learning lets one network choose a*
+    and the other judge it, since a single one would favour its own overestimates. We depart from the paper in
+    taking this cross-entropy for the KL divergence. It has the same gradient, but gives somewhat larger priorities.
+    """
+    support = q_network.support
+    with torch.no_grad():
+        best_actions = q_network(batch.next_observations).argmax(dim=1, keepdim=True)
+        next_probabilities = of_actions(target_network.log_probabilities(batch.next_observations), best_actions).exp()
+        returns = batch.rewards + batch.discounts * (1 - batch.dones) * support  # (batch, atoms)
+        targets = project(returns, next_probabilities, support)
+    log_probabilities = of_actions(q_network.log_probabilities(batch.observations), batch.actions)
+    losses = -(targets * log_probabilities).sum(dim=1)
+    q_values = (log_probabilities.detach().exp() * support).sum(dim=1)
+    return losses, q_values
+
+
+def train(args: Args) -> Path:
+    """Train, or continue training, and return the run's folder."""
+    with Run(args) as run:
+        # SET UP the envs, the networks and the buffer.
+        initial_model = run.find_initial_model(args.init_model)
+        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        q_network = QNetwork(envs, args.encoder, args.hidden_size, args.n_atoms, args.v_min, args.v_max, args.noisy_std)
+        q_network = fastest_layout(q_network, run.device)
+        if initial_model:
+            load_model(q_network, initial_model, run.device)
+        target_network = copy.deepcopy(q_network)
+        optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+        rb = CompressedReplayBuffer(
+            args.buffer_size,
+            envs.single_observation_space,
+            envs.single_action_space,
+            run.device,
+            n_envs=args.num_envs,
+            compression=args.compression,
+            n_step=args.n_step,
+            gamma=args.gamma,
+            alpha=args.prioritized_replay_alpha,
+            eps=args.prioritized_replay_eps,
+            seed=args.seed,
+        )
+        gradient_steps = args.train_frequency if args.gradient_steps == -1 else args.gradient_steps
+        loss_function = torch.compile(categorical_loss, fullgraph=True) if args.compile else categorical_loss
+
+        def gradient_step(batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+            losses, q_values = loss_function(q_network, target_network, batch)
+            loss = (batch.weights * losses).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            if args.max_grad_norm is not None:
+                nn.utils.clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
+            optimizer.step()
+            return losses, {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
+
+        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
+        update = CudaGraph(gradient_step, run.device, optimizer) if args.cudagraphs else gradient_step
+        acting_network = CudaGraph(q_network, run.device) if args.cudagraphs else q_network
+
+        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": rb}
+        run.resume(state, model=q_network, envs=envs, buffer=rb)
+
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluating() as (model_path, output):
+                    run.record(play(args, model_path, **output))
+
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+
+            # ACT. The noisy layers do the exploring, so epsilon is 0.
+            obs = envs.observations
+            actions = epsilon_greedy(acting_network, obs, envs.single_action_space.n, 0, run.rng, run.device)
+            next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+
+            # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
+            rb.add(obs, next_obs, actions, rewards, terminations, truncations=truncations)
+
+            # LEARN. envs.step() took num_envs steps. Check each, so that no frequency depends on num_envs.
+            for global_step in run.steps:
+                if global_step <= args.learning_starts:
+                    continue
+                if global_step % args.train_frequency == 0:
+                    # Beta rises linearly to 1, since the bias matters most as learning converges.
+                    beta = args.prioritized_replay_beta + run.progress * (1 - args.prioritized_replay_beta)
+                    for _ in range(gradient_steps):
+                        batch = rb.sample(args.batch_size, beta)
+                        losses, metrics = update(batch)
+                        run.log(metrics | {"charts/beta": beta})
+                        # The worse a transition was predicted, the sooner it is drawn again.
+                        rb.update_priorities(batch.indices, losses)
+                if global_step % args.target_network_frequency == 0:
+                    # theta^- = tau theta + (1 - tau) theta^-
+                    with torch.no_grad():
+                        for target, trained in zip(target_network.parameters(), q_network.parameters(), strict=True):
+                            target.lerp_(trained, args.tau)
+
+            run.advance()
+
+    if args.upload_model:
+        run.upload(partial(play, args))
+    return run.dir
+
+
+if __name__ == "__main__":
+    cli.launch(Args, train, play)

@@ -1,0 +1,91 @@
+"""Reading what an env returns. Where the meaning is plain it is converted, and where it is not it is refused."""
+
+import copy
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+_SCALARS = (float, int, np.floating, np.integer, np.bool_)
+
+
+class Unclear(Exception):
+    """Completes the sentence "the env returned ...", for a value whose meaning is not plain."""
+
+
+def _shown(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _numbers(value: Any, what: str) -> np.ndarray:
+    """A fresh array, from an array, a tensor, a list or a number."""
+    try:
+        array = np.array(value.numpy(force=True) if hasattr(value, "detach") else value)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.array(None)
+    if array.dtype.kind not in "buif":
+        raise Unclear(f"{_shown(value)} as its {what}, which is not numeric")
+    return array
+
+
+def step_result(result: Any) -> tuple[Any, ...]:
+    if isinstance(result, tuple | list) and len(result) == 5:
+        return tuple(result)
+    found = f"{len(result)} values" if isinstance(result, tuple | list) else _shown(result)
+    raise Unclear(f"{found} from step(), where Gymnasium needs (observation, reward, terminated, truncated, info)")
+
+
+def reset_result(result: Any) -> tuple[Any, ...]:
+    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None):
+        return tuple(result)
+    return result, {}  # Before Gymnasium, reset() returned the observation alone.
+
+
+def observation(value: Any, space: gym.Space, narrow_floats: bool = True) -> Any:
+    """A copy that the env cannot change later, in the shape and dtype of its space."""
+    if not isinstance(space, gym.spaces.Box):
+        return copy.deepcopy(value)
+    array = value.copy() if type(value) is np.ndarray and value.dtype == space.dtype else _numbers(value, "observation")
+    if array.shape != space.shape:
+        # Axes of length 1 change nothing. Any other reshaping could scramble the values.
+        if array.squeeze().shape != tuple(size for size in space.shape if size != 1):
+            raise Unclear(f"an observation of shape {array.shape}, but its observation_space has shape {space.shape}")
+        array = array.reshape(space.shape)
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise Unclear(f"an observation that is not finite: {_shown(array)}")
+    if array.dtype == space.dtype or (array.dtype.kind == np.dtype(space.dtype).kind == "f" and not narrow_floats):
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(space.dtype)
+    if not (np.isfinite(cast).all() if cast.dtype.kind == "f" else np.array_equal(cast, array)):
+        raise Unclear(f"an observation that does not fit its observation_space's {space.dtype}: {_shown(array)}")
+    return cast
+
+
+def _one_number(value: Any, what: str) -> Any:
+    if not isinstance(value, _SCALARS):
+        array = _numbers(value, what)
+        if array.size != 1:
+            raise Unclear(f"{_shown(value)} as its {what}, which must be a single value")
+        value = array.item()
+    if not math.isfinite(value):
+        raise Unclear(f"{value} as its {what}")
+    return value
+
+
+def reward(value: Any) -> Any:
+    return _one_number(value, "reward")
+
+
+def end_flag(value: Any, name: str) -> bool:
+    """As Python's `if` would read it, so None means that the episode goes on."""
+    return value is not None and bool(_one_number(value, f"`{name}` flag"))
+
+
+def info(value: Any) -> dict[Any, Any]:
+    """A dict that wrappers may add to without changing the env's own. Nothing in it can be refused."""
+    if isinstance(value, dict):
+        return dict(value)
+    return {} if value is None else {"env_info": value}
