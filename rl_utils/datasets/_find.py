@@ -94,6 +94,7 @@ class _Search:
             if not (path.is_file() or path.is_dir()):
                 raise NotADataset(path, "a pipe, a device or a broken link")
             main = _main_file(path)
+        with reading(main.parent if main != path else path):
             if main.resolve() in self._met:
                 return self._repeat(path, "the same data is named or linked twice, and is read once")
             if path.is_dir() and main == path:

@@ -74,7 +74,7 @@ class Minari(Dataset):
             case "arrow" | "parquet" as kind:
                 self._episodes = ArrowEpisodes(folder, kind, shape)
             case other:
-                raise UserError(f"its data format is {other}, and only Minari's hdf5, arrow and parquet can be read")
+                raise UserError(f"its data format is {other!r}, and only Minari's hdf5, arrow and parquet can be read")
         if len(self._episodes.lengths) != (listed := metadata.get("total_episodes", len(self._episodes.lengths))):
             notice(f"warning: {path} has {len(self._episodes.lengths):,} episodes, and its metadata lists {listed}")
 

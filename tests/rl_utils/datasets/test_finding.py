@@ -162,7 +162,7 @@ def unknown_hdf5_filter():
         (lambda: sb3_pickle("DictReplayBuffer"), "a Dict space"),
         (lambda: minari_copy("m", observation_space='{"type": "Dict"}'), "a Dict space"),
         (lambda: minari_copy("m", env_spec="{'id': 1}"), "metadata.json does not hold a JSON object"),
-        (lambda: minari_copy("m", data_format="csv"), "its data format is csv"),
+        (lambda: minari_copy("m", data_format="csv"), "m/data: its data format is 'csv'"),
         (lambda: cut_short(unzipped(ARROW) / "data/1/part-0.arrow"), "part-0.arrow is damaged"),
         (lambda: cut_short(unzipped(LOGS) / "$store$_observation_ckpt.1"), "ends before its last frame"),
     ],
