@@ -7,94 +7,145 @@ Paper: Pomerleau (1988), ALVINN: An Autonomous Land Vehicle in a Neural Network,
     python il_offline.py --evaluate runs/clone --capture-video
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import nn
 
-from rl_utils import atari, cli, datasets
-from rl_utils.errors import UserError
+from rl_utils import atari, cli, datasets, flags
+from rl_utils.buffer_state import BufferState
+from rl_utils.envs import Envs
+from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
-from rl_utils.flags import AutoSwitch, Fraction, NonNegativeInt, PositiveFloat, PositiveInt, RunArgs, StickyActions
-from rl_utils.hardware import scale_pixels, to_device, to_numpy
+from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import SavedModel, find_model, load_model
 from rl_utils.run import Run
 
+_EXPERT_STREAM = 5  # With the seed, this number names a random stream that nothing else draws from.
+
 
 @dataclass(kw_only=True)
-class Args(RunArgs):
+class Args(flags.RunArgs):
     """Behaviour cloning on Atari from recorded play. One step is one update."""
 
-    algorithm = "BC"
-    free_on_resume = ("epochs", "dataset", "save_dataset")  # the files may move: the checkpoint knows their content
+    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
+    # --torch-deterministic), the folder (--run-dir, --resume, --save-model), playback (--evaluate,
+    # --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
 
     exp_name: str = Path(__file__).stem
-    env_id: str = ""
-    """the Gymnasium id of the env; required unless the data or the expert names it"""
-    compression: str = "zstd-3"
-    total_timesteps: PositiveInt | None = None
-    """how many updates to make; by default epochs x updates-per-epoch"""
-    eval_frequency: PositiveInt | None = None
-    """updates between evaluations; by default one epoch"""
-    checkpoint_frequency: PositiveInt = 10_000
-    num_envs: PositiveInt = 1
-    """how many envs the expert plays at once"""
+    """the name of the experiment, used in the names of its folder, model and Hub repo"""
+    seed: flags.Seed = 1
+    """the seed of every random stream"""
+    init_model: str | None = None
+    """start from these weights: a model file, an SB3 .zip, a run folder or a Hub repo id"""
+    checkpoint_frequency: flags.PositiveInt = 10_000
+    """updates between checkpoints; one is also written at the end, and on SIGINT, SIGTERM or SIGHUP"""
 
-    sticky_actions: StickyActions = None
-    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
-    padding: Literal["reset", "zero"] | None = None
-    """what fills the frame stack after a reset; by default as in the data"""
-    max_pooled: AutoSwitch = None
-    """whether a frame is the maximum of two screens; by default as in the data"""
-
+    # The data
     dataset: tuple[str, ...] = ()
     """files, folders or local Minari ids: Tianshou, RL Unplugged, Minari, Dopamine, SB3 or our own"""
-    dataset_fraction: Fraction = 1.0
+    dataset_fraction: flags.Fraction = 1.0
     """the share of each file to load, spread evenly over it"""
-    holdout_fraction: Fraction = 0.05
-    """the share of the data that is kept out of training, to measure accuracy on"""
-    expert: str | None = None
-    """record this DQN first: a model file, a run folder or a Hub repo id"""
-    expert_steps: PositiveInt = 100_000
-    """transitions to record"""
-    expert_epsilon: Fraction = 0.2
-    """the expert's chance of a random action; its mistakes show the clone how to recover"""
-    save_dataset: str | None = None
-    """the file to record to"""
+    holdout_fraction: flags.Fraction = 0.05
+    """the share of the episodes that is kept out of training, to measure accuracy on"""
+    compression: str = "zstd-3"
+    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
 
-    init_model: str | None = None
-    """start from these weights: a model file, a run folder or a Hub repo id"""
-    learning_rate: PositiveFloat = 1e-4
+    # Recording an expert
+    expert: str | None = None
+    """record this DQN first: a model file, an SB3 .zip, a run folder or a Hub repo id"""
+    save_dataset: str | None = None
+    """the file to record the expert to, or with --evaluate the model that is played"""
+    expert_steps: flags.BufferSize = 100_000
+    """transitions to record"""
+    expert_epsilon: flags.Fraction = 0.2
+    """the expert's chance of a random action; its mistakes show the clone how to recover"""
+    num_envs: flags.EnvCount = 1
+    """how many envs the expert plays at once"""
+    async_envs: flags.AutoSwitch = False
+    """step each env in a process of its own; None does so if there are more cores than envs"""
+
+    # The environment. A flag that is left at None follows the expert, or else the data, or else --init-model.
+    env_id: str = ""
+    """the Gymnasium id of the env; required unless the data or the expert names it"""
+    mode: flags.NonNegativeInt | None = None
+    """the game's mode; by default as in the data"""
+    difficulty: flags.NonNegativeInt | None = None
+    """the game's difficulty; by default as in the data"""
+    full_action_space: flags.AutoSwitch = None
+    """offer all 18 actions, not only the game's own; by default as in the data"""
+    sticky_actions: flags.StickyActions = None
+    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
+    frame_stack: flags.FrameStack | None = None
+    """how many frames make one observation; by default as in the data, and 4 if it holds single frames"""
+    padding: Literal["reset", "zero"] | None = None
+    """what fills the frame stack after a reset; by default as in the data"""
+    max_pooled: flags.AutoSwitch = None
+    """whether a frame is the maximum of two screens; by default as in the data"""
+    cleanrl_frames: flags.AutoSwitch = None
+    """make frames as CleanRL's scripts do; by default as in the data"""
+    sb3_frames: flags.AutoSwitch = None
+    """make and pad frames as SB3 does; by default as in the data"""
+
+    # Learning
+    learning_rate: flags.LearningRate = 1e-4
     """Adam's step size"""
-    batch_size: PositiveInt = 32
+    batch_size: flags.BatchSize = 32
     """transitions in one update"""
-    epochs: NonNegativeInt = 100
+    epochs: flags.NonNegativeInt = 100
     """how many epochs to train for; 0 only records"""
-    updates_per_epoch: PositiveInt = 10_000
-    """updates in one epoch"""
-    eval_epsilon: Fraction = 0.01
+    updates_per_epoch: flags.PositiveInt = 10_000
+    """updates in one epoch, however large the data is"""
+    total_timesteps: flags.PositiveInt | None = None
+    """how many updates to make; by default epochs x updates-per-epoch"""
+
+    # Evaluation
+    eval_frequency: flags.PositiveInt | None = None
+    """updates between evaluations; by default one epoch"""
+    eval_episodes: flags.EpisodeCount = 10
+    """whole games in each evaluation; 0 turns evaluation off"""
+    eval_num_envs: flags.EnvCount = 5
+    """how many of those games are played side by side"""
+    eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
+    dataset_steps: flags.BufferSize = 100_000
+    """transitions that --evaluate records with --save-dataset"""
+
+    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
+    algorithm = "BC"
+    free_on_resume = ("epochs", "dataset", "save_dataset")  # The files may move: a checkpoint knows their content.
+    env_flags = (
+        *("mode", "difficulty", "full_action_space", "sticky_actions"),
+        *("frame_stack", "padding", "max_pooled", "cleanrl_frames", "sb3_frames"),
+    )
+    library_frames: ClassVar = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
 
     def schedule(self) -> tuple[int, int]:
-        epoch = self.updates_per_epoch
-        return self.total_timesteps or self.epochs * epoch, self.eval_frequency or epoch
+        """The updates in the whole run, and between evaluations."""
+        total = self.total_timesteps or self.epochs * self.updates_per_epoch
+        return total, self.eval_frequency or self.updates_per_epoch
 
     def check(self) -> None:
         super().check()
         if not (self.dataset or self.expert or self.evaluate):
             raise UserError("give --dataset, or --expert to record one")
-        if bool(self.expert) != bool(self.save_dataset):
+        if bool(self.expert) != bool(self.save_dataset) and not self.evaluate:
             raise UserError("--expert and --save-dataset go together")
         if self.epochs == 0 and (self.expert is None or self.total_timesteps):
             raise UserError("--epochs 0 only records: it needs --expert, and contradicts --total-timesteps")
         if self.dataset_fraction == 0 or self.holdout_fraction == 1:
             raise UserError("--dataset-fraction 0 and --holdout-fraction 1 leave nothing to train on")
+        if [self.cleanrl_frames, self.sb3_frames, self.max_pooled is False].count(True) > 1:
+            raise UserError("--cleanrl-frames, --sb3-frames and frames that are not --max-pooled exclude each other")
 
 
 def make_env(
@@ -103,18 +154,89 @@ def make_env(
     sticky_actions: float | None = None,
     padding: str | None = None,
     max_pooled: bool | None = None,
+    frame_stack: int | None = None,
+    cleanrl_frames: bool | None = None,
+    sb3_frames: bool | None = None,
+    mode: int | None = None,
+    difficulty: int | None = None,
+    full_action_space: bool | None = None,
 ) -> gym.Env:
-    """Recording, evaluation and video all use this. Its options come from the data, so that the frames match."""
+    """Recording, evaluation and video all use this. A clone must be shown the kind of frames that it learned from."""
     env = atari.make(env_id, render_mode, sticky_actions)
-    # Both: up to 30 no-ops at reset, 4 frames a step, 84x84 gray.
-    env = atari.UnpooledFrames(env) if max_pooled is False else gym.wrappers.AtariPreprocessing(env)
+    env = datasets.game_variant(env, mode, difficulty, full_action_space)
+    # Each of these four starts a game with up to 30 no-ops, repeats an action for 4 screens, and makes an 84x84 gray
+    # frame. The first takes the last screen. The others take the maximum of the last two, and round it differently.
+    if max_pooled is False:
+        env = atari.UnpooledFrames(env)
+    elif cleanrl_frames:
+        env = atari.CleanRLFrames(env)
+    elif sb3_frames:
+        env = atari.SB3Frames(env)
+    else:
+        env = gym.wrappers.AtariPreprocessing(env)
     env = gym.wrappers.RecordEpisodeStatistics(env)
+    # Most data was recorded under a wrapper that serves the ball. A clone of it never learns to, and would stall.
     env = atari.FireToServe(env)
-    return gym.wrappers.FrameStackObservation(env, 4, padding_type=padding or "reset")
+    padding = padding or ("zero" if sb3_frames else "reset")
+    return gym.wrappers.FrameStackObservation(env, frame_stack or 4, padding_type=padding)
+
+
+def env_maker(args: Args) -> Callable[..., gym.Env]:
+    """`make_env`, with the values of the flags."""
+    return partial(
+        make_env,
+        sticky_actions=args.sticky_actions,
+        padding=args.padding,
+        max_pooled=args.max_pooled,
+        frame_stack=args.frame_stack,
+        cleanrl_frames=args.cleanrl_frames,
+        sb3_frames=args.sb3_frames,
+        mode=args.mode,
+        difficulty=args.difficulty,
+        full_action_space=args.full_action_space,
+    )
+
+
+def match_env_to_data(args: Args, sources: Sequence[datasets.Dataset]) -> None:
+    """Give each env flag that is still None the value that the data was made with, if the data tells."""
+    frames = "cleanrl" if args.cleanrl_frames else "sb3" if args.sb3_frames else None
+    if frames is None and False in (args.cleanrl_frames, args.sb3_frames):
+        frames = "gymnasium"
+    origin = datasets.common_origin(
+        sources,
+        env_id=args.env_id or None,
+        mode=args.mode,
+        difficulty=args.difficulty,
+        full_action_space=args.full_action_space,
+        sticky_actions=args.sticky_actions,
+        frame_stack=args.frame_stack,
+        padding=args.padding or ("zero" if args.sb3_frames else None),
+        max_pooled=args.max_pooled,
+        frames=frames,
+    )
+    if not origin.env_id:
+        raise UserError("neither the data nor an expert names the env: give --env-id")
+    if origin.frame_skip not in (None, 4):
+        skip = origin.frame_skip or "a varying number of"
+        raise UserError(f"the data was recorded at {skip} frames a step, not 4, so a clone could not be scored like it")
+    if origin.other_settings:
+        notice(f"warning: the data's env had {', '.join(origin.other_settings)}, and the clone's env does not")
+    args.env_id = origin.env_id
+    args.mode, args.difficulty = origin.mode, origin.difficulty
+    args.full_action_space = origin.full_action_space
+    args.sticky_actions = origin.sticky_actions
+    args.frame_stack = origin.frame_stack
+    args.max_pooled = origin.max_pooled
+    if origin.padding:
+        args.padding = "zero" if origin.padding == "zero" else "reset"
+    if origin.frames:
+        args.cleanrl_frames = origin.frames == "cleanrl" and origin.max_pooled is not False
+        args.sb3_frames = origin.frames == "sb3" and origin.max_pooled is not False
+    args.check()
 
 
 class Batch(NamedTuple):
-    observations: torch.Tensor  # (batch, 4, 84, 84) uint8
+    observations: torch.Tensor  # (batch, frames, 84, 84), uint8
     actions: torch.Tensor  # (batch, 1)
     next_observations: torch.Tensor
     dones: torch.Tensor  # (batch, 1): 1 if the episode terminated; a truncation is 0, and so bootstraps
@@ -124,7 +246,17 @@ class Batch(NamedTuple):
 
 
 class CompressedDataset:
-    """Read-only transitions from any number of files, with frames in compressed clips."""
+    """Read-only transitions from any number of files, whose frames are stored compressed.
+
+    Layout: the rows of the files follow one another, each file's in time order. A row holds no pixels, only two keys
+    into a frame store. The store keeps consecutive steps of an episode as a clip, in which each frame occurs once:
+
+        frames of a clip   0 1 2 3 4 5 ...
+        row i              keys = frames 0-3, next_keys = frames 1-4
+        row i + 1          keys = frames 1-4, next_keys = frames 2-5
+
+    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
+    """
 
     def __init__(
         self,
@@ -137,98 +269,121 @@ class CompressedDataset:
         gamma: float = 0.99,
         seed: int | None = None,
     ) -> None:
-        self.device, self._gamma = torch.device(device), gamma
+        self.device = torch.device(device)
+        self._gamma = gamma
+        self._holdout_fraction = holdout_fraction
         self._rng = np.random.default_rng(seed)
-        self._parts = [datasets.pack(part, compression, fraction) for source in sources for part in source.parts]
-        self._first_rows = np.cumsum([0, *map(len, self._parts)])
-        # Neighbouring frames are nearly equal, so hold out whole episodes. In shuffled data each row is one.
-        episodes = np.cumsum(self._column("episode_starts")) - 1
-        if episodes[-1] == 0:  # a single episode: hold out its end
-            held_out = np.arange(len(self)) >= max(len(self) * (1 - holdout_fraction), 1)
+        self._rows = datasets.PackedSet(sources, compression, fraction)
+        self._parts = self._rows.parts
+
+        # Neighbouring frames are nearly equal, so a held-out row whose neighbour is trained on would test nothing.
+        # Whole episodes are held out instead. In shuffled data each row counts as one.
+        episode_of_row = np.cumsum(self._rows.column("episode_starts")) - 1
+        n_episodes = episode_of_row[-1] + 1
+        if n_episodes == 1:  # All that can be done is to hold out its end.
+            is_held_out = np.arange(len(self)) >= max(len(self) * (1 - holdout_fraction), 1)
         else:
-            count = min(int(np.ceil((episodes[-1] + 1) * holdout_fraction)), episodes[-1])
-            held_out = (self._rng.permutation(episodes[-1] + 1) < count)[episodes]
-        self.held_out_rows = self._rng.permutation(np.flatnonzero(held_out))
-        self._for_training = ~held_out
-        self._whole = self._for_training & (self._column("has_next") | self._column("terminations"))
+            n_held_out = min(math.ceil(n_episodes * holdout_fraction), n_episodes - 1)
+            episode_is_held_out = self._rng.permutation(n_episodes) < n_held_out
+            is_held_out = episode_is_held_out[episode_of_row]
+        self._hold_out(self._rng.permutation(np.flatnonzero(is_held_out)))
+
+    def _hold_out(self, rows: np.ndarray) -> None:
+        self.held_out_rows = rows  # in random order, so that the first few are a fair sample
+        self._for_training = np.ones(len(self), bool)
+        self._for_training[rows] = False
+        # Some formats drop an episode's final observation. After a termination nothing needs it. After a truncation
+        # a Q-learning target would bootstrap from it, so that row can be cloned but is not a whole transition.
+        self._whole = self._for_training & (self._rows.column("has_next") | self._rows.column("terminations"))
 
     def __len__(self) -> int:
-        return int(self._first_rows[-1])
+        return len(self._rows)
 
     @property
     def nbytes(self) -> int:
         """All the memory that the transitions take."""
-        tables = (self.held_out_rows, self._for_training, self._whole)
-        return sum(part.nbytes for part in self._parts) + sum(table.nbytes for table in tables)
+        return self._rows.nbytes + self.held_out_rows.nbytes + self._for_training.nbytes + self._whole.nbytes
 
     @property
     def uncompressed_nbytes(self) -> int:
-        return 2 * len(self) * self._parts[0].clips.observation_nbytes
+        return 2 * len(self) * math.prod(self._rows.observation_shape)
 
     def check_actions(self, n_actions: int) -> None:
+        """Refuse data whose actions are not those of an env with this many."""
         for part in self._parts:
             low, high = part.columns["actions"].min(), part.columns["actions"].max()
             if low < 0 or high >= n_actions or part.origin.n_actions not in (None, n_actions):
-                found = f"actions from {low} to {max(high, (part.origin.n_actions or 0) - 1)}"
-                raise UserError(f"{part.path} has {found}, but the env's go from 0 to {n_actions - 1}")
+                high = max(high, (part.origin.n_actions or 0) - 1)
+                found = f"{part.path} has actions from {low} to {high}"
+                raise UserError(f"{found}, but the env's go from 0 to {n_actions - 1}")
 
     def sample_pairs(self, batch_size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Observations and the actions (batch,) taken in them, drawn uniformly from the training rows."""
         return self.get_pairs(self._draw(self._for_training, batch_size))
 
-    def get_pairs(self, rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        obs, actions = self._gather(rows, "keys", "actions")
-        return to_device(obs, self.device), to_device(actions, self.device)
+    def get_pairs(self, rows: ArrayLike) -> tuple[torch.Tensor, torch.Tensor]:
+        """The observations and actions of the given rows, as fresh tensors."""
+        rows = np.array(rows, np.int64).reshape(-1)
+        tensors = to_device_together(
+            self.device,
+            observations=self._rows.frames("keys", rows, self.device),  # Tiles are decoded on the device itself.
+            actions=self._rows.values("actions", rows),
+        )
+        return tensors["observations"], tensors["actions"]
 
     def sample(self, batch_size: int) -> Batch:
-        """Whole transitions, shaped as the replay buffer's. Rows that lack a needed successor are left out."""
+        """Whole transitions, shaped as the replay buffer's. Cloning does not need them; offline Q-learning does."""
         return self.get(self._draw(self._whole, batch_size))
 
-    def get(self, rows: Any) -> Batch:
-        """The given rows, as fresh tensors."""
-        names = "keys", "actions", "next_keys", "terminations", "rewards"
-        obs, actions, next_obs, dones, rewards = self._gather(rows, *names)
-        discounts = np.full((len(obs), 1), self._gamma, np.float32)
-        fields = obs, actions[:, None], next_obs, dones[:, None].astype(np.float32), rewards[:, None], discounts
-        return Batch._make([*(to_device(field, self.device) for field in fields), np.array(rows)])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state, "content": [part.fingerprint for part in self._parts]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["content"] != self.state_dict()["content"]:
-            raise UserError("--dataset is not the data that this run began with")
-        self._rng.bit_generator.state = state["rng"]
-
-    def _column(self, name: str) -> np.ndarray:
-        return np.concatenate([part.columns[name] for part in self._parts])
+    def get(self, rows: ArrayLike) -> Batch:
+        """The transitions in the given rows, as fresh tensors."""
+        rows = np.array(rows, np.int64).reshape(-1)
+        tensors = to_device_together(
+            self.device,
+            observations=self._rows.frames("keys", rows, self.device),
+            actions=self._rows.values("actions", rows).reshape(-1, 1),
+            next_observations=self._rows.frames("next_keys", rows, self.device),
+            dones=self._rows.values("terminations", rows).astype(np.float32).reshape(-1, 1),
+            rewards=self._rows.values("rewards", rows).reshape(-1, 1),
+            discounts=np.full((len(rows), 1), self._gamma, np.float32),
+        )
+        return Batch(**tensors, indices=rows)
 
     def _draw(self, allowed: np.ndarray, count: int) -> np.ndarray:
-        """By rejection: a list of the allowed rows would add a tenth to the memory."""
-        if not allowed[allowed.argmax()]:
+        """Draw from all rows, and again for those not allowed. A list of allowed rows would add a tenth to memory."""
+        if not allowed.any():
             raise ValueError("there are no such rows to sample")
         rows = self._rng.integers(len(self), size=count)
         while (rejected := ~allowed[rows]).any():
             rows[rejected] = self._rng.integers(len(self), size=rejected.sum())
         return rows
 
-    def _gather(self, rows: Any, *names: str) -> list[np.ndarray]:
-        """The named columns at the given rows, with keys replaced by their frames."""
-        rows = np.asarray(rows)
-        if ((rows < 0) | (rows >= len(self))).any():
-            raise IndexError(f"rows must be below {len(self)}, and not negative")
-        owners = self._first_rows.searchsorted(rows, side="right") - 1
-        pieces: list[list[np.ndarray]] = [[] for _ in names]
-        for owner in np.unique(owners):
-            part, local = self._parts[owner], rows[owners == owner] - self._first_rows[owner]
-            for piece, name in zip(pieces, names, strict=True):
-                values = part.columns[name][local]
-                piece.append(part.clips.read(values) if name.endswith("keys") else values)
-        original_order = owners.argsort(kind="stable").argsort()
-        return [np.concatenate(piece)[original_order] if len(piece) > 1 else piece[0] for piece in pieces]
+    def _state(self) -> BufferState:
+        """What a checkpoint holds: no data, only a checksum of each file. The keys are part of the file format."""
+        return BufferState(
+            settings={"gamma": self._gamma, "holdout_fraction": self._holdout_fraction},
+            objects={"rng": self._rng},
+            values={"content": [part.fingerprint for part in self._parts], "held_out_rows": self.held_out_rows},
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state().save(rows=0)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own = self.state_dict()
+        if state.keys() == {"rng", "content"}:  # Format version 1 has only these, and lists a repeated file twice.
+            state = own | state
+            if state["content"] != own["content"] and set(state["content"]) == set(own["content"]):
+                notice("warning: this run began with some of its data counted twice, and goes on with it counted once")
+                state["content"] = own["content"]
+        if state.get("content", own["content"]) != own["content"]:
+            raise UserError("--dataset is not the data that this run began with")
+        self._hold_out(self._state().load(state)["held_out_rows"])
 
 
 class QNetwork(nn.Module):
+    """The paper's network: three convolutions, a hidden layer of 512, and one Q-value for each action."""
+
     def __init__(self, envs: Any) -> None:
         super().__init__()
         shape = envs.single_observation_space.shape
@@ -238,13 +393,16 @@ class QNetwork(nn.Module):
             nn.Conv2d(32, 64, kernel_size=4, stride=2),
             nn.ReLU(inplace=True),
             nn.Conv2d(64, 64, kernel_size=3, stride=1),
-            nn.Flatten(),  # before the ReLU: the same values as after it, and a faster backward pass
+            nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
             nn.ReLU(inplace=True),
         )
-        features = convolutions(torch.zeros(1, *shape)).shape[1]
-        head = nn.Linear(features, 512), nn.ReLU(inplace=True), nn.Linear(512, int(envs.single_action_space.n))
-        self.network = nn.Sequential(*convolutions, *head)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        features = convolutions(torch.zeros(1, *shape)).shape[1]  # 3,136 for 84x84 frames
+        self.network = nn.Sequential(
+            *convolutions,
+            nn.Linear(features, 512),
+            nn.ReLU(inplace=True),
+            nn.Linear(512, int(envs.single_action_space.n)),
+        )
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         """uint8 (batch, frames, height, width) -> (batch, actions)"""
@@ -252,14 +410,23 @@ class QNetwork(nn.Module):
 
 
 def epsilon_greedy(
-    q_network: nn.Module, obs: np.ndarray, n_actions: int, epsilon: float, rng: np.random.Generator, device: Any
+    q_network: Callable[[torch.Tensor], torch.Tensor],
+    obs: np.ndarray,
+    n_actions: int,
+    epsilon: float,
+    rng: np.random.Generator,
+    device: torch.device | str,
 ) -> np.ndarray:
-    actions = rng.integers(n_actions, size=len(obs))
-    greedy = rng.random(len(obs)) >= epsilon  # drawn for each env, or they would all explore together
-    if greedy.any():
-        with torch.inference_mode():
-            actions[greedy] = to_numpy(q_network(to_device(obs[greedy], device)).argmax(dim=1))
-    return actions
+    """For each env: a random action with probability epsilon, and otherwise argmax_a Q(s, a)."""
+    random_actions = rng.integers(n_actions, size=len(obs))
+    explores = rng.random(len(obs)) < epsilon  # Each env draws for itself, or they would all explore together.
+    if explores.all():
+        return random_actions
+    # The network sees every env, exploring or not, because a CUDA graph needs the same shape each time.
+    with torch.inference_mode():
+        q_values = q_network(to_device(obs, device))
+    greedy_actions = to_numpy(q_values).argmax(axis=1)
+    return np.where(explores, random_actions, greedy_actions)
 
 
 def evaluate(
@@ -277,103 +444,147 @@ def evaluate(
 ) -> list[float]:
     """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        q_network = load_model(Model(games), model_path, device)
+        q_network = fastest_layout(load_model(Model(games), model_path), device)
         n_actions = games.single_action_space.n
         return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
 
 
-def _match_env_to_data(args: Args, sources: list[datasets.Dataset], expert: SavedModel | None) -> None:
-    """Fill in the flags that `make_env` takes. Those the user gave come first, then the expert's, then the data's."""
-    names = "env_id", "sticky_actions", "padding", "max_pooled"
-    wanted = {name: expert.flags.get(name) for name in names} if expert else {}
-    wanted |= {name: getattr(args, name) for name in names if getattr(args, name) not in (None, "")}
-    origin = datasets.common_origin(sources, **wanted)
-    if not origin.env_id:
-        raise UserError("neither the data nor an expert names the env: give --env-id")
-    if origin.frame_skip not in (None, 4):
-        raise UserError("the data was not recorded at 4 frames a step, so a clone could not be evaluated like it")
-    args.env_id, args.sticky_actions = origin.env_id, origin.sticky_actions
-    args.padding, args.max_pooled = "zero" if origin.padding == "zero" else "reset", origin.max_pooled is not False
-
-
-def _record(expert: SavedModel, path: str, envs: Any, args: Args, device: torch.device) -> None:
-    q_network, n_actions = load_model(QNetwork(envs), expert.path, device), int(envs.single_action_space.n)
-    rng = np.random.default_rng([args.seed, 5])  # not the run's, which must not depend on whether it recorded
-    origin = datasets.Origin(
-        env_id=args.env_id,
-        n_actions=n_actions,
-        sticky_actions=args.sticky_actions,
-        padding=args.padding,
-        max_pooled=args.max_pooled,
-        frame_skip=4,
-        clipped_rewards=False,
-        recipe=f"{args.expert_steps} steps of model {expert.digest} at epsilon {args.expert_epsilon}, seed {args.seed}",
+def play(args: Args, model_path: Path, **output: Any) -> list[float]:
+    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
+    # With --evaluate, --save-dataset records the clone. A run's saved flags may name its expert's recording instead.
+    records = args.evaluate and args.save_dataset != find_model(model_path).flags.get("save_dataset")
+    return evaluate(
+        model_path,
+        env_maker(args),
+        args.env_id,
+        args.eval_episodes,
+        epsilon=args.eval_epsilon,
+        num_envs=args.eval_num_envs,
+        seed=args.seed,
+        save_dataset=args.save_dataset if records else None,
+        dataset_steps=args.dataset_steps,
+        **output,
     )
-
-    def policy(obs: np.ndarray) -> np.ndarray:
-        return epsilon_greedy(q_network, obs, n_actions, args.expert_epsilon, rng, device)
-
-    datasets.record(path, envs, policy, args.expert_steps, origin)
 
 
 def cloning_loss(q_network: nn.Module, obs: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
-    """The network's outputs are read as logits, so a clone is played just like a DQN."""
+    """The negative log-likelihood of the recorded actions. The network's outputs f(s; theta) are read as logits:
+
+        pi(a | s) = exp f_a(s; theta) / sum over b of exp f_b(s; theta)
+        L = mean of -log pi(a | s)
+
+    The likeliest action has the largest output, so a clone is played just like a DQN. We depart from the paper,
+    which fits steering directions by squared error, in using this loss, DQN's network and Adam.
+    """
     return F.cross_entropy(q_network(obs), actions)
 
 
 @torch.no_grad()
-def _held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: int = 4096) -> float:
+def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: int = 4096) -> torch.Tensor:
+    """The share of held-out rows in which the clone's likeliest action is the recorded one."""
     rows = data.held_out_rows[:max_rows]
-    batches = (data.get_pairs(rows[start : start + 256]) for start in range(0, len(rows), 256))
-    return sum(int((q_network(obs).argmax(dim=1) == actions).sum()) for obs, actions in batches) / len(rows)
+    correct = []
+    for start in range(0, len(rows), 256):
+        obs, actions = data.get_pairs(rows[start : start + 256])
+        correct.append(q_network(obs).argmax(dim=1) == actions)
+    return torch.cat(correct).float().mean()
+
+
+def record_expert(args: Args, expert: SavedModel, path: str, device: torch.device) -> None:
+    """Save the expert's play as a dataset. A file that holds this very recording already is kept."""
+    envs = Envs(env_maker(args), args.env_id, 1, args.seed)  # The network needs only its spaces.
+    envs.close()
+    q_network = fastest_layout(load_model(QNetwork(envs), expert.path), device)
+    rng = np.random.default_rng([args.seed, _EXPERT_STREAM])
+    datasets.record_policy(
+        env_maker(args),
+        args.env_id,
+        lambda obs: epsilon_greedy(q_network, obs, envs.single_action_space.n, args.expert_epsilon, rng, device),
+        args.expert_steps,
+        path,
+        seed=args.seed,
+        num_envs=args.num_envs,
+        asynchronous=args.async_envs,
+        recipe=f"{args.expert_steps} steps of model {expert.digest} at epsilon {args.expert_epsilon}, seed {args.seed}",
+    )
 
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder (with `--epochs 0`, the recorded file)."""
-    with Run(args, make_env, evaluate) as run:
-        if run.finished:  # spares a requeued job the loading
+    with Run(args) as run:
+        if run.finished:  # A job that is queued again need not load the data.
             return run.dir
-        initial = find_model(args.init_model) if args.init_model and not run.resumed else None
-        expert = find_model(args.expert) if args.expert and not run.resumed else None
-        sources = [datasets.read(path) for path in args.dataset]
-        _match_env_to_data(args, sources, expert)
-        envs = run.make_envs(for_training=False)
-        if args.save_dataset:
-            if expert:
-                _record(expert, args.save_dataset, envs, args, run.device)
+
+        # RECORD the expert, if there is one. Like an initial model, it brings the env flags that it was trained with.
+        expert_path = run.find_initial_model(args.expert)
+        if expert_path and args.save_dataset:
+            if args.init_model:
+                find_model(args.init_model)  # A wrong name should fail now, not after the recording.
+            expert = find_model(expert_path)
+            args.env_id = args.env_id or expert.flags.get("env_id", "")
+            match_env_to_data(args, datasets.read_all(args.dataset))
+            record_expert(args, expert, args.save_dataset, run.device)
             if args.epochs == 0:
                 return Path(args.save_dataset)
-            sources.append(datasets.read(args.save_dataset))
 
-        torch.manual_seed(args.seed)  # the same start whether or not an expert was built above
-        q_network = QNetwork(envs).to(run.device)
-        if initial:
-            load_model(q_network, initial.path, run.device)
+        # SET UP the network and the data. The env is not stepped in training: it only gives the network its shapes.
+        sources = datasets.read_all([*args.dataset, args.save_dataset] if args.save_dataset else args.dataset)
+        if not run.resumed:
+            match_env_to_data(args, sources)
+        initial_model = run.find_initial_model(args.init_model)
+        envs = run.closing(Envs(env_maker(args), args.env_id, 1, args.seed))
+        torch.manual_seed(args.seed)  # The first weights must not depend on whether an expert was built above.
+        q_network = fastest_layout(QNetwork(envs), run.device)
+        if initial_model:
+            load_model(q_network, initial_model, run.device)
         optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, fused=True)
         data = CompressedDataset(
-            sources,
+            [datasets.restack(source, envs.single_observation_space.shape[0]) for source in sources],
             run.device,
             compression=args.compression,
             fraction=args.dataset_fraction,
             holdout_fraction=args.holdout_fraction,
             seed=args.seed,
         )
-        del sources  # an open pickle holds all its frames uncompressed
+        del sources  # An open pickle holds all its frames uncompressed.
         data.check_actions(envs.single_action_space.n)
 
-        # What a checkpoint holds, besides the generators. Anything you add here resumes too.
+        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "optimizer": optimizer, "buffer": data}
-        for (global_step,) in run.loop(state, model=q_network):
-            loss = cloning_loss(q_network, *data.sample_pairs(args.batch_size))
+        run.resume(state, model=q_network, buffer=data)
+
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluating() as (model_path, output):
+                    run.record(play(args, model_path, **output))
+
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+
+            # LEARN from one batch of recorded pairs (s, a).
+            global_step = run.step + 1
+            obs, actions = data.sample_pairs(args.batch_size)
+            loss = cloning_loss(q_network, obs, actions)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             run.log({"losses/loss": loss})
+
+            # TEST on the held-out episodes after each epoch, and after the last update.
             epoch_ends = global_step % args.updates_per_epoch == 0 or global_step == args.schedule()[0]
-            if epoch_ends and len(data.held_out_rows):
-                run.log({"charts/held_out_accuracy": _held_out_accuracy(q_network, data)})
+            if epoch_ends and len(data.held_out_rows) > 0:
+                run.log({"charts/held_out_accuracy": held_out_accuracy(q_network, data)})
+
+            run.advance()
+
+    if args.upload_model:
+        run.upload(partial(play, args))
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.main(Args, make_env, evaluate, train)
+    cli.launch(Args, train, play)

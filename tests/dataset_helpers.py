@@ -13,7 +13,7 @@ SAMPLES = Path(__file__).parent / "data" / "datasets"
 
 def whole(dataset):
     dataset = dataset if isinstance(dataset, datasets.Dataset) else datasets.read(dataset)
-    rows = datasets.Slab._make(map(np.concatenate, zip(*dataset, strict=True)))
+    rows = datasets.Chunk._make(map(np.concatenate, zip(*dataset, strict=True)))
     assert len(rows.actions) == len(dataset)
     assert [field.dtype for field in rows] == [np.uint8, np.int64, np.float32, np.uint8, bool, bool, bool, bool]
     return rows

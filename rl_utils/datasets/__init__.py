@@ -6,8 +6,9 @@ for chunk in rl_utils.datasets.read("buffer.hdf5"):
 
 from rl_utils.datasets._dataset import Chunk, Dataset
 from rl_utils.datasets._find import read, read_all
-from rl_utils.datasets._origin import Origin, common_origin
+from rl_utils.datasets._origin import Origin, common_origin, game_variant
 from rl_utils.datasets._packed import Packed, pack
+from rl_utils.datasets._packed_set import PackedSet
 from rl_utils.datasets._record import record, record_policy
 from rl_utils.datasets._restack import restack
 
@@ -19,8 +20,10 @@ __all__ = [
     "Dataset",
     "Origin",
     "Packed",
+    "PackedSet",
     "Slab",
     "common_origin",
+    "game_variant",
     "pack",
     "read",
     "read_all",

@@ -5,7 +5,7 @@ import numpy as np
 from rl_utils.datasets._dataset import DEFAULT_STACK, FRAME_SHAPE
 from rl_utils.errors import UserError
 
-MAX_STACK = 64
+MAX_STACK = 128
 
 
 def stack_size(shape: tuple[int, ...]) -> int | None:

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ale_py
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from rl_utils.errors import UserError, notice
 
@@ -33,11 +34,12 @@ class Origin:
     episodic_life: bool | None = None  # True if an episode is one life, not a whole game
     mode: int | None = None  # the game's mode and difficulty; None also stands for its default
     difficulty: int | None = None
+    full_action_space: bool | None = None
     other_settings: tuple[str, ...] = ()  # in words, whatever else set the env apart from the usual one
 
 
 # One policy cannot be scored on two games, or on two kinds of observation.
-_MUST_AGREE = ("env_id", "n_actions", "max_pooled", "frame_skip", "frame_stack")
+_MUST_AGREE = ("env_id", "n_actions", "max_pooled", "frame_skip", "frame_stack", "full_action_space")
 _SHOULD_AGREE = ("sticky_actions", "padding", "frames", "mode", "difficulty")
 
 
@@ -79,6 +81,20 @@ def registered_options(env_id: str | None) -> dict[str, Any]:
     return spec.kwargs if spec else {}
 
 
+def game_variant(env: gym.Env, mode: int | None, difficulty: int | None, full_action_space: bool | None) -> gym.Env:
+    """The bare Atari game `env`, made again with these fields of an Origin if any of them is set."""
+    if mode is None and difficulty is None and not full_action_space:
+        return env
+    with env:
+        ale, spec = env.get_wrapper_attr("ale"), cast(EnvSpec, env.spec)
+        modes, difficulties = ale.getAvailableModes(), ale.getAvailableDifficulties()
+    for name, value, known in (("mode", mode, modes), ("difficulty", difficulty, difficulties)):
+        if value is not None and value not in known:
+            raise UserError(f"{spec.id} has no {name} {value}: choose from {', '.join(map(str, known))}")
+    all_actions = full_action_space or spec.kwargs.get("full_action_space", False)
+    return gym.make(spec, mode=mode, difficulty=difficulty, full_action_space=all_actions)
+
+
 # The wrappers that skip 4 frames and make one of them, and what they set in an Origin.
 _OWN_FRAME_WRAPPERS: dict[str, dict[str, Any]] = {
     "CleanRLFrames": {"frames": "cleanrl", "max_pooled": True},
@@ -92,7 +108,10 @@ _DESCRIBED_WRAPPERS = {
     *("EpisodicLife", "FireOnReset", "FireToServe", "ClipReward", "TransformReward"),
     *("RecordEpisodeStatistics", "RecordVideo", "OrderEnforcing", "PassiveEnvChecker"),
 }
-_DESCRIBED_OPTIONS = {"frameskip", "repeat_action_probability", "mode", "difficulty", "obs_type", "render_mode"}
+_DESCRIBED_OPTIONS = {
+    *("frameskip", "repeat_action_probability", "mode", "difficulty", "full_action_space"),
+    *("obs_type", "render_mode"),
+}
 
 
 def origin_of_spec(spec: dict[str, Any], raw_screens: bool = False) -> Origin:
@@ -111,6 +130,7 @@ def origin_of_spec(spec: dict[str, Any], raw_screens: bool = False) -> Origin:
         episodic_life=bool(life_loss_ends) or "EpisodicLife" in wrappers,
         mode=options.get("mode"),
         difficulty=options.get("difficulty"),
+        full_action_space=options.get("full_action_space"),
         other_settings=_other_settings(spec, options, wrappers),
         **_frame_settings(options.get("frameskip"), wrappers, raw_screens),
     )

@@ -19,7 +19,7 @@ from rl_utils.datasets._dataset import Chunk, Dataset, spans
 from rl_utils.datasets._io import open_seekable
 from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError, one_line
-from rl_utils.frames import frame_store
+from rl_utils.frames import FrameStore, check_compression, frame_store
 
 _VERSION = 2  # version 1 has only stacks of 4, and the fields of Origin up to `recipe`
 FILE_COMPRESSION = "zstd-3"
@@ -42,7 +42,7 @@ class Packed(Dataset):
 
     format = "cleanrl-compressed"
 
-    def __init__(self, path: Path, origin: Origin, clips: Any, columns: dict[str, np.ndarray]) -> None:
+    def __init__(self, path: Path, origin: Origin, clips: FrameStore, columns: dict[str, np.ndarray]) -> None:
         super().__init__(path, origin, len(columns["keys"]))
         self.clips, self.columns = clips, columns
 
@@ -85,7 +85,7 @@ class Packed(Dataset):
 
 def file_store(shape: tuple[int, ...], compression: str) -> ClipStore:
     """A store that can be saved as a dataset. A file holds clips, so `tiles` gives the default codec."""
-    return ClipStore(shape, np.uint8, FILE_COMPRESSION if compression == "tiles" else compression)
+    return ClipStore(shape, np.uint8, FILE_COMPRESSION if check_compression(compression) == "tiles" else compression)
 
 
 def load(path: Path) -> Packed:
@@ -105,7 +105,7 @@ def load(path: Path) -> Packed:
 class Stream:
     """Packs the rows of one env, in time order, into a store that other streams may share."""
 
-    def __init__(self, clips: Any) -> None:
+    def __init__(self, clips: FrameStore) -> None:
         self._clips, self._key = clips, NO_KEY
         self._columns: list[Any] = [array(code.replace("?", "B")) for code in _COLUMNS.values()]
 
@@ -143,13 +143,19 @@ def _share(length: int, fraction: float) -> np.ndarray:
 
 def pack(dataset: Dataset, compression: str = FILE_COMPRESSION, fraction: float = 1.0) -> Packed:
     """Compress an evenly spread `fraction` of a dataset, a chunk at a time."""
+    clips = frame_store(dataset.observation_shape, np.uint8, compression)
+    if isinstance(dataset, Packed) and isinstance(dataset.clips, ClipStore) and isinstance(clips, ClipStore):
+        # Clips can change their codec without their frames being decoded.
+        recoded = dataset.clips.recoded(Codec(compression)) if fraction == 1 else None
+        if recoded:
+            return Packed(dataset.path, dataset.origin, recoded, dataset.columns)
+    return pack_into(clips, dataset, fraction)
+
+
+def pack_into(clips: FrameStore, dataset: Dataset, fraction: float) -> Packed:
+    """`pack`, into a store that may hold other datasets too."""
     if not 0 < fraction <= 1:
         raise UserError(f"the fraction must be above 0 and at most 1, not {fraction}")
-    clips = frame_store(dataset.observation_shape, np.uint8, compression)
-    if isinstance(dataset, Packed) and fraction == 1:  # clips can change their codec without being decoded
-        all_clips = isinstance(clips, ClipStore) and isinstance(dataset.clips, ClipStore)
-        if all_clips and (recoded := dataset.clips.recoded(Codec(compression))):
-            return Packed(dataset.path, dataset.origin, recoded, dataset.columns)
     stream, keep, done = Stream(clips), _share(len(dataset), fraction), 0
     episode = kept_episode = 0
     with tqdm(

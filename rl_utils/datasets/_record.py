@@ -31,6 +31,7 @@ def record_policy(
     compression: str = FILE_COMPRESSION,
     seed: int = 0,
     num_envs: int = 1,
+    asynchronous: bool | None = False,
     recipe: str | None = None,
 ) -> None:
     """Save `steps` transitions of a policy as a dataset, with the settings of its env, which are read from the env.
@@ -51,13 +52,15 @@ def record_policy(
     """
     with build_env(make_env, env_id) as env:
         origin = dataclasses.replace(_origin_of_env(env), recipe=recipe)
-    with closing(Envs(make_env, env_id, num_envs, seed)) as envs:
+    with closing(Envs(make_env, env_id, num_envs, seed, asynchronous)) as envs:
         record(path, envs, policy, steps, origin, compression=compression)
 
 
 def _origin_of_env(env: gym.Env) -> Origin:
     spec = env.spec
     wrappers = [vars(wrapper) for wrapper in spec.additional_wrappers] if spec else []
+    # `build_env` adds wrappers of its own, which only check values and count scores.
+    wrappers = [wrapper for wrapper in wrappers if not wrapper["entry_point"].startswith("rl_utils._")]
     origin = origin_of_spec(vars(spec) | {"additional_wrappers": wrappers} if spec else {})
     clipped = origin.clipped_rewards
     while isinstance(env, gym.Wrapper) and clipped is None:  # a spec does not tell what a TransformReward does
@@ -142,4 +145,5 @@ def _with_defaults(origin: Origin) -> Origin:
         frame_stack=origin.frame_stack or DEFAULT_STACK,
         frames=origin.frames or "gymnasium",
         episodic_life=bool(origin.episodic_life),
+        full_action_space=bool(origin.full_action_space),
     )

@@ -39,7 +39,8 @@ def small_gray(env):
             lambda: W.AtariPreprocessing(gym.make(PONG, 900, full_action_space=True), 5, terminal_on_life_loss=True),
             {
                 "episodic_life": True,
-                "other_settings": ("full_action_space=True", "max_episode_steps=900", "noop_max=5"),
+                "full_action_space": True,
+                "other_settings": ("max_episode_steps=900", "noop_max=5"),
             },
         ),
         (

@@ -31,6 +31,7 @@ def test_rows_are_what_the_env_gave(compression):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
+        ({"sb3_frames": True}, {"frames": "sb3", "padding": "zero", "sticky_actions": 0, "frame_stack": 4}),
         ({}, {"frames": "gymnasium", "padding": "reset", "sticky_actions": 0, "frame_stack": 4}),
         (
             {"cleanrl_frames": True, "sticky_actions": 0.1, "frame_stack": 2},
@@ -41,6 +42,7 @@ def test_rows_are_what_the_env_gave(compression):
 def test_the_file_names_the_settings_of_the_env(flags, expected):
     datasets.record_policy(partial(dqn.make_env, **flags), PONG, lambda obs: [2], 30, "a.clips", recipe="up")
     always = {"max_pooled": True, "frame_skip": 4, "clipped_rewards": True, "episodic_life": True, "recipe": "up"}
+    always["full_action_space"] = False
     assert datasets.read("a.clips").origin == datasets.Origin(PONG, 6, **always, **expected)
     assert_chained(whole("a.clips"))
 

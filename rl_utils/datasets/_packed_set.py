@@ -1,0 +1,67 @@
+"""Several datasets, packed in memory and numbered as one."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_utils.datasets._dataset import Dataset
+from rl_utils.datasets._packed import Packed, pack, pack_into
+from rl_utils.errors import UserError
+from rl_utils.frames import TileStore, frame_store
+
+
+class PackedSet:
+    """An evenly spread `fraction` of each part of each source, compressed. The parts' rows follow one another."""
+
+    def __init__(self, sources: Sequence[Dataset], compression: str, fraction: float = 1.0) -> None:
+        parts = [part for source in sources for part in source.parts]
+        shapes = {part.observation_shape for part in parts}
+        if len(shapes) != 1:
+            raise UserError(f"the datasets must have observations of one shape, and have {sorted(shapes)}")
+        (self.observation_shape,) = shapes
+        store = frame_store(self.observation_shape, np.uint8, compression)
+        self.parts: list[Packed]
+        if isinstance(store, TileStore):  # Tiles are shared between parts, so they all go into one store.
+            self.parts = [pack_into(store, part, fraction) for part in parts]
+        else:  # Clips share nothing, and a file of ours keeps the store that it was saved with.
+            self.parts = [pack(part, compression, fraction) for part in parts]
+        self._stores = list({id(part.clips): part.clips for part in self.parts}.values())
+        self._first_rows = np.cumsum([0, *map(len, self.parts)])
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    @property
+    def nbytes(self) -> int:
+        columns = sum(column.nbytes for part in self.parts for column in part.columns.values())
+        return columns + sum(store.nbytes for store in self._stores)
+
+    def column(self, name: str) -> np.ndarray:
+        """A copy of one of `Packed.columns`, for all rows."""
+        return np.concatenate([part.columns[name] for part in self.parts])
+
+    def values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """One of `Packed.columns` at the given rows."""
+        values = np.empty(len(rows), self.parts[0].columns[name].dtype)
+        for part, chosen, own_rows in self._by_part(rows):
+            values[chosen] = part.columns[name][own_rows]
+        return values
+
+    def frames(self, name: str, rows: np.ndarray, device: Any) -> Any:
+        """The observations that "keys" or "next_keys" name at the given rows, as a store's `read_for` gives them."""
+        if len(self._stores) == 1:
+            return self._stores[0].read_for(device, self.values(name, rows))
+        frames = np.empty((len(rows), *self.observation_shape), np.uint8)
+        for part, chosen, own_rows in self._by_part(rows):
+            frames[chosen] = part.clips.read(part.columns[name][own_rows])
+        return frames
+
+    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[Packed, np.ndarray, np.ndarray]]:
+        """Each part that has some of the rows, a mask of those, and their numbers within the part."""
+        if ((rows < 0) | (rows >= len(self))).any():
+            raise IndexError(f"rows must be below {len(self)}, and not negative")
+        owners = self._first_rows.searchsorted(rows, side="right") - 1
+        for owner in np.unique(owners):
+            chosen = owners == owner
+            yield self.parts[owner], chosen, rows[chosen] - self._first_rows[owner]
