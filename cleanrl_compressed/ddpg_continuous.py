@@ -11,6 +11,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,68 +19,116 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import nn
 
-from rl_utils import checkpoint, cli
+from rl_utils import cli, flags
+from rl_utils.buffer_state import BufferState
+from rl_utils.cuda_graph import CudaGraph
+from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.flags import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, RunArgs
-from rl_utils.hardware import to_device, to_numpy
+from rl_utils.hardware import to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
-from rl_utils.rows import RowStore
+from rl_utils.rows import NumberQueue, RowStore, row_store
 from rl_utils.run import Run
 
 
 @dataclass(kw_only=True)
-class Args(RunArgs):
+class Args(flags.RunArgs):
     """Deep deterministic policy gradient for continuous actions."""
 
-    algorithm = "DDPG"
+    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
+    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
+    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
 
     exp_name: str = Path(__file__).stem
-    env_id: str = "Hopper-v5"
-    compression: str = "none"
-    total_timesteps: PositiveInt = 1_000_000
-    eval_frequency: PositiveInt = 25_000
+    """the name of the experiment, used in the names of its folder, model and Hub repo"""
+    seed: flags.Seed = 1
+    """the seed of every random stream"""
+    total_timesteps: flags.PositiveInt = 1_000_000
+    """how many env steps to train for; a larger value on resume extends the run"""
+    init_model: str | None = None
+    """start from these weights: a model file, a run folder or a Hub repo id"""
 
-    learning_rate: PositiveFloat = 3e-4
-    """Adam's step size, for actor and critic"""
-    gamma: Fraction = 0.99
-    """the discount factor"""
-    buffer_size: PositiveInt = 1_000_000
+    # The environment
+    env_id: str = "Hopper-v5"
+    """the Gymnasium id of the env"""
+    num_envs: flags.EnvCount = 1
+    """how many envs step together"""
+    async_envs: flags.AutoSwitch = False
+    """step each env in a process of its own; None does so if there are more cores than envs"""
+
+    # The replay buffer
+    compression: str = "none"
+    """none, delta, or a codec and its signed level, such as zstd3; states hardly compress"""
+    buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
-    batch_size: PositiveInt = 256
+    batch_size: flags.BatchSize = 256
     """transitions in one update"""
-    learning_starts: NonNegativeInt = 25_000
+
+    # Learning
+    learning_rate: flags.LearningRate = 3e-4
+    """Adam's step size, for actor and critic"""
+    gamma: flags.Fraction = 0.99
+    """the discount factor"""
+    learning_starts: flags.NonNegativeInt = 25_000
     """steps of uniformly random actions before the first update"""
-    policy_frequency: PositiveInt = 2
+    policy_frequency: flags.PositiveInt = 2
     """steps between updates of the actor and the target networks"""
-    tau: Fraction = 0.005
+    tau: flags.Fraction = 0.005
     """how far the target networks move towards the trained ones in each of their updates"""
-    exploration_noise: NonNegativeFloat = 0.1
+
+    # Noise
+    exploration_noise: flags.NonNegativeFloat = 0.1
     """the standard deviation of the noise on actions, in halves of each action's range"""
-    policy_noise: NonNegativeFloat = 0.0
+    policy_noise: flags.NonNegativeFloat = 0.0
     """the same for the target policy's actions: TD3's smoothing, which uses 0.2"""
-    noise_clip: NonNegativeFloat = 0.5
+    noise_clip: flags.NonNegativeFloat = 0.5
     """the limit of the target policy's noise, in the same unit"""
-    eval_exploration_noise: NonNegativeFloat = 0.0
+
+    # Evaluation
+    eval_frequency: flags.PositiveInt = 25_000
+    """steps between evaluations; there is always one at the end"""
+    eval_episodes: flags.EpisodeCount = 10
+    """episodes in each evaluation; 0 turns evaluation off"""
+    eval_num_envs: flags.EnvCount = 5
+    """how many of those episodes are played side by side"""
+    eval_exploration_noise: flags.NonNegativeFloat = 0.0
     """the noise on actions in evaluations"""
+
+    # Speed
+    compile: bool = False
+    """compile the losses with torch.compile (tested on a CPU, never yet on a real GPU)"""
+    cudagraphs: bool = False
+    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
+
+    # These are not flags. They tell rl_utils the algorithm's name, and which flags may change on resume.
+    algorithm = "DDPG"
+    free_on_resume = ("compile", "cudagraphs")
 
     def check(self) -> None:
         super().check()
         self.require_at_most("num_envs", "buffer_size")
         self.require_at_most("batch_size", "buffer_size")
+        self.warn_unless_reached("learning_starts")
 
 
 def make_env(env_id: str, render_mode: str | None = None) -> gym.Env:
     """Training, evaluation and video all use this. Any env with Box observations and bounded Box actions will do."""
-    env = gym.make(env_id, render_mode=render_mode)
+    # An env that cannot render may not accept the argument at all.
+    env = gym.make(env_id) if render_mode is None else gym.make(env_id, render_mode=render_mode)
     actions = env.action_space
     if not (isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape) == 1):
         raise UserError(f"DDPG needs a vector of bounded continuous actions, as in Pendulum-v1; {env_id} has {actions}")
     if not isinstance(env.observation_space, gym.spaces.Box):
         raise UserError(f"DDPG needs Box observations; {env_id} has {env.observation_space}")
     return gym.wrappers.RecordEpisodeStatistics(env)
+
+
+def env_maker(args: Args) -> Callable[..., gym.Env]:
+    """`make_env`, with the values of the flags. It takes none yet: pass any that you add here, with `partial`."""
+    return make_env
 
 
 class Batch(NamedTuple):
@@ -94,8 +143,14 @@ class Batch(NamedTuple):
 class CompressedReplayBuffer:
     """A ring of transitions that stores each state once. It can replace SB3's or CleanRL's ReplayBuffer.
 
-    Transitions are numbered as they come, the envs taking turns. Transition t keeps only its next_obs:
-    its obs is the next_obs of t - n_envs, unless it begins an episode and so has a first state of its own.
+    Layout: transitions are numbered as they come, the envs taking turns. The action, reward and termination of
+    number t lie in slot t % capacity of the ring, where a new transition overwrites the oldest. Its next_obs is
+    row t of `_next_states`. Its obs is the next_obs of number t - n_envs, unless it begins an episode. Those few
+    first states are kept apart. With one env, and an episode that ends at s2:
+
+        number         0    1    2    3
+        _next_states   s1   s2   s4   s5
+        _first_states  s0        s3         and `_firsts` lists their numbers, 0 and 2
     """
 
     def __init__(
@@ -111,16 +166,21 @@ class CompressedReplayBuffer:
     ) -> None:
         if not 1 <= n_envs <= buffer_size:
             raise ValueError(f"need 1 <= n_envs <= buffer_size: {n_envs=}, {buffer_size=}")
-        self.capacity, self.device = int(buffer_size), torch.device(device)
-        self._n_envs, self._shape = n_envs, observation_space.shape or ()
+        self.capacity = int(buffer_size)
+        self.device = torch.device(device)
+        self._n_envs = n_envs
+        self._shape = observation_space.shape or ()
         self._rng = np.random.default_rng(seed)
-        self._next_states = RowStore(math.prod(self._shape), compression)
-        self._first_states = RowStore(math.prod(self._shape), compression)
-        self._firsts = np.zeros(0, np.int64)  # the held transitions that have a first state, ascending
+
+        state_size = math.prod(self._shape)
+        # The oldest transitions take their obs from rows that are older still, so n_envs more rows are kept.
+        self._next_states = row_store(state_size, compression, capacity=self.capacity + n_envs)
+        self._first_states = RowStore(state_size, compression)
+        self._firsts = NumberQueue()
         self._actions = np.zeros((self.capacity, math.prod(action_space.shape or ())), np.float32)
         self._rewards = np.zeros(self.capacity, np.float32)
         self._terminated = np.zeros(self.capacity, bool)
-        self._newest_states = [b""] * n_envs
+        self._newest_states = [b""] * n_envs  # each env's latest next_obs
 
     def __len__(self) -> int:
         return min(self._next_states.end, self.capacity)
@@ -132,43 +192,54 @@ class CompressedReplayBuffer:
     @property
     def nbytes(self) -> int:
         """All the memory that the held transitions take. Slots not yet written cost none."""
-        ring = (self._actions, self._rewards, self._terminated)
-        return self.observation_nbytes + sum(column[: len(self)].nbytes for column in ring)
+        columns = self._state().columns.values()
+        return self.observation_nbytes + sum(column[: len(self)].nbytes for column in columns)
 
     @property
     def uncompressed_nbytes(self) -> int:
-        return len(self) * (4 * (2 * math.prod(self._shape) + self._actions.shape[1] + 1) + 1)
+        floats = 2 * math.prod(self._shape) + self._actions.shape[1] + 1  # two states, an action and a reward
+        return len(self) * (4 * floats + 1)
 
     def add(
         self,
-        obs: Any,
-        next_obs: Any,
-        actions: Any,
-        rewards: Any,
-        dones: Any,
+        obs: ArrayLike,
+        next_obs: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        dones: ArrayLike,
         infos: Any = None,
-        truncations: Any = None,
+        truncations: ArrayLike | None = None,
     ) -> np.ndarray:
         """Add one transition for each env, and return their slots. `next_obs` is the true one, not a reset's.
 
         `truncations` needs no storing: a truncation bootstraps, and a reset shows as a jump in the states.
         """
+        # All input is checked first, so that a refused call changes nothing.
         n_envs = self._n_envs
-        obs, next_obs = (np.asarray(states, np.float32).reshape(n_envs, *self._shape) for states in (obs, next_obs))
+        obs = np.asarray(obs, np.float32).reshape(n_envs, *self._shape)
+        next_obs = np.asarray(next_obs, np.float32).reshape(n_envs, *self._shape)
         actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
-        rewards, terminated = np.asarray(rewards).reshape(n_envs), np.array(dones, bool).reshape(n_envs)
-        if isinstance(infos, list | tuple):  # SB3 reports a truncation as done, with a note in the env's info
+        rewards = np.asarray(rewards).reshape(n_envs)
+        terminated = np.array(dones, bool).reshape(n_envs)
+        # A time limit ends the episode but not the task, so it must not be stored as a termination.
+        # SB3 reports one as done, with a note in the env's info.
+        if isinstance(infos, list | tuple):
             terminated &= [not info.get("TimeLimit.truncated", False) for info in infos]
+
         numbers = self._next_states.end + np.arange(n_envs)
         slots = numbers % self.capacity
-        self._actions[slots], self._rewards[slots], self._terminated[slots] = actions, rewards, terminated
+        self._actions[slots] = actions
+        self._rewards[slots] = rewards
+        self._terminated[slots] = terminated
         self._next_states.append(next_obs)
         oldest = self._next_states.end - len(self)
         self._next_states.drop_before(oldest - n_envs)
         for env in range(n_envs):
-            if obs[env].tobytes() != self._newest_states[env]:  # bytes, since 0.0 == -0.0 and nan != nan
+            # Does obs begin an episode? Bytes are compared, since as numbers 0.0 equals -0.0 and nan differs from nan.
+            if obs[env].tobytes() != self._newest_states[env]:
                 self._first_states.append(obs[env])
-                self._firsts = np.append(self._firsts[self._firsts.searchsorted(oldest) :], numbers[env])
+                self._firsts.append(numbers[env])
+                self._firsts.drop_below(oldest)
                 self._first_states.drop_before(self._first_states.end - len(self._firsts))
             self._newest_states[env] = next_obs[env].tobytes()
         return slots
@@ -177,39 +248,67 @@ class CompressedReplayBuffer:
         """Transitions drawn uniformly, with replacement."""
         if len(self) == 0:
             raise ValueError("cannot sample from an empty buffer")
-        return self.get(self._rng.integers(len(self), size=batch_size))
+        return self._gather(self._rng.integers(len(self), size=batch_size))
 
-    def get(self, slots: Any) -> Batch:
+    def get(self, slots: ArrayLike) -> Batch:
         """The transitions in the given slots, as fresh tensors."""
         slots = np.array(slots, np.int64).reshape(-1)
         if ((slots < 0) | (slots >= len(self))).any():
             raise IndexError(f"slots must be below {len(self)}, the number of transitions held, and not negative")
+        return self._gather(slots)
+
+    def _gather(self, slots: np.ndarray) -> Batch:
         newest = self._next_states.end - 1
-        numbers = newest - (newest - slots) % self.capacity
-        places = self._firsts.searchsorted(numbers).clip(max=len(self._firsts) - 1)
-        is_first = self._firsts[places] == numbers
-        states = self._next_states.read([np.where(is_first, numbers, numbers - self._n_envs), numbers])
-        states[0, is_first] = self._first_states.read(self._first_states.end - len(self._firsts) + places[is_first])
-        obs, next_obs = states.reshape(2, len(slots), *self._shape)
-        dones = self._terminated[slots].astype(np.float32)
-        fields = obs, self._actions[slots], next_obs, dones[:, None], self._rewards[slots][:, None]
-        return Batch._make([*(to_device(field, self.device) for field in fields), slots])
+        numbers = newest - (newest - slots) % self.capacity  # the latest transition that went into each slot
+        earlier = np.maximum(numbers - self._n_envs, 0)
+        obs, next_obs = self._next_states.read([earlier, numbers])
+
+        # A transition that begins an episode gets its own first state instead. The two queues end together.
+        in_batch, in_firsts = self._firsts.find(numbers)
+        obs[in_batch] = self._first_states.read(self._first_states.end - len(self._firsts) + in_firsts)
+
+        tensors = to_device_together(
+            self.device,
+            observations=obs.reshape(-1, *self._shape),
+            actions=self._actions.take(slots, axis=0),  # This is self._actions[slots], several times as fast.
+            next_observations=next_obs.reshape(-1, *self._shape),
+            dones=self._terminated[slots].astype(np.float32).reshape(-1, 1),
+            rewards=self._rewards[slots].reshape(-1, 1),
+        )
+        return Batch(**tensors, indices=slots)
+
+    def _state(self) -> BufferState:
+        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
+        return BufferState(
+            settings={"capacity": self.capacity, "_n_envs": self._n_envs, "_shape": self._shape},
+            columns={"_actions": self._actions, "_rewards": self._rewards, "_terminated": self._terminated},
+            objects={"_next_states": self._next_states, "_first_states": self._first_states, "_rng": self._rng},
+            values={"_firsts": np.asarray(self._firsts), "_newest_states": self._newest_states},
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.snapshot(vars(self))
+        return self._state().save(rows=len(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._firsts = np.empty_like(state["_firsts"])  # the one array whose length changes
-        checkpoint.restore(vars(self), state)
+        values = self._state().load(state)
+        self._firsts = NumberQueue(values["_firsts"])
+        self._newest_states = values["_newest_states"]
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """A buffer that release 0.1 pickled has `_firsts` as a plain array."""
+        vars(self).update(attributes, _firsts=NumberQueue(attributes["_firsts"]))
 
 
 class Actor(nn.Module):
+    """The deterministic policy mu(s)."""
+
     action_scale: torch.Tensor
     action_bias: torch.Tensor
 
     def __init__(self, envs: Any) -> None:
         super().__init__()
-        low, high = (torch.tensor(getattr(envs.single_action_space, end)).float() for end in ("low", "high"))
+        low = torch.tensor(envs.single_action_space.low, dtype=torch.float32)
+        high = torch.tensor(envs.single_action_space.high, dtype=torch.float32)
         self.fc1 = nn.Linear(math.prod(envs.single_observation_space.shape), 256)
         self.fc2 = nn.Linear(256, 256)
         self.fc_mu = nn.Linear(256, len(low))
@@ -218,7 +317,10 @@ class Actor(nn.Module):
 
     def forward(self, obs: torch.Tensor, noise: torch.Tensor | None = None) -> torch.Tensor:
         """(batch, *shape) -> actions within the bounds. `noise` is in halves of each action's range."""
-        hidden = self.fc2(self.fc1(obs.flatten(1).float()).relu_()).relu_()
+        hidden = F.relu(self.fc1(obs.flatten(1).float()), inplace=True)
+        hidden = F.relu(self.fc2(hidden), inplace=True)
+        # tanh squashes each action into (-1, 1), which is then stretched to the env's bounds.
+        # The buffer and the critic see only the stretched actions, exactly as the env got them.
         unit_actions = self.fc_mu(hidden).tanh()
         if noise is not None:
             unit_actions = (unit_actions + noise).clamp(-1, 1)
@@ -226,24 +328,37 @@ class Actor(nn.Module):
 
 
 class QNetwork(nn.Module):
+    """The critic Q(s, a)."""
+
     def __init__(self, envs: Any) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(math.prod(envs.single_observation_space.shape) + envs.single_action_space.shape[0], 256)
+        state_size = math.prod(envs.single_observation_space.shape)
+        self.fc1 = nn.Linear(state_size + envs.single_action_space.shape[0], 256)
         self.fc2 = nn.Linear(256, 256)
         self.fc3 = nn.Linear(256, 1)
 
     def forward(self, obs: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         """(batch, *shape) and (batch, action size) -> (batch, 1)"""
-        return self.fc3(self.fc2(self.fc1(torch.cat((obs.flatten(1), actions), dim=1)).relu_()).relu_())
+        inputs = torch.cat((obs.flatten(1), actions), dim=1)
+        hidden = F.relu(self.fc1(inputs), inplace=True)
+        hidden = F.relu(self.fc2(hidden), inplace=True)
+        return self.fc3(hidden)
 
 
 def noisy_actions(
-    actor: nn.Module, obs: np.ndarray, space: Any, noise_scale: float, rng: np.random.Generator, device: Any
+    actor: Callable[[torch.Tensor], torch.Tensor],
+    obs: np.ndarray,
+    space: gym.spaces.Box,
+    noise_scale: float,
+    rng: np.random.Generator,
+    device: torch.device | str,
 ) -> np.ndarray:
-    noise = rng.normal(0, noise_scale, (len(obs), *space.shape))  # independent for each env and dimension
+    """a = mu(s) + noise, within the bounds. The noise is Gaussian, where the paper's is Ornstein-Uhlenbeck."""
     with torch.inference_mode():
-        actions = to_numpy(actor(to_device(obs, device), to_device(noise, device)))
-    return actions.clip(space.low, space.high)  # rounding can leave the bounds by a hair
+        actions = to_numpy(actor(to_device(obs, device)))
+    noise = rng.normal(0, noise_scale, actions.shape)  # It is independent for each env and dimension.
+    half_range = (space.high - space.low) / 2
+    return (actions + (noise * half_range).astype(np.float32)).clip(space.low, space.high)
 
 
 def evaluate(
@@ -259,39 +374,72 @@ def evaluate(
     exploration_noise: float = 0.0,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    """The scores of whole episodes played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
         actor, _ = load_model(tuple(network(games) for network in Model), model_path, device)
         space = games.single_action_space
         return games.play(lambda obs: noisy_actions(actor, obs, space, exploration_noise, games.rng, device))
 
 
+def play(args: Args, model_path: Path, **output: Any) -> list[float]:
+    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
+    return evaluate(
+        model_path,
+        env_maker(args),
+        args.env_id,
+        args.eval_episodes,
+        exploration_noise=args.eval_exploration_noise,
+        num_envs=args.eval_num_envs,
+        seed=args.seed,
+        **output,
+    )
+
+
 def critic_loss(
     critic: nn.Module, target_actor: nn.Module, target_critic: nn.Module, batch: Batch, args: Args
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The squared temporal difference, and the Q-values of the actions taken."""
+    """The loss, and the Q-values of the actions taken. Q' and mu' are the target networks.
+
+        y = r + gamma Q'(s', mu'(s')), or just r if the episode terminated
+        L = mean of (y - Q(s, a))^2
+
+    We depart from the paper in having no weight decay or batch normalisation, and in --policy-noise, which adds
+    clipped noise to mu'(s') as TD3 does, so that the actor cannot exploit a narrow peak of the critic.
+    """
     with torch.no_grad():
         noise = None
         if args.policy_noise:
-            noise = (args.policy_noise * torch.randn_like(batch.actions)).clamp(-args.noise_clip, args.noise_clip)
-        next_values = target_critic(batch.next_observations, target_actor(batch.next_observations, noise))
+            noise = args.policy_noise * torch.randn_like(batch.actions)
+            noise = noise.clamp(-args.noise_clip, args.noise_clip)
+        next_actions = target_actor(batch.next_observations, noise)
+        next_values = target_critic(batch.next_observations, next_actions)
         targets = batch.rewards + args.gamma * (1 - batch.dones) * next_values
     q_values = critic(batch.observations, batch.actions)
     return F.mse_loss(q_values, targets), q_values
 
 
 def actor_loss(actor: nn.Module, critic: nn.Module, batch: Batch) -> torch.Tensor:
+    """L = -mean of Q(s, mu(s)). By the chain rule, its gradient is the paper's policy gradient, equation 6, negated.
+
+    We depart from the paper in updating the actor and the targets only every --policy-frequency steps, as TD3 does.
+    """
     return -critic(batch.observations, actor(batch.observations)).mean()
 
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args, make_env, evaluate) as run:
-        envs = run.make_envs()
-        space = envs.single_action_space
-        actor, critic = Actor(envs).to(run.device), QNetwork(envs).to(run.device)
-        target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
-        actor_weights, critic_weights = list(actor.parameters()), list(critic.parameters())
+    with Run(args) as run:
+        # SET UP the envs, the networks and the buffer.
+        initial_model = run.find_initial_model(args.init_model)
+        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        actor = Actor(envs).to(run.device)
+        critic = QNetwork(envs).to(run.device)
+        if initial_model:
+            load_model((actor, critic), initial_model, run.device)
+        target_actor = copy.deepcopy(actor)
+        target_critic = copy.deepcopy(critic)
+        actor_weights = list(actor.parameters())
+        critic_weights = list(critic.parameters())
         target_weights = [*target_actor.parameters(), *target_critic.parameters()]
         actor_optimizer = torch.optim.Adam(actor_weights, args.learning_rate, fused=True)
         critic_optimizer = torch.optim.Adam(critic_weights, args.learning_rate, fused=True)
@@ -304,39 +452,83 @@ def train(args: Args) -> Path:
             compression=args.compression,
             seed=args.seed,
         )
+        critic_loss_function = torch.compile(critic_loss, fullgraph=True) if args.compile else critic_loss
+        actor_loss_function = torch.compile(actor_loss, fullgraph=True) if args.compile else actor_loss
 
-        # What a checkpoint holds, besides the envs and generators. Anything you add here resumes too.
-        state = {"actor": actor, "target_actor": target_actor, "actor_optimizer": actor_optimizer, "buffer": rb}
-        state |= {"critic": critic, "target_critic": target_critic, "critic_optimizer": critic_optimizer}
-        for steps in run.loop(state, model=(actor, critic)):
+        def critic_step(batch: Batch) -> dict[str, torch.Tensor]:
+            loss, q_values = critic_loss_function(critic, target_actor, target_critic, batch, args)
+            critic_optimizer.zero_grad()
+            loss.backward()
+            critic_optimizer.step()
+            return {"losses/qf1_loss": loss, "losses/qf1_values": q_values.mean()}
+
+        def actor_step(batch: Batch) -> dict[str, torch.Tensor]:
+            loss = actor_loss_function(actor, critic, batch)
+            actor_optimizer.zero_grad()
+            loss.backward(inputs=actor_weights)  # The gradient passes through the critic, whose weights need none.
+            actor_optimizer.step()
+            # The targets follow slowly, which keeps y steady: theta' = tau theta + (1 - tau) theta'.
+            with torch.no_grad():
+                for target, trained in zip(target_weights, actor_weights + critic_weights, strict=True):
+                    target.lerp_(trained, args.tau)
+            return {"losses/actor_loss": loss}
+
+        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
+        update_critic = CudaGraph(critic_step, run.device, critic_optimizer) if args.cudagraphs else critic_step
+        update_actor = CudaGraph(actor_step, run.device, actor_optimizer) if args.cudagraphs else actor_step
+        policy = CudaGraph(actor, run.device) if args.cudagraphs else actor
+
+        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        state = {
+            "actor": actor,
+            "target_actor": target_actor,
+            "actor_optimizer": actor_optimizer,
+            "critic": critic,
+            "target_critic": target_critic,
+            "critic_optimizer": critic_optimizer,
+            "buffer": rb,
+        }
+        run.resume(state, model=(actor, critic), envs=envs, buffer=rb)
+
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluating() as (model_path, output):
+                    run.record(play(args, model_path, **output))
+
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+
+            # ACT: uniformly at random until learning starts, to fill the buffer with varied steps.
             obs = envs.observations
             if run.step < args.learning_starts:
                 actions = envs.action_space.sample()
             else:
-                actions = noisy_actions(actor, obs, space, args.exploration_noise, run.rng, run.device)
+                space = envs.single_action_space
+                actions = noisy_actions(policy, obs, space, args.exploration_noise, run.rng, run.device)
             next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+
+            # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
             rb.add(obs, next_obs, actions, rewards, terminations, truncations=truncations)
 
-            for global_step in steps:  # one for each env, so that the number of envs changes no frequency
+            # LEARN. envs.step() took num_envs steps. Check each, so that no frequency depends on num_envs.
+            for global_step in run.steps:
                 if global_step <= args.learning_starts:
                     continue
                 batch = rb.sample(args.batch_size)
-                loss, q_values = critic_loss(critic, target_actor, target_critic, batch, args)
-                critic_optimizer.zero_grad()
-                loss.backward()
-                critic_optimizer.step()
-                run.log({"losses/qf1_loss": loss, "losses/qf1_values": q_values.mean()})
+                run.log(update_critic(batch))
                 if global_step % args.policy_frequency == 0:
-                    loss = actor_loss(actor, critic, batch)
-                    actor_optimizer.zero_grad()
-                    loss.backward(inputs=actor_weights)  # spares the gradients of the critic's weights
-                    actor_optimizer.step()
-                    run.log({"losses/actor_loss": loss})
-                    with torch.no_grad():
-                        for target, trained in zip(target_weights, actor_weights + critic_weights, strict=True):
-                            target.lerp_(trained, args.tau)
+                    run.log(update_actor(batch))
+
+            run.advance()
+
+    if args.upload_model:
+        run.upload(partial(play, args))
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.main(Args, make_env, evaluate, train)
+    cli.launch(Args, train, play)

@@ -10,75 +10,123 @@ Paper: Schulman et al. (2017), Proximal Policy Optimization Algorithms, arXiv:17
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 from torch.distributions import Categorical
 
-from rl_utils import atari, checkpoint, cli
-from rl_utils.clips import NO_KEY, ClipStore
+from rl_utils import atari, cli, flags
+from rl_utils.buffer_state import BufferState
+from rl_utils.cuda_graph import CudaGraph
+from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.flags import AutoSwitch, Fraction, NonNegativeFloat, PositiveFloat, PositiveInt, RunArgs, StickyActions
-from rl_utils.hardware import scale_pixels, to_device, to_numpy
+from rl_utils.frames import NO_KEY, frame_store
+from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
 
 
 @dataclass(kw_only=True)
-class Args(RunArgs):
+class Args(flags.RunArgs):
     """Proximal policy optimisation on Atari, with a losslessly compressed rollout."""
 
-    algorithm = "PPO"
+    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
+    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
+    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
 
     exp_name: str = Path(__file__).stem
+    """the name of the experiment, used in the names of its folder, model and Hub repo"""
+    seed: flags.Seed = 1
+    """the seed of every random stream"""
+    total_timesteps: flags.PositiveInt = 10_000_000
+    """how many env steps to train for; a larger value on resume extends the run"""
+    init_model: str | None = None
+    """start from these weights: a model file, an SB3 .zip, a run folder or a Hub repo id"""
+
+    # The environment
     env_id: str = "MsPacmanNoFrameskip-v4"
-    compression: str = "zstd-3"
-    total_timesteps: PositiveInt = 10_000_000
-    eval_frequency: PositiveInt = 250_000
-    num_envs: PositiveInt = 8
-    async_envs: AutoSwitch = None
-
-    frame_stack: PositiveInt = 4
+    """the Gymnasium id of the env"""
+    num_envs: flags.EnvCount = 8
+    """how many envs step together"""
+    async_envs: flags.AutoSwitch = None
+    """step each env in a process of its own; None does so if there are more cores than envs"""
+    frame_stack: flags.FrameStack = 4
     """how many frames make one observation"""
-    sticky_actions: StickyActions = None
+    sticky_actions: flags.StickyActions = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
+    cleanrl_frames: bool = False
+    """make frames as CleanRL's scripts do, to play a model trained there"""
+    sb3_frames: bool = False
+    """make and pad frames as SB3 does; a model from an SB3 .zip turns this on"""
 
-    learning_rate: PositiveFloat = 2.5e-4
+    # The rollout
+    compression: str = "zstd-3"
+    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    num_steps: flags.Length = 128
+    """steps that each env takes in one rollout"""
+    gamma: flags.Fraction = 0.99
+    """the discount factor"""
+    gae_lambda: flags.Fraction = 0.95
+    """the advantage estimate's lambda: 0 trusts the critic, 1 trusts the rewards"""
+
+    # Learning
+    learning_rate: flags.LearningRate = 2.5e-4
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the step size linearly over the run"""
-    max_grad_norm: PositiveFloat = 0.5
+    max_grad_norm: flags.PositiveFloat = 0.5
     """gradients are scaled down to this norm"""
-    gamma: Fraction = 0.99
-    """the discount factor"""
-    gae_lambda: Fraction = 0.95
-    """the advantage estimate's lambda: 0 trusts the critic, 1 trusts the rewards"""
-    num_steps: PositiveInt = 128
-    """steps that each env takes in one rollout"""
-    num_minibatches: PositiveInt = 4
-    """updates in one epoch"""
-    update_epochs: PositiveInt = 4
+    update_epochs: flags.Length = 4
     """passes over each rollout"""
+    num_minibatches: flags.PositiveInt = 4
+    """updates in one epoch"""
     norm_adv: bool = True
     """standardise the advantages of each minibatch"""
-    clip_coef: PositiveFloat = 0.1
+    clip_coef: flags.PositiveFloat = 0.1
     """how far the probability ratio may move from 1 before its gradient is cut"""
     clip_vloss: bool = True
     """also clip how far the value may move, by clip_coef"""
-    ent_coef: NonNegativeFloat = 0.01
+    ent_coef: flags.NonNegativeFloat = 0.01
     """the weight of the entropy bonus"""
-    vf_coef: NonNegativeFloat = 0.5
+    vf_coef: flags.NonNegativeFloat = 0.5
     """the weight of the value loss"""
-    target_kl: PositiveFloat | None = None
+    target_kl: flags.PositiveFloat | None = None
     """skip a rollout's remaining epochs once the policy has moved this far"""
+
+    # Evaluation
+    eval_frequency: flags.PositiveInt = 250_000
+    """steps between evaluations; there is always one at the end"""
+    eval_episodes: flags.EpisodeCount = 10
+    """whole games in each evaluation; 0 turns evaluation off"""
+    eval_num_envs: flags.EnvCount = 5
+    """how many of those games are played side by side"""
+    save_dataset: str | None = None
+    """with --evaluate, also record the model's play to this file, for imitation"""
+    dataset_steps: flags.BufferSize = 100_000
+    """transitions in that recording"""
+
+    # Speed
+    compile: bool = False
+    """compile the loss with torch.compile (tested on a CPU, never yet on a real GPU)"""
+    cudagraphs: bool = False
+    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
+
+    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
+    algorithm = "PPO"
+    free_on_resume = ("compile", "cudagraphs")
+    env_flags = ("frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
+    library_frames: ClassVar = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
 
     def check(self) -> None:
         super().check()
+        self.require_with("save_dataset", "evaluate")
         rollout = self.num_envs * self.num_steps
         if self.num_minibatches > rollout:
             raise UserError(f"--num-minibatches cannot exceed one rollout: --num-envs x --num-steps is {rollout}")
@@ -87,30 +135,64 @@ class Args(RunArgs):
 
 
 def make_env(
-    env_id: str, render_mode: str | None = None, frame_stack: int = 4, sticky_actions: float | None = None
+    env_id: str,
+    render_mode: str | None = None,
+    frame_stack: int = 4,
+    sticky_actions: float | None = None,
+    cleanrl_frames: bool = False,
+    sb3_frames: bool = False,
 ) -> gym.Env:
     """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
     env = atari.make(env_id, render_mode, sticky_actions)
-    # Up to 30 no-ops at reset, 4 frames a step with the last two max-pooled, 84x84 gray.
-    env = gym.wrappers.AtariPreprocessing(env)
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # below the next three, so it scores whole, unclipped games
+    # Each of these three starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
+    # of the last two against flicker, and shrinks that to 84x84 gray. They differ only in how pixels are rounded.
+    if cleanrl_frames:
+        env = atari.CleanRLFrames(env)
+    elif sb3_frames:
+        env = atari.SB3Frames(env)
+    else:
+        env = gym.wrappers.AtariPreprocessing(env)
+    # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
+    env = gym.wrappers.RecordEpisodeStatistics(env)
     env = atari.EpisodicLife(env)
     env = atari.FireOnReset(env)
     env = gym.wrappers.TransformReward(env, lambda reward: np.sign(float(reward)))
-    return gym.wrappers.FrameStackObservation(env, frame_stack)
+    return gym.wrappers.FrameStackObservation(env, frame_stack, padding_type="zero" if sb3_frames else "reset")
+
+
+def env_maker(args: Args) -> Callable[..., gym.Env]:
+    """`make_env`, with the values of the flags."""
+    return partial(
+        make_env,
+        frame_stack=args.frame_stack,
+        sticky_actions=args.sticky_actions,
+        cleanrl_frames=args.cleanrl_frames,
+        sb3_frames=args.sb3_frames,
+    )
 
 
 class Batch(NamedTuple):
     observations: torch.Tensor  # (batch, *shape), in the space's dtype
     actions: torch.Tensor  # (batch, action size)
-    old_values: torch.Tensor  # (batch,), like the rest
+    old_values: torch.Tensor  # (batch,), like the rest. "Old" means as computed when the action was taken.
     old_log_prob: torch.Tensor
     advantages: torch.Tensor
     returns: torch.Tensor
 
 
 class CompressedRolloutBuffer:
-    """`buffer_size` steps of each env, with frames in compressed clips. It can replace SB3's RolloutBuffer."""
+    """`buffer_size` steps of each env, with frames stored compressed. It can replace SB3's RolloutBuffer.
+
+    Layout: each column is an array of (step, env), filled from the top and emptied by `reset`. An entry holds no
+    pixels, only a key into a frame store. The store keeps consecutive steps of an episode as a clip, in which
+    each frame occurs once:
+
+        frames of a clip   0 1 2 3 4 5 ...
+        step t             obs = frames 0-3
+        step t + 1         obs = frames 1-4
+
+    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
+    """
 
     def __init__(
         self,
@@ -128,21 +210,30 @@ class CompressedRolloutBuffer:
     ) -> None:
         if buffer_size < 1 or n_envs < 1:
             raise ValueError(f"need buffer_size >= 1 and n_envs >= 1: {buffer_size=}, {n_envs=}")
-        self.capacity, self.device = buffer_size * n_envs, torch.device(device)
-        self._n_envs, self._gamma, self._gae_lambda = n_envs, gamma, gae_lambda
+        self.capacity = buffer_size * n_envs
+        self.device = torch.device(device)
+        self._n_envs = n_envs
+        self._gamma = gamma
+        self._gae_lambda = gae_lambda
         self._rng = np.random.default_rng(seed)
-        self._clips = ClipStore(observation_space.shape, observation_space.dtype, compression, stack_axis)
-        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
+        self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
+
         shape = (buffer_size, n_envs)
-        self._keys = np.zeros(shape, np.int64)  # where the clips hold obs
-        self._actions = np.zeros((*shape, math.prod(action_space.shape or ())), action_dtype)
-        self._episode_starts = np.zeros(shape, bool)
-        self._rewards, self._log_probs, self.values, self.advantages = np.zeros((4, *shape), np.float32)
+        action_size = math.prod(action_space.shape or ())
+        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
+        self._keys = np.zeros(shape, np.int64)  # where the store holds obs
+        self._actions = np.zeros((*shape, action_size), action_dtype)
+        self._episode_starts = np.zeros(shape, bool)  # Is obs the first of its episode?
+        self._rewards = np.zeros(shape, np.float32)
+        self._log_probs = np.zeros(shape, np.float32)
+        self.values = np.zeros(shape, np.float32)
+        self.advantages = np.zeros(shape, np.float32)
         self.reset()
 
     def reset(self) -> None:
         self._clips.clear()
-        self._steps, self._has_advantages = 0, False
+        self._steps = 0
+        self._has_advantages = False
 
     def __len__(self) -> int:
         return self._steps * self._n_envs
@@ -150,8 +241,7 @@ class CompressedRolloutBuffer:
     @property
     def nbytes(self) -> int:
         """All the memory that the held transitions take. Steps not yet written cost none."""
-        floats = (self._rewards, self._log_probs, self.values, self.advantages)
-        columns = (self._keys, self._actions, self._episode_starts, *floats)
+        columns = self._state().columns.values()
         return self._clips.nbytes + sum(column[: self._steps].nbytes for column in columns)
 
     @property
@@ -160,62 +250,121 @@ class CompressedRolloutBuffer:
 
     @property
     def returns(self) -> np.ndarray:
+        """The critic's targets: R_t = A_t + V(s_t)."""
         return self.advantages + self.values
 
-    def add(self, obs: Any, actions: Any, rewards: Any, episode_starts: Any, values: Any, log_probs: Any) -> None:
+    def add(
+        self,
+        obs: ArrayLike,
+        actions: ArrayLike | torch.Tensor,
+        rewards: ArrayLike,
+        episode_starts: ArrayLike,
+        values: ArrayLike | torch.Tensor,
+        log_probs: ArrayLike | torch.Tensor,
+    ) -> None:
         """Add one step of each env. After a time limit, `rewards` must include gamma * V(final observation)."""
         if len(self) == self.capacity:
             raise ValueError("the rollout is full: call reset() first")
-        clips, step = self._clips, self._steps
-        obs = clips.check(obs, self._n_envs)
-        columns = self._actions, self._rewards, self._episode_starts, self.values, self._log_probs
-        for column, row in zip(columns, (actions, rewards, episode_starts, values, log_probs), strict=True):
-            column[step] = to_numpy(row).reshape(column.shape[1:])
-        for env in range(self._n_envs):
-            key = self._keys[step - 1, env] if step else NO_KEY
-            if self._episode_starts[step, env] or clips.is_full(key):
-                clips.close(key)
-                self._keys[step, env] = clips.start(obs[env])
+        step, n_envs = self._steps, self._n_envs
+        obs = self._clips.check(obs, n_envs)
+        self._actions[step] = to_numpy(actions).reshape(n_envs, self._actions.shape[2])
+        self._rewards[step] = to_numpy(rewards).reshape(n_envs)
+        self._episode_starts[step] = to_numpy(episode_starts).reshape(n_envs)
+        self.values[step] = to_numpy(values).reshape(n_envs)
+        self._log_probs[step] = to_numpy(log_probs).reshape(n_envs)
+        for env in range(n_envs):
+            previous_key = self._keys[step - 1, env] if step > 0 else NO_KEY
+            # A new episode shares no frame with the step before, so it starts a new clip.
+            if self._episode_starts[step, env] or self._clips.is_full(previous_key):
+                self._clips.close(previous_key)
+                self._keys[step, env] = self._clips.start(obs[env])
             else:
-                self._keys[step, env] = clips.append(key, obs[env])
-        self._steps, self._has_advantages = step + 1, False
+                self._keys[step, env] = self._clips.append(previous_key, obs[env])
+        self._steps += 1
+        self._has_advantages = False
 
-    def compute_returns_and_advantage(self, last_values: Any, dones: Any) -> None:
-        """Generalised advantage estimation. The arguments describe the observations after the last step."""
-        next_values, next_starts = to_numpy(last_values).reshape(-1), to_numpy(dones).astype(bool)
+    def compute_returns_and_advantage(self, last_values: ArrayLike | torch.Tensor, dones: ArrayLike) -> None:
+        """Generalised advantage estimation. The arguments describe the observations after the last step.
+
+            delta_t = r_t + gamma V(s_(t+1)) - V(s_t)
+            A_t     = delta_t + gamma lambda A_(t+1)
+
+        Where step t + 1 starts a new episode, gamma is 0, so that nothing leaks from one episode into another.
+        """
+        next_values = to_numpy(last_values).reshape(-1)
+        next_starts = to_numpy(dones).astype(bool)
         advantage = np.zeros(self._n_envs, np.float32)
         for step in reversed(range(self._steps)):
             discount = np.where(next_starts, 0, self._gamma)
             td_error = self._rewards[step] + discount * next_values - self.values[step]
-            self.advantages[step] = advantage = td_error + discount * self._gae_lambda * advantage
-            next_values, next_starts = self.values[step], self._episode_starts[step]
+            advantage = td_error + discount * self._gae_lambda * advantage
+            self.advantages[step] = advantage
+            next_values = self.values[step]
+            next_starts = self._episode_starts[step]
         self._has_advantages = True
 
     def get(self, batch_size: int | None = None) -> Iterator[Batch]:
         """One epoch in a random order; the last batch may be smaller. Only the batch in use is decompressed."""
         if len(self) == 0 or not self._has_advantages:
             raise ValueError("add steps and call compute_returns_and_advantage() first")
+        batch_size = batch_size or len(self)
         order = self._rng.permutation(len(self))
-        columns = self._actions, self.values, self._log_probs, self.advantages, self.returns
-        for start in range(0, len(order), batch_size or len(order)):
-            picked = np.divmod(order[start:][:batch_size], self._n_envs)  # (steps, envs)
-            fields = self._clips.read(self._keys[picked]), *(column[picked] for column in columns)
-            yield Batch._make(to_device(field, self.device) for field in fields)
+        returns = self.returns
+        for start in range(0, len(order), batch_size):
+            steps, envs = np.divmod(order[start : start + batch_size], self._n_envs)
+            tensors = to_device_together(
+                self.device,
+                observations=self._clips.read_for(self.device, self._keys[steps, envs]),
+                actions=self._actions[steps, envs],
+                old_values=self.values[steps, envs],
+                old_log_prob=self._log_probs[steps, envs],
+                advantages=self.advantages[steps, envs],
+                returns=returns[steps, envs],
+            )
+            yield Batch(**tensors)
+
+    def _state(self) -> BufferState:
+        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
+        return BufferState(
+            settings={
+                "capacity": self.capacity,
+                "_n_envs": self._n_envs,
+                "_gamma": self._gamma,
+                "_gae_lambda": self._gae_lambda,
+            },
+            columns={
+                "_keys": self._keys,
+                "_actions": self._actions,
+                "_episode_starts": self._episode_starts,
+                "_rewards": self._rewards,
+                "_log_probs": self._log_probs,
+                "values": self.values,
+                "advantages": self.advantages,
+            },
+            objects={"_clips": self._clips, "_rng": self._rng},
+            values={"_steps": self._steps, "_has_advantages": self._has_advantages},
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.snapshot(vars(self))
+        return self._state().save(rows=self._steps)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        checkpoint.restore(vars(self), state)
+        values = self._state().load(state)
+        self._steps = values["_steps"]
+        self._has_advantages = values["_has_advantages"]
 
 
-def _orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
+def _orthogonal(layer: nn.Conv2d | nn.Linear, gain: float = math.sqrt(2)) -> nn.Module:
+    """Orthogonal weights keep the size of a signal from layer to layer. A gain of sqrt(2) makes up for a ReLU."""
     nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
     return layer
 
 
 class Agent(nn.Module):
+    """DQN's convolutions and hidden layer, shared by the actor, which is the policy, and the critic, which is V."""
+
     def __init__(self, envs: Any) -> None:
         super().__init__()
         shape = envs.single_observation_space.shape
@@ -225,20 +374,24 @@ class Agent(nn.Module):
             _orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2)),
             nn.ReLU(inplace=True),
             _orthogonal(nn.Conv2d(64, 64, kernel_size=3, stride=1)),
-            nn.Flatten(),  # before the ReLU: the same values as after it, and a faster backward pass
+            nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
             nn.ReLU(inplace=True),
         )
-        features = convolutions(torch.zeros(1, *shape)).shape[1]
+        features = convolutions(torch.zeros(1, *shape)).shape[1]  # 3,136 for 84x84 frames
         self.network = nn.Sequential(*convolutions, _orthogonal(nn.Linear(features, 512)), nn.ReLU(inplace=True))
-        self.actor = _orthogonal(nn.Linear(512, int(envs.single_action_space.n)), gain=0.01)  # starts near uniform
+        # The small gain makes the first policy nearly uniform, so that it explores.
+        self.actor = _orthogonal(nn.Linear(512, int(envs.single_action_space.n)), gain=0.01)
         self.critic = _orthogonal(nn.Linear(512, 1), gain=1.0)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def logits_and_values(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """uint8 (batch, frames, height, width) -> (batch, actions) and (batch,)"""
+        hidden = self.network(scale_pixels(frames))
+        return self.actor(hidden), self.critic(hidden).squeeze(1)
 
     def forward(self, frames: torch.Tensor) -> tuple[Categorical, torch.Tensor]:
-        """uint8 (batch, frames, height, width) -> the policy, and values (batch,)"""
-        hidden = self.network(scale_pixels(frames))
-        # Validation would make the host wait for the GPU.
-        return Categorical(logits=self.actor(hidden), validate_args=False), self.critic(hidden).squeeze(1)
+        """The policy pi(. | s), and the values V(s)."""
+        logits, values = self.logits_and_values(frames)
+        return Categorical(logits=logits, validate_args=False), values  # Validation would wait for the GPU.
 
 
 def sample_actions(policy: Categorical, rng: np.random.Generator) -> torch.Tensor:
@@ -260,54 +413,102 @@ def evaluate(
 ) -> list[float]:
     """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        agent = load_model(Model(games), model_path, device).requires_grad_(False)
-        return games.play(lambda obs: to_numpy(sample_actions(agent(to_device(obs, device))[0], games.rng)))
+        agent: Any = fastest_layout(load_model(Model(games), model_path), device)
+
+        @torch.no_grad()
+        def act(obs: np.ndarray) -> np.ndarray:
+            frames = to_device(obs, device)
+            if hasattr(agent, "get_action_and_value"):  # `Model` may be CleanRL's Agent, which has no forward.
+                return to_numpy(agent.get_action_and_value(frames)[0])
+            policy, _ = agent(frames)
+            return to_numpy(sample_actions(policy, games.rng))
+
+        return games.play(act)
+
+
+def play(args: Args, model_path: Path, **output: Any) -> list[float]:
+    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
+    return evaluate(
+        model_path,
+        env_maker(args),
+        args.env_id,
+        args.eval_episodes,
+        num_envs=args.eval_num_envs,
+        seed=args.seed,
+        save_dataset=args.save_dataset,
+        dataset_steps=args.dataset_steps,
+        **output,
+    )
 
 
 @torch.no_grad()
 def bootstrap_time_limits(
-    agent: nn.Module, rewards: np.ndarray, next_obs: np.ndarray, timed_out: np.ndarray, gamma: float, device: Any
+    agent: nn.Module,
+    rewards: np.ndarray,
+    next_obs: np.ndarray,
+    timed_out: np.ndarray,
+    gamma: float,
+    device: torch.device | str,
 ) -> np.ndarray:
     """A time limit ends the episode but not the task, so its reward gains the value of the true final observation."""
     rewards = rewards.astype(np.float32)
     if timed_out.any():
-        rewards[timed_out] += gamma * to_numpy(agent(to_device(next_obs[timed_out], device))[1])
+        _, final_values = agent(to_device(next_obs[timed_out], device))
+        rewards[timed_out] += gamma * to_numpy(final_values)
     return rewards
 
 
 def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """The loss to minimise, and its parts for the logs."""
+    """The loss to minimise, and its parts for the logs. It is the negative of the paper's equation 9:
+
+        r_t    = pi(a_t | s_t) / pi_old(a_t | s_t)
+        L_CLIP = mean of min(r_t A_t, clip(r_t, 1 - epsilon, 1 + epsilon) A_t)
+        L_VF   = mean of (V(s_t) - R_t)^2 / 2
+        L      = -L_CLIP + c_1 L_VF - c_2 S, where S is the policy's mean entropy
+
+    Epsilon is --clip-coef, c_1 is --vf-coef and c_2 is --ent-coef. We depart from the paper as its authors' code does:
+    advantages are standardised, L_VF is halved and clipped too, the gradient's norm is clipped, and epsilon is fixed.
+    """
     policy, values = agent(batch.observations)
     log_ratio = policy.log_prob(batch.actions.squeeze(1)) - batch.old_log_prob
     ratio = log_ratio.exp()
+
     advantages = batch.advantages
-    if args.norm_adv and len(advantages) > 1:  # one sample has no standard deviation
+    if args.norm_adv and len(advantages) > 1:  # One sample has no standard deviation.
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    # The minimum removes any gain from pushing the ratio beyond its range, and keeps any loss.
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
 
     squared_errors = (values - batch.returns) ** 2
     if args.clip_vloss:
+        # In the same way, the critic gains nothing from moving further than epsilon from its old value.
         clipped_values = values.clamp(batch.old_values - args.clip_coef, batch.old_values + args.clip_coef)
         squared_errors = torch.maximum(squared_errors, (clipped_values - batch.returns) ** 2)
     value_loss = 0.5 * squared_errors.mean()
 
     entropy = policy.entropy().mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
         "losses/entropy": entropy,
+        # Both estimate KL(pi_old || pi) without bias. The second varies less, and is never negative.
         "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),  # also unbiased, but never negative
+        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
         "losses/clipfrac": (ratio != clipped_ratio).float().mean(),
     }
 
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args, make_env, evaluate) as run:
-        envs = run.make_envs()
-        agent = Agent(envs).to(run.device)
+    with Run(args) as run:
+        # SET UP the envs, the network and the buffer.
+        initial_model = run.find_initial_model(args.init_model)
+        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        agent = fastest_layout(Agent(envs), run.device)
+        if initial_model:
+            load_model(agent, initial_model, run.device)
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         rb = CompressedRolloutBuffer(
             args.num_steps,
@@ -320,43 +521,89 @@ def train(args: Args) -> Path:
             gae_lambda=args.gae_lambda,
             seed=args.seed,
         )
+        minibatch_size = math.ceil(rb.capacity / args.num_minibatches)
+        loss_function = torch.compile(ppo_loss, fullgraph=True) if args.compile else ppo_loss
 
-        # What a checkpoint holds, besides the envs and generators. Anything you add here resumes too.
+        def gradient_step(batch: Batch) -> dict[str, torch.Tensor]:
+            loss, metrics = loss_function(agent, batch, args)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+            optimizer.step()
+            return metrics
+
+        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
+        update = CudaGraph(gradient_step, run.device, optimizer) if args.cudagraphs else gradient_step
+        predict = CudaGraph(agent.logits_and_values, run.device) if args.cudagraphs else agent.logits_and_values
+
+        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"agent": agent, "optimizer": optimizer, "buffer": rb}
-        for _ in run.loop(state, model=agent):
+        run.resume(state, model=agent, envs=envs, buffer=rb)
+
+        # An iteration is one step of each env, and not a whole rollout, so a checkpoint may fall within a rollout.
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluating() as (model_path, output):
+                    run.record(play(args, model_path, **output))
+
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+
+            # ACT, by drawing from the policy.
+            obs = envs.observations
+            episode_starts = envs.episode_starts
+            with torch.no_grad():
+                logits, values = predict(to_device(obs, run.device))
+                policy = Categorical(logits=logits, validate_args=False)
+                drawn = sample_actions(policy, run.rng)
+                results = torch.stack((drawn.float(), policy.log_prob(drawn), values))
+            actions, log_probs, old_values = to_numpy(results)  # Each copy from a GPU waits for it, so make only one.
+            actions = actions.astype(np.int64)
+            next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+
+            # STORE. PPO learns only from the current policy's steps, so a used rollout is thrown away first.
             if len(rb) == rb.capacity:
                 rb.reset()
-            obs, episode_starts = envs.observations, envs.episode_starts
-            with torch.no_grad():
-                policy, values = agent(to_device(obs, run.device))
-                actions = sample_actions(policy, run.rng)
-            next_obs, rewards, terminations, truncations, _ = envs.step(to_numpy(actions))
             timed_out = truncations & ~terminations
             rewards = bootstrap_time_limits(agent, rewards, next_obs, timed_out, args.gamma, run.device)
-            rb.add(obs, actions, rewards, episode_starts, values, policy.log_prob(actions))
-            if len(rb) < rb.capacity:
-                continue
+            rb.add(obs, actions, rewards, episode_starts, old_values, log_probs)
 
-            with torch.no_grad():
-                _, last_values = agent(to_device(envs.observations, run.device))
-            rb.compute_returns_and_advantage(last_values, envs.episode_starts)
-            if args.anneal_lr:  # by where this rollout began, so the last one still learns
-                remaining = 1 - run.progress + (rb.capacity - args.num_envs) / args.total_timesteps
-                optimizer.param_groups[0]["lr"] = min(optimizer.param_groups[0]["lr"], remaining * args.learning_rate)
-            for _ in range(args.update_epochs):
-                for batch in rb.get(math.ceil(rb.capacity / args.num_minibatches)):
-                    loss, metrics = ppo_loss(agent, batch, args)
-                    optimizer.zero_grad()
-                    loss.backward()
-                    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-                    optimizer.step()
-                    run.log(metrics)
-                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
-                    break
-            explained = 1 - rb.advantages.var() / (rb.returns.var() + 1e-8)
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"], "losses/explained_variance": explained})
+            # LEARN, once the rollout is full.
+            if len(rb) == rb.capacity:
+                # The rollout ends in mid-episode, so the critic stands in for the rewards that are still to come.
+                with torch.no_grad():
+                    _, last_values = predict(to_device(envs.observations, run.device))
+                rb.compute_returns_and_advantage(last_values, envs.episode_starts)
+
+                if args.anneal_lr:
+                    # Anneal from the rollout's first step; from its last, the final update would have lr 0.
+                    remaining = 1 - run.progress + (rb.capacity - args.num_envs) / args.total_timesteps
+                    # The minimum keeps the step size from rising again when a run is extended.
+                    settings = optimizer.param_groups[0]
+                    settings["lr"] = min(settings["lr"], remaining * args.learning_rate)
+
+                for _ in range(args.update_epochs):
+                    for batch in rb.get(minibatch_size):
+                        metrics = update(batch)
+                        run.log(metrics)
+                    if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+                        break
+
+                # This is 1 if the critic predicted the returns exactly, and 0 if it did no better than their mean.
+                explained_variance = 1 - rb.advantages.var() / (rb.returns.var() + 1e-8)
+                run.log({"losses/explained_variance": explained_variance})
+                run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
+
+            run.advance()
+
+    if args.upload_model:
+        run.upload(partial(play, args))
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.main(Args, make_env, evaluate, train)
+    cli.launch(Args, train, play)

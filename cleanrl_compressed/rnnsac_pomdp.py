@@ -10,93 +10,159 @@ Papers: Christodoulou (2019), Soft Actor-Critic for Discrete Action Settings, ar
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
-from rl_utils import checkpoint, cli, pomdp
+from rl_utils import cli, flags, pomdp
+from rl_utils.buffer_state import BufferState
+from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.flags import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, RunArgs
-from rl_utils.hardware import to_device, to_numpy
-from rl_utils.models import load_model
+from rl_utils.hardware import to_device_together, to_numpy
+from rl_utils.models import load_model, read_weights
 from rl_utils.rows import RowStore
 from rl_utils.run import Run
 
-HIDDEN = 64
-_VALUE_GAIN = 10
+HIDDEN = 64  # the default size of each layer, and of the LSTM
+_VALUE_GAIN = 10  # see QNetwork
 
 
 @dataclass(kw_only=True)
-class Args(RunArgs):
+class Args(flags.RunArgs):
     """Discrete soft actor-critic with LSTMs for partly observed tasks."""
 
-    algorithm = "RNNSAC"
-    free_on_resume = ("stop_return",)
+    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
+    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
+    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
 
     exp_name: str = Path(__file__).stem
-    env_id: str = "StatelessCartPole-v1"
-    compression: str = "zstd-3"
-    total_timesteps: PositiveInt = 50_000
-    eval_frequency: PositiveInt = 2_500
-    num_envs: PositiveInt = 4
-
-    memory: bool = True
-    """with --no-memory the networks see only the current observation: a control"""
+    """the name of the experiment, used in the names of its folder, model and Hub repo"""
+    seed: flags.Seed = 1
+    """the seed of every random stream"""
+    total_timesteps: flags.PositiveInt = 50_000
+    """how many env steps to train for; a larger value on resume extends the run"""
     stop_return: float | None = None
     """stop once the last 20 training episodes reach this mean return"""
+    init_model: str | None = None
+    """start the actor from these weights: a model file, a run folder or a Hub repo id"""
 
-    learning_rate: PositiveFloat = 1e-3
-    """Adam's step size, for actor, critics and temperature"""
-    max_grad_norm: PositiveFloat = 1.0
-    """each network's gradients are scaled down to this norm"""
-    gamma: Fraction = 0.995
-    """the discount factor"""
-    buffer_size: PositiveInt = 100_000
+    # The environment
+    env_id: str = "StatelessCartPole-v1"
+    """the Gymnasium id of the env"""
+    num_envs: flags.EnvCount = 4
+    """how many envs step together"""
+    async_envs: flags.AutoSwitch = False
+    """step each env in a process of its own; None does so if there are more cores than envs"""
+
+    # The networks
+    memory: bool = True
+    """with --no-memory the networks see only the current observation: a control"""
+    use_prev_action: bool = True
+    """give the networks the previous action beside each observation"""
+    use_prev_reward: bool = True
+    """give the networks the previous reward beside each observation"""
+    layer_sizes: flags.LayerSizes = (HIDDEN, HIDDEN)
+    """units in each layer before the LSTM"""
+    lstm_size: flags.LayerSize = HIDDEN
+    """units in the LSTM"""
+
+    # The replay buffer
+    compression: str = "zstd-3"
+    """none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    buffer_size: flags.BufferSize = 100_000
     """steps in the replay buffer, over all envs"""
-    batch_size: PositiveInt = 16
+    batch_size: flags.BatchSize = 16
     """sequences in one update"""
-    sequence_length: PositiveInt = 20
+    sequence_length: flags.Length = 20
     """steps of a sequence that are trained on"""
-    burn_in: NonNegativeInt = 4
+    burn_in: flags.NonNegativeInt = 4
     """earlier steps that only refresh the recurrent state"""
     zero_init_states: bool = False
     """start each sequence from a zero state, not from the one stored while acting"""
-    learning_starts: NonNegativeInt = 1000
+
+    # Learning
+    learning_rate: flags.LearningRate = 1e-3
+    """Adam's step size, wherever the next three are not given"""
+    actor_learning_rate: flags.LearningRate | None = None
+    """the actor's step size"""
+    critic_learning_rate: flags.LearningRate | None = None
+    """the critics' step size"""
+    alpha_learning_rate: flags.LearningRate | None = None
+    """the temperature's step size"""
+    max_grad_norm: flags.PositiveFloat = 1.0
+    """each network's gradients are scaled down to this norm"""
+    gamma: flags.Fraction = 0.995
+    """the discount factor"""
+    learning_starts: flags.NonNegativeInt = 1000
     """steps before the first update"""
-    train_frequency: PositiveInt = 4
+    train_frequency: flags.PositiveInt = 4
     """steps between updates"""
-    tau: Fraction = 0.1
+    tau: flags.Fraction = 0.1
     """how far the target critics move towards the trained ones in each update"""
-    alpha: PositiveFloat = 0.1
+    alpha: flags.Coefficient = 0.1
     """the temperature at the start"""
-    target_entropy_scale: Fraction = 0.5
+    target_entropy_scale: flags.Fraction = 0.5
     """the entropy that the temperature steers to, as a share of a uniform policy's"""
+
+    # Evaluation
+    eval_frequency: flags.PositiveInt = 2_500
+    """steps between evaluations; there is always one at the end"""
+    eval_episodes: flags.EpisodeCount = 10
+    """episodes in each evaluation; 0 turns evaluation off"""
+    eval_num_envs: flags.EnvCount = 5
+    """how many of those episodes are played side by side"""
+
+    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
+    algorithm = "RNNSAC"
+    free_on_resume = ("stop_return",)
+    env_flags = ("memory", "use_prev_action", "use_prev_reward")
+    network_flags = ("layer_sizes", "lstm_size")
 
     def check(self) -> None:
         super().check()
         self.require_at_most("burn_in", "sequence_length")
         self.require_at_most("sequence_length", "buffer_size")
+        self.warn_unless_reached("learning_starts")
 
 
-def make_env(env_id: str, render_mode: str | None = None, memory: bool = True) -> gym.Env:
+def make_env(
+    env_id: str,
+    render_mode: str | None = None,
+    memory: bool = True,
+    use_prev_action: bool = True,
+    use_prev_reward: bool = True,
+) -> gym.Env:
     """Training, evaluation and video all use this. Any env with flat Box observations and discrete actions will do."""
-    env = gym.make(env_id, render_mode=render_mode)
+    # An env that cannot render may not accept the argument at all.
+    env = gym.make(env_id) if render_mode is None else gym.make(env_id, render_mode=render_mode)
     observations, actions = env.observation_space, env.action_space
     if not (isinstance(observations, gym.spaces.Box) and len(observations.shape) == 1):
         raise UserError(f"RNNSAC needs flat Box observations, as in CartPole-v1; {env_id} has {observations}")
     if not isinstance(actions, gym.spaces.Discrete):
         raise UserError(f"RNNSAC needs discrete actions, as in CartPole-v1; {env_id} has {actions}")
+    # The networks count actions from 0, wherever the env's own start.
     env = gym.wrappers.TransformAction(env, lambda action: action + actions.start, gym.spaces.Discrete(actions.n))
-    env = pomdp.ScaleByBounds(env)  # or a pole's angle of 0.02 would drown beside the one-hot action
+    # Without scaling, a pole's angle of 0.02 would drown beside the one-hot action.
+    env = pomdp.ScaleByBounds(env)
     env = gym.wrappers.RecordEpisodeStatistics(env)
-    return pomdp.AppendActionAndReward(env) if memory else env
+    # What the agent did and got is part of its history, so it goes into the observation that the LSTM reads.
+    return pomdp.AppendActionAndReward(env, action=use_prev_action, reward=use_prev_reward) if memory else env
+
+
+def env_maker(args: Args) -> Callable[..., gym.Env]:
+    """`make_env`, with the values of the flags."""
+    return partial(
+        make_env, memory=args.memory, use_prev_action=args.use_prev_action, use_prev_reward=args.use_prev_reward
+    )
 
 
 class Batch(NamedTuple):
@@ -113,9 +179,19 @@ class Batch(NamedTuple):
 class CompressedSequenceBuffer:
     """Episodes, cut into sequences of `sequence_length` steps that can be sampled once they are complete.
 
-    Each env has a stream of rows (observation, the action and reward that led to it), with one row
-    for each step and one for each reset. Sequences and their burn-in are only views of that stream.
+    Layout: each env has a stream of rows, one for each reset and one for each step. A row holds an observation, and
+    the action and reward that led to it. A sequence only names a stretch of that stream, and its burn-in is the
+    rows just before, so no step is stored twice. For an episode of 7 steps, a length of 4 and a burn-in of 2:
+
+        rows         0 1 2 3 4 5 6 7
+        sequence A   o-o-o-o-o           It begins the episode, so it has no burn-in.
+        sequence B       b b o-o-o-o .   It is one step short, and is padded when it is read.
+
+    Each sequence also keeps the recurrent state that the networks had, while acting, before its burn-in.
+    The oldest sequences are dropped whenever more than `buffer_size` steps are held.
     """
+
+    _dropped = 0  # how many entries at the front of `_sequences` are no longer held
 
     def __init__(
         self,
@@ -132,25 +208,34 @@ class CompressedSequenceBuffer:
     ) -> None:
         if not (0 <= burn_in <= sequence_length <= buffer_size and sequence_length >= 1):
             raise ValueError(f"need burn_in <= sequence_length <= buffer_size: {burn_in}, {sequence_length}")
-        self.capacity, self.device = int(buffer_size), torch.device(device)
-        self._length, self._burn_in = sequence_length, burn_in
+        self.capacity = int(buffer_size)
+        self.device = torch.device(device)
+        self._length = sequence_length
+        self._burn_in = burn_in
         self._features = math.prod(observation_space.shape or ())
         self._rng = np.random.default_rng(seed)
+
         self._streams = {env: RowStore(self._features + 2, compression) for env in range(n_envs)}
         self._sequences: list[tuple[int, ...]] = []  # (env, first row, steps, continues, terminated), oldest first
-        self._states = RowStore(state_size, "none")  # one for each sequence; activations do not compress
+        self._states = RowStore(state_size, "none")  # One row for each sequence. Activations do not compress.
+        # A sequence is finished long after its burn-in began, so each env's latest states wait in a small ring.
         self._recent_states = np.zeros((n_envs, burn_in + sequence_length, state_size), np.float32)
         self._episode_steps = [0] * n_envs
-        self._newest_obs = [b""] * n_envs  # empty after an episode's end
-        self._held = 0
+        self._newest_obs = [b""] * n_envs  # each env's latest next_obs; empty after an episode's end
+        self._held = 0  # steps
 
     def __len__(self) -> int:
         return self._held
 
     @property
+    def _sequence_count(self) -> int:
+        return len(self._sequences) - self._dropped
+
+    @property
     def nbytes(self) -> int:
         """All the memory that the held steps take, with 150 bytes for each sequence's tuple."""
-        return sum(rows.nbytes for rows in (*self._streams.values(), self._states)) + 150 * len(self._sequences)
+        streams = sum(stream.nbytes for stream in self._streams.values())
+        return streams + self._states.nbytes + 150 * len(self._sequences)
 
     @property
     def uncompressed_nbytes(self) -> int:
@@ -158,99 +243,173 @@ class CompressedSequenceBuffer:
         return len(self) * 4 * (2 * self._features + 3 + self._recent_states.shape[2])
 
     def add(
-        self, obs: Any, next_obs: Any, actions: Any, rewards: Any, dones: Any, truncations: Any, states: Any
+        self,
+        obs: ArrayLike,
+        next_obs: ArrayLike,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        truncations: np.ndarray,
+        states: np.ndarray,
     ) -> None:
         """Add one step of each env. `states` are the recurrent states from before `obs` was seen."""
-        obs, next_obs = np.asarray(obs, np.float32), np.asarray(next_obs, np.float32)
+        obs = np.asarray(obs, np.float32)
+        next_obs = np.asarray(next_obs, np.float32)
+        ring_size = self._recent_states.shape[1]
         for env, stream in self._streams.items():
-            if obs[env].tobytes() != self._newest_obs[env]:  # a new episode, even if the old one had no end
-                if self._episode_steps[env] % self._length:
+            # If obs does not continue the stream, a new episode begins, even if the last one was given no end.
+            if obs[env].tobytes() != self._newest_obs[env]:
+                if self._episode_steps[env] % self._length != 0:
                     self._finish_sequence(env, terminated=False)
                 self._episode_steps[env] = 0
                 stream.append([*obs[env], 0, 0])
-            self._recent_states[env, self._episode_steps[env] % self._recent_states.shape[1]] = states[env]
+            self._recent_states[env, self._episode_steps[env] % ring_size] = states[env]
             stream.append([*next_obs[env], actions[env], rewards[env]])
             self._episode_steps[env] += 1
             self._newest_obs[env] = next_obs[env].tobytes()
-            ended = dones[env] or truncations[env]
-            if ended or self._episode_steps[env] % self._length == 0:
-                self._finish_sequence(env, bool(dones[env]))
-            if ended:
-                self._episode_steps[env], self._newest_obs[env] = 0, b""
+
+            # A truncation ends the sequence too, but it is not stored as a termination, so its target bootstraps.
+            episode_ended = dones[env] or truncations[env]
+            if episode_ended or self._episode_steps[env] % self._length == 0:
+                self._finish_sequence(env, terminated=bool(dones[env]))
+            if episode_ended:
+                self._episode_steps[env] = 0
+                self._newest_obs[env] = b""
 
     def _finish_sequence(self, env: int, terminated: bool) -> None:
         steps = (self._episode_steps[env] - 1) % self._length + 1
-        start = self._episode_steps[env] - steps
+        start = self._episode_steps[env] - steps  # counted in steps of the episode
+        continues = start > 0
         state = self._recent_states[env, (start - self._burn_in) % self._recent_states.shape[1]]
-        self._states.append(state if start else np.zeros_like(state))
-        self._sequences.append((env, self._streams[env].end - steps - 1, steps, start > 0, terminated))
+        self._states.append(state if continues else np.zeros_like(state))
+        first_row = self._streams[env].end - steps - 1
+        self._sequences.append((env, first_row, steps, continues, terminated))
         self._held += steps
         while self._held > self.capacity:
-            env, first_row, steps, *_ = self._sequences.pop(0)
-            self._streams[env].drop_before(first_row + steps - self._burn_in)  # the next sequence burns in on the rest
-            self._states.drop_before(self._states.end - len(self._sequences))
-            self._held -= steps
+            self._drop_oldest_sequence()
+
+    def _drop_oldest_sequence(self) -> None:
+        env, first_row, steps, _, _ = self._sequences[self._dropped]
+        self._dropped += 1
+        self._held -= steps
+        # Its last rows stay, because the env's next sequence burns in on them.
+        self._streams[env].drop_before(first_row + steps - self._burn_in)
+        self._states.drop_before(self._states.end - self._sequence_count)
+        # Deleting from the front of a list moves all the rest, so it is done for many entries at once.
+        if self._dropped > len(self._sequences) // 32:
+            del self._sequences[: self._dropped]
+            self._dropped = 0
 
     def sample(self, batch_size: int) -> Batch:
         """Sequences drawn uniformly, with replacement, so that every step is equally likely to be in the batch."""
         if len(self) == 0:
             raise ValueError("cannot sample from an empty buffer")
-        return self.get(self._rng.integers(len(self._sequences), size=batch_size))
+        return self.get(self._rng.integers(self._sequence_count, size=batch_size))
 
-    def get(self, indices: Any) -> Batch:
+    def get(self, indices: Sequence[int] | np.ndarray) -> Batch:
         """The given sequences, counted from the oldest one held, as fresh tensors."""
-        envs, first_rows, steps, continues, terminated = np.array([self._sequences[i] for i in indices]).T[..., None]
+        held = range(self._dropped, len(self._sequences))
+        table = np.array([self._sequences[held[index]] for index in indices])
+        envs, first_rows, steps, continues, terminated = np.hsplit(table, 5)  # Each is (batch, 1).
+
+        # Time 0 is a sequence's first observation, and its burn-in has negative times.
+        # Rows from before the episode's start or after its end are not read, and stay zero.
         times = np.arange(-self._burn_in, self._length + 1)
-        real = (times <= steps) & ((times >= 0) | (continues == 1))  # (batch, burn_in + length + 1)
-        rows = np.zeros((*real.shape, self._features + 2), np.float32)
+        exists = (times <= steps) & ((times >= 0) | (continues == 1))  # (batch, burn_in + length + 1)
+        row_numbers = first_rows + times
+        rows = np.zeros((*exists.shape, self._features + 2), np.float32)
         for env, stream in self._streams.items():
-            rows[real & (envs == env)] = stream.read((first_rows + times)[real & (envs == env)])
-        burn_in, rows = np.split(rows, [self._burn_in], axis=1)
+            wanted = exists & (envs == env)
+            rows[wanted] = stream.read(row_numbers[wanted])
+        burn_in_rows = rows[:, : self._burn_in]
+        rows = rows[:, self._burn_in :]
+
+        # A step's action and reward are in the row that it arrives at.
         arrivals = np.arange(1, self._length + 1)
-        fields = (
-            self._states.read(self._states.end - len(self._sequences) + np.asarray(indices)),
-            burn_in[..., :-2],
-            continues[:, 0].astype(np.float32),
-            rows[..., :-2],
-            rows[:, 1:, -2].astype(np.int64),
-            rows[:, 1:, -1],
-            ((arrivals == steps) * terminated).astype(np.float32),
-            (arrivals <= steps).astype(np.float32),
+        tensors = to_device_together(
+            self.device,
+            states=self._states.read(self._states.end - self._sequence_count + np.asarray(indices)),
+            burn_in=burn_in_rows[:, :, :-2],
+            continues=continues[:, 0].astype(np.float32),
+            observations=rows[:, :, :-2],
+            actions=rows[:, 1:, -2].astype(np.int64),
+            rewards=rows[:, 1:, -1],
+            dones=((arrivals == steps) & (terminated == 1)).astype(np.float32),
+            mask=(arrivals <= steps).astype(np.float32),
         )
-        return Batch._make(to_device(field, self.device) for field in fields)
+        return Batch(**tensors)
+
+    def _state(self) -> BufferState:
+        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
+        return BufferState(
+            settings={
+                "capacity": self.capacity,
+                "_length": self._length,
+                "_burn_in": self._burn_in,
+                "_features": self._features,
+            },
+            columns={"_recent_states": self._recent_states},
+            objects={"_streams": self._streams, "_states": self._states, "_rng": self._rng},
+            values={
+                "_sequences": self._sequences[self._dropped :],
+                "_episode_steps": self._episode_steps,
+                "_newest_obs": self._newest_obs,
+                "_held": self._held,
+            },
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.snapshot(vars(self))
+        return self._state().save(rows=len(self._recent_states))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        checkpoint.restore(vars(self), state)
+        values = self._state().load(state)
+        self._sequences = values["_sequences"]
+        self._dropped = 0
+        self._episode_steps = values["_episode_steps"]
+        self._newest_obs = values["_newest_obs"]
+        self._held = values["_held"]
 
 
 class RecurrentNetwork(nn.Module):
-    """One number for each action. The actor and each critic have their own, so that their gradients never compete."""
+    """One number for each action. The actor and each critic have their own, so that their gradients never compete.
 
-    def __init__(self, envs: Any, memory: bool = True) -> None:
+    Its recurrent state is the LSTM's two vectors, h and c, side by side.
+    """
+
+    def __init__(
+        self, envs: Any, memory: bool = True, layer_sizes: Sequence[int] = (HIDDEN, HIDDEN), lstm_size: int = HIDDEN
+    ) -> None:
         super().__init__()
         self.memory = memory
+        self.encoder = nn.Sequential()
         features = envs.single_observation_space.shape[0]
-        self.encoder = nn.Sequential(nn.Linear(features, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU())
-        self.lstm = nn.LSTM(HIDDEN, HIDDEN, batch_first=True)
-        self.head = nn.Linear(HIDDEN, int(envs.single_action_space.n))
+        for size in layer_sizes:
+            self.encoder.append(nn.Linear(features, size))
+            self.encoder.append(nn.ReLU())
+            features = size
+        self.lstm = nn.LSTM(features, lstm_size, batch_first=True)
+        self.head = nn.Linear(lstm_size, int(envs.single_action_space.n))
 
     def forward(self, obs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """(batch, time, features) and (batch, 2 * HIDDEN) -> (batch, time, actions) and the state after them"""
+        """(batch, time, features) and (batch, 2 * lstm_size) -> (batch, time, actions) and the state after them"""
         encoded = self.encoder(obs.float())
-        if not self.memory:  # every step is a sequence of its own
-            return self.head(self.lstm(encoded.reshape(-1, 1, HIDDEN))[0].view_as(encoded)), state
-        hidden, (h, c) = self.lstm(encoded, [part.contiguous() for part in state[None].chunk(2, dim=2)])
+        if not self.memory:
+            # Every step becomes a sequence of its own, which starts from a zero state.
+            hidden, _ = self.lstm(encoded.flatten(0, 1).unsqueeze(1))
+            return self.head(hidden.reshape(*obs.shape[:2], -1)), state
+        h, c = state.unsqueeze(0).chunk(2, dim=2)  # Each is (1, batch, lstm_size).
+        hidden, (h, c) = self.lstm(encoded, (h.contiguous(), c.contiguous()))
         return self.head(hidden), torch.cat((h[0], c[0]), dim=1)
 
     def unroll(self, batch: Batch, state: torch.Tensor) -> torch.Tensor:
         """The outputs at all length + 1 observations. Targets thus see the same history as the values they train."""
-        if batch.burn_in.shape[1]:
+        # The stored state came from older weights. The burn-in brings it up to date, and is not trained on.
+        if batch.burn_in.shape[1] > 0:
             with torch.no_grad():
                 _, state = self(batch.burn_in, state)
-        return self(batch.observations, state * batch.continues[:, None])[0]
+        # A sequence that begins its episode has only padding for a burn-in, so it starts from zeros.
+        outputs, _ = self(batch.observations, state * batch.continues.unsqueeze(1))
+        return outputs
 
 
 class Actor(RecurrentNetwork):
@@ -262,17 +421,33 @@ class QNetwork(RecurrentNetwork):
 
     def forward(self, obs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         outputs, state = super().forward(obs, state)
+        # This is in neither paper.
         # Values are large and the gaps between actions small. Magnifying what the actions share lets the
         # LSTM reach the values without saturating, and leaves the gaps their precision.
         return outputs + _VALUE_GAIN * outputs.mean(dim=2, keepdim=True), state
 
 
+def saved_sizes(model_path: str | Path) -> dict[str, Any]:
+    """The sizes with which a saved `Actor` was built, read from the shapes of its weights."""
+    weights = read_weights(model_path)
+    if "lstm.weight_hh_l0" not in weights:
+        raise UserError(f"{model_path} is not a recurrent SAC model: it has no LSTM")
+    biases = [bias for name, bias in weights.items() if name.startswith("encoder.") and name.endswith(".bias")]
+    return {"layer_sizes": [len(bias) for bias in biases], "lstm_size": weights["lstm.weight_hh_l0"].shape[1]}
+
+
 @torch.no_grad()
-def advance(network: nn.Module, obs: np.ndarray, episode_starts: np.ndarray, state: torch.Tensor) -> np.ndarray:
+def _one_step(network: nn.Module, obs: torch.Tensor, continues: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
     """The network's outputs for one step of each env. Updates `state` in place, from zero where an episode begins."""
-    state *= to_device(~episode_starts[:, None], state.device)
-    outputs, state[:] = network(to_device(obs[:, None], state.device), state)
-    return to_numpy(outputs[:, 0])
+    outputs, next_state = network(obs.unsqueeze(1), state * continues.unsqueeze(1))
+    state.copy_(next_state)
+    return outputs.squeeze(1)
+
+
+def advance(network: nn.Module, obs: np.ndarray, episode_starts: np.ndarray, state: torch.Tensor) -> np.ndarray:
+    """`_one_step`, from and to NumPy arrays."""
+    inputs = to_device_together(state.device, obs=obs, continues=~episode_starts)
+    return to_numpy(_one_step(network, inputs["obs"], inputs["continues"], state))
 
 
 def evaluate(
@@ -281,60 +456,118 @@ def evaluate(
     env_id: str,
     eval_episodes: int,
     run_name: str = "eval",
-    Model: Callable[[Any, bool], nn.Module] = Actor,
+    Model: Callable[..., nn.Module] = Actor,
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
     memory: bool = True,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    """The scores of whole episodes, played greedily by a saved actor. `options` go to `Games`: num_envs, seed."""
+    sizes = saved_sizes(model_path) if Model is Actor else {}  # A `Model` of your own knows its sizes.
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        actor = load_model(Model(games, memory), model_path, device)
-        state = torch.zeros(games.num_envs, 2 * HIDDEN, device=device)
+        actor = load_model(Model(games, memory, **sizes), model_path, device)
+        state = torch.zeros(games.num_envs, 2 * sizes.get("lstm_size", HIDDEN), device=device)
         return games.play(lambda obs: advance(actor, obs, games.episode_starts, state).argmax(axis=1))
 
 
-def sac_losses(
-    actor: Any, critics: Any, target_critics: Any, log_alpha: torch.Tensor, batch: Batch, args: Args
-) -> dict[str, torch.Tensor]:
-    """The losses of critics, actor and temperature. Each reaches only its own weights, so they can be summed."""
+def play(args: Args, model_path: Path, **output: Any) -> list[float]:
+    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
+    return evaluate(
+        model_path,
+        env_maker(args),
+        args.env_id,
+        args.eval_episodes,
+        memory=args.memory,
+        num_envs=args.eval_num_envs,
+        seed=args.seed,
+        **output,
+    )
 
-    def mean(values: torch.Tensor) -> torch.Tensor:
+
+def sac_losses(
+    actor: RecurrentNetwork,
+    critics: Any,
+    target_critics: Any,
+    log_alpha: torch.Tensor,
+    batch: Batch,
+    args: Args,
+) -> dict[str, torch.Tensor]:
+    """The losses of critics, actor and temperature. Each reaches only its own weights, so they can be summed.
+
+    Here s stands for the whole history so far. Actions are few, so each expectation over them is an exact sum.
+
+        H(s)    = -sum_a pi(a | s) log pi(a | s)                           the policy's entropy
+        V(s)    = sum_a pi(a | s) min(Q_1(s, a), Q_2(s, a)) + alpha H(s)   the soft value
+        J_Q     = mean of sum_i (Q_i(s, a) - r - gamma V'(s'))^2           V' uses the target critics
+        J_pi    = -mean of V(s)
+        J_alpha = log(alpha) (mean of H(s) - target entropy)
+
+    The smaller of two critics counters overestimation. We depart from Christodoulou in not halving J_Q,
+    and in a target entropy of half a uniform policy's, where the paper's 0.98 leaves the policy nearly random.
+    """
+
+    def mean_over_steps(values: torch.Tensor) -> torch.Tensor:
+        """The mean of (batch, length), leaving out the padding."""
         return (values * batch.mask).sum() / batch.mask.sum()
 
     states = torch.zeros_like(batch.states) if args.zero_init_states else batch.states
-    actor_state, *critic_states = states.chunk(3, dim=1)
-    log_probs = actor.unroll(batch, actor_state).log_softmax(dim=2)  # (batch, length + 1, actions)
-    q_values = torch.stack([q.unroll(batch, state)[:, :-1] for q, state in zip(critics, critic_states, strict=True)])
-    probs, alpha = log_probs.exp(), log_alpha.detach().exp()
-    entropy = -(probs * log_probs).sum(dim=2)
+    actor_state, state_1, state_2 = states.chunk(3, dim=1)
+    critic_1, critic_2 = critics
+    target_1, target_2 = target_critics
 
-    with torch.no_grad():  # actions are few, so expectations over them are exact sums
-        next_q = torch.minimum(*(q.unroll(batch, s) for q, s in zip(target_critics, critic_states, strict=True)))
-        next_values = ((probs * next_q).sum(dim=2) + alpha * entropy)[:, 1:]
+    # Along the time axis, [:, :-1] are the steps' s and [:, 1:] are their s'.
+    log_probs = actor.unroll(batch, actor_state).log_softmax(dim=2)  # (batch, length + 1, actions)
+    q_1 = critic_1.unroll(batch, state_1)[:, :-1]  # (batch, length, actions)
+    q_2 = critic_2.unroll(batch, state_2)[:, :-1]
+    probs = log_probs.exp()
+    entropy = -(probs * log_probs).sum(dim=2)  # (batch, length + 1)
+    alpha = log_alpha.detach().exp()
+
+    with torch.no_grad():
+        # The target critics never act, so they start from the critics' stored states.
+        target_q = torch.minimum(target_1.unroll(batch, state_1), target_2.unroll(batch, state_2))
+        next_values = ((probs * target_q).sum(dim=2) + alpha * entropy)[:, 1:]
         targets = batch.rewards + args.gamma * (1 - batch.dones) * next_values
-    q_taken = q_values.take_along_dim(batch.actions[None, :, :, None], dim=3).squeeze(3)  # (2, batch, length)
-    soft_values = (probs[:, :-1] * q_values.detach().amin(dim=0)).sum(dim=2) + alpha * entropy[:, :-1]
+    taken = batch.actions.unsqueeze(2)
+    error_1 = q_1.gather(2, taken).squeeze(2) - targets
+    error_2 = q_2.gather(2, taken).squeeze(2) - targets
+
+    smaller_q = torch.minimum(q_1, q_2).detach()
+    soft_values = (probs[:, :-1] * smaller_q).sum(dim=2) + alpha * entropy[:, :-1]
+
+    # Alpha falls while the policy is more random than the target, and rises while it is less.
     target_entropy = args.target_entropy_scale * math.log(probs.shape[2])
+    excess_entropy = mean_over_steps(entropy[:, :-1].detach()) - target_entropy
     return {
-        "losses/qf_loss": mean(((q_taken - targets) ** 2).sum(dim=0)),
-        "losses/actor_loss": -mean(soft_values),
-        "losses/alpha_loss": log_alpha * (mean(entropy[:, :-1].detach()) - target_entropy),
+        "losses/qf_loss": mean_over_steps(error_1**2 + error_2**2),
+        "losses/actor_loss": -mean_over_steps(soft_values),
+        "losses/alpha_loss": log_alpha * excess_entropy,
     }
 
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args, make_env, evaluate) as run:
-        envs = run.make_envs()
-        actor = Actor(envs, args.memory).to(run.device)
-        critics = nn.ModuleList(QNetwork(envs, args.memory) for _ in range(2)).to(run.device)
-        target_critics = copy.deepcopy(critics).to(run.device)  # .to() also packs the copied LSTMs for cuDNN
+    with Run(args) as run:
+        # SET UP the envs, the networks and the buffer.
+        initial_model = run.find_initial_model(args.init_model)
+        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        actor = Actor(envs, args.memory, args.layer_sizes, args.lstm_size).to(run.device)
+        if initial_model:  # A model file holds only the actor, so the critics start afresh.
+            load_model(actor, initial_model, run.device)
+        critics = nn.ModuleList(QNetwork(envs, args.memory, args.layer_sizes, args.lstm_size) for _ in range(2))
+        critics.to(run.device)
+        target_critics = copy.deepcopy(critics).to(run.device)  # .to() also packs the copied LSTMs for cuDNN.
+        # Learning the logarithm keeps the temperature positive.
         log_alpha = torch.tensor(math.log(args.alpha), device=run.device, requires_grad=True)
-        weights = [*actor.parameters(), *critics.parameters(), log_alpha]
-        optimizer = torch.optim.Adam(weights, args.learning_rate, fused=True)
-        memories = torch.zeros(args.num_envs, 3, 2 * HIDDEN, device=run.device)  # of the actor and both critics
+        groups: list[dict[str, Any]] = [
+            {"params": actor.parameters(), "lr": args.actor_learning_rate or args.learning_rate},
+            {"params": critics.parameters(), "lr": args.critic_learning_rate or args.learning_rate},
+            {"params": [log_alpha], "lr": args.alpha_learning_rate or args.learning_rate},
+        ]
+        optimizer = torch.optim.Adam(groups, fused=True)
+        # For each env, the recurrent states of the actor and of both critics.
+        memories = torch.zeros(args.num_envs, 3, 2 * args.lstm_size, device=run.device)
         rb = CompressedSequenceBuffer(
             args.buffer_size,
             envs.single_observation_space,
@@ -347,35 +580,73 @@ def train(args: Args) -> Path:
             seed=args.seed,
         )
 
-        # What a checkpoint holds, besides the envs and generators. Anything you add here resumes too.
-        state = {"actor": actor, "critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
-        state |= {"optimizer": optimizer, "memories": memories, "buffer": rb}
-        for steps in run.loop(state, model=actor):
-            obs, states = envs.observations, to_numpy(memories.flatten(1)).copy()
-            # The critics run too, only so that the buffer can store their states.
-            logits, *_ = (advance(n, obs, envs.episode_starts, memories[:, i]) for i, n in enumerate((actor, *critics)))
-            actions = (logits + run.rng.gumbel(size=logits.shape)).argmax(axis=1)  # an exact sample from the softmax
+        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        state = {
+            "actor": actor,
+            "critics": critics,
+            "target_critics": target_critics,
+            "log_alpha": log_alpha,
+            "optimizer": optimizer,
+            "memories": memories,
+            "buffer": rb,
+        }
+        run.resume(state, model=actor, envs=envs, buffer=rb)
+
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluating() as (model_path, output):
+                    run.record(play(args, model_path, **output))
+
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+
+            # ACT. The critics take the step too, only so that the buffer can store their recurrent states.
+            obs = envs.observations
+            inputs = to_device_together(run.device, obs=obs, continues=~envs.episode_starts)
+            states_before = memories.flatten(1).clone()
+            actor_outputs = _one_step(actor, inputs["obs"], inputs["continues"], memories[:, 0])
+            _one_step(critics[0], inputs["obs"], inputs["continues"], memories[:, 1])
+            _one_step(critics[1], inputs["obs"], inputs["continues"], memories[:, 2])
+            # Each copy from a GPU waits for it, so make only one.
+            results = to_numpy(torch.cat((actor_outputs, states_before), dim=1))
+            logits, states = np.hsplit(results, [actor_outputs.shape[1]])
+            # The largest of logit + Gumbel noise is an exact sample from the policy.
+            actions = (logits + run.rng.gumbel(size=logits.shape)).argmax(axis=1)
             next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+
+            # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
             rb.add(obs, next_obs, actions, rewards, terminations, truncations, states)
 
-            for global_step in steps:  # one for each env, so that the number of envs changes no frequency
-                if global_step <= args.learning_starts or global_step % args.train_frequency or len(rb) == 0:
+            # LEARN. envs.step() took num_envs steps. Check each, so that no frequency depends on num_envs.
+            for global_step in run.steps:
+                if global_step <= args.learning_starts or len(rb) == 0:  # It is empty until a sequence is complete.
                     continue
-                losses = sac_losses(actor, critics, target_critics, log_alpha, rb.sample(args.batch_size), args)
-                optimizer.zero_grad()
-                torch.stack(list(losses.values())).sum().backward()
-                for network in (actor, *critics):
-                    nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
-                optimizer.step()
-                run.log({**losses, "losses/alpha": log_alpha.exp()})
-                with torch.no_grad():
-                    for target, trained in zip(target_critics.parameters(), critics.parameters(), strict=True):
-                        target.lerp_(trained, args.tau)
+                if global_step % args.train_frequency == 0:
+                    losses = sac_losses(actor, critics, target_critics, log_alpha, rb.sample(args.batch_size), args)
+                    optimizer.zero_grad()
+                    torch.stack(list(losses.values())).sum().backward()
+                    for network in (actor, *critics):
+                        nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
+                    optimizer.step()
+                    run.log({**losses, "losses/alpha": log_alpha.exp()})
+                    # The targets follow slowly: theta' = tau theta + (1 - tau) theta'.
+                    with torch.no_grad():
+                        for target, trained in zip(target_critics.parameters(), critics.parameters(), strict=True):
+                            target.lerp_(trained, args.tau)
 
+            # After run.stop(), the checks above evaluate and save once more, and then end the loop.
             if args.stop_return is not None and run.recent_mean_return >= args.stop_return:
                 run.stop()
+            run.advance()
+
+    if args.upload_model:
+        run.upload(partial(play, args))
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.main(Args, make_env, evaluate, train)
+    cli.launch(Args, train, play)

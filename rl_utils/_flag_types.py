@@ -67,7 +67,10 @@ def _problem(value: Any, hint: Any) -> str | None:
     if origin is Literal:
         return None if value in inner else "one of " + ", ".join(map(str, inner))
     if origin in (list, tuple):
-        return None if isinstance(value, list | tuple) else "a list"
+        if not isinstance(value, list | tuple):
+            return "a list"
+        one_kind = origin is list or inner[1:] == (...,)
+        return next(filter(None, (_problem(item, inner[0]) for item in value)), None) if one_kind else None
     kinds: dict[Any, tuple[Any, str]] = {
         int: (typing.SupportsIndex, "a whole number"),
         float: (typing.SupportsFloat, "a number"),

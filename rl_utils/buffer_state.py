@@ -20,7 +20,7 @@ class BufferState:
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     """Arrays that are written row by row from the top. Only the rows in use are saved."""
     objects: dict[str, Any] = field(default_factory=dict)
-    """Stores with `state_dict` and `load_state_dict`, and NumPy generators."""
+    """Stores with `state_dict` and `load_state_dict`, dicts with one store for each env, and NumPy generators."""
     values: dict[str, Any] = field(default_factory=dict)
     """Counters and small lists. `load` returns these, and the buffer assigns them."""
 
@@ -30,7 +30,12 @@ class BufferState:
         for key, column in self.columns.items():
             state[key] = column[:rows].copy()
         for key, part in self.objects.items():
-            state[key] = part.bit_generator.state if isinstance(part, np.random.Generator) else part.state_dict()
+            if isinstance(part, np.random.Generator):
+                state[key] = part.bit_generator.state
+            elif isinstance(part, dict):
+                state[key] = {env: store.state_dict() for env, store in part.items()}
+            else:
+                state[key] = part.state_dict()
         return state
 
     def load(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +43,10 @@ class BufferState:
         self._check(state)
         # Each store checks its own layout, so the stores go before anything that cannot refuse.
         for key, part in self.objects.items():
-            if not isinstance(part, np.random.Generator):
+            if isinstance(part, dict):
+                for env, store in part.items():
+                    store.load_state_dict(state[key][env])
+            elif not isinstance(part, np.random.Generator):
                 part.load_state_dict(state[key])
         for key, part in self.objects.items():
             if isinstance(part, np.random.Generator):
@@ -56,6 +64,9 @@ class BufferState:
         for key, value in self.settings.items():
             if state[key] != value:
                 raise UserError(f"the saved buffer has {key.lstrip('_')} {state[key]}, and this one has {value}")
+        for key, part in self.objects.items():
+            if isinstance(part, dict) and state[key].keys() != part.keys():
+                raise UserError(f"the saved buffer has n_envs {len(state[key])}, and this one has {len(part)}")
         for key, column in self.columns.items():
             saved = state[key]
             if saved.dtype != column.dtype or saved.shape[1:] != column.shape[1:] or len(saved) > len(column):

@@ -40,10 +40,11 @@ def restore(objects: dict[str, Any], state: dict[str, Any]) -> None:
     """
     for name, saved in state.items():
         value: Any = objects.get(name)
-        if hasattr(value, "load_state_dict"):
+        if isinstance(value, torch.optim.Optimizer):
+            value.load_state_dict(_regrouped(saved, value))
+            _match_layouts(value)
+        elif hasattr(value, "load_state_dict"):
             value.load_state_dict(saved)
-            if isinstance(value, torch.optim.Optimizer):
-                _match_layouts(value)
         elif isinstance(value, np.random.Generator):
             value.bit_generator.state = saved
         elif isinstance(value, np.ndarray | torch.Tensor):
@@ -57,6 +58,15 @@ def restore(objects: dict[str, Any], state: dict[str, Any]) -> None:
             value[:] = saved
         else:
             objects[name] = saved
+
+
+def _regrouped(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """A script may have split its one group of weights into several. Each then gets the saved group's settings."""
+    groups = optimizer.state_dict()["param_groups"]
+    indices = [index for group in groups for index in group["params"]]
+    if len(saved["param_groups"]) != 1 or saved["param_groups"][0]["params"] != indices:
+        return saved
+    return saved | {"param_groups": [saved["param_groups"][0] | {"params": group["params"]} for group in groups]}
 
 
 def _match_layouts(optimizer: torch.optim.Optimizer) -> None:

@@ -14,12 +14,14 @@ __all__ = [
     "AutoSwitch",
     "BatchSize",
     "BufferSize",
+    "Coefficient",
     "EnvCount",
     "EpisodeCount",
     "FiniteFloat",
     "Fraction",
     "FrameStack",
     "LayerSize",
+    "LayerSizes",
     "LearningRate",
     "Length",
     "NonNegativeFloat",
@@ -38,6 +40,7 @@ NonNegativeFloat = Annotated[float, Rule("0 or more and finite", lambda value: 0
 FiniteFloat = Annotated[float, Rule("between -1e30 and 1e30", lambda value: abs(value) <= 1e30)]
 Fraction = Annotated[float, Rule("between 0 and 1", lambda value: 0 <= value <= 1)]
 LearningRate = Annotated[PositiveFloat, at_most(1_000_000)]
+Coefficient = Annotated[PositiveFloat, at_most(1_000_000_000)]
 Seed = Annotated[int, Rule("between 0 and 4294967295", lambda value: 0 <= value < 2**32)]
 AutoSwitch = Annotated[bool | None, Switch("True", "False")]
 StickyActions = Annotated[Fraction | None, Switch("0.25", "0")]
@@ -50,6 +53,7 @@ EnvCount = Annotated[PositiveInt, at_most(4096)]
 EpisodeCount = Annotated[NonNegativeInt, at_most(1_000_000)]
 FrameStack = Annotated[PositiveInt, at_most(128)]
 LayerSize = Annotated[PositiveInt, at_most(8192)]
+LayerSizes = Annotated[tuple[LayerSize, ...], Rule("at most 32 sizes", lambda sizes: len(sizes) <= 32)]
 Length = Annotated[PositiveInt, at_most(100_000)]  # of a window, a rollout or an inner loop
 
 

@@ -38,9 +38,8 @@ class ScaleByBounds(gym.ObservationWrapper):
         super().__init__(env)
         space: Any = env.observation_space
         reach = np.maximum(np.abs(space.low.astype(float)), np.abs(space.high.astype(float)))
-        self._scale = 4 / np.where(
-            (reach > 0) & (reach < 1e6), reach, 4
-        )  # some envs write "unbounded" as a huge number
+        bounded = (reach > 0) & (reach < 1e6)  # Some envs write "unbounded" as a huge number.
+        self._scale = 4 / np.where(bounded, reach, 4)
         self.observation_space = gym.spaces.Box(self.observation(space.low), self.observation(space.high))
 
     def observation(self, observation: Any) -> np.ndarray:
@@ -48,22 +47,29 @@ class ScaleByBounds(gym.ObservationWrapper):
 
 
 class AppendActionAndReward(gym.Wrapper):
-    """Extends a flat observation with the previous action, one-hot, and reward. Both are zero after a reset."""
+    """Extends a flat observation with the previous action, one-hot, and reward. Both are zero after a reset.
 
-    def __init__(self, env: gym.Env) -> None:
+    `action=False` or `reward=False` leaves that part out.
+    """
+
+    def __init__(self, env: gym.Env, action: bool = True, reward: bool = True) -> None:
         super().__init__(env)
-        spaces: Any = env.observation_space, env.action_space
-        self._n_actions = int(spaces[1].n)
-        low = np.concatenate((spaces[0].low, [0] * self._n_actions, [-np.inf]), dtype=np.float32)
-        high = np.concatenate((spaces[0].high, [1] * self._n_actions, [np.inf]), dtype=np.float32)
+        space: Any = env.observation_space
+        actions: Any = env.action_space
+        self._n_actions = int(actions.n) if action else 0
+        self._n_rewards = 1 if reward else 0
+        low = self._extend(space.low, [0] * self._n_actions, -np.inf)
+        high = self._extend(space.high, [1] * self._n_actions, np.inf)
         self.observation_space = gym.spaces.Box(low, high)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return np.concatenate((observation, np.zeros(self._n_actions + 1)), dtype=np.float32), info
+        return self._extend(observation, [0] * self._n_actions, 0), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         one_hot = np.arange(self._n_actions) == action
-        extended = np.concatenate((observation, one_hot, [float(reward)]), dtype=np.float32)
-        return extended, reward, terminated, truncated, info
+        return self._extend(observation, one_hot, float(reward)), reward, terminated, truncated, info
+
+    def _extend(self, observation: Any, one_hot: Any, reward: float) -> np.ndarray:
+        return np.concatenate((observation, one_hot, [reward] * self._n_rewards), dtype=np.float32)

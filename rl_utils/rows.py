@@ -1,4 +1,4 @@
-"""A queue of float32 vectors, such as states, in losslessly compressed blocks."""
+"""Queues of numbered rows: float32 vectors, such as states, in losslessly compressed blocks."""
 
 import sys
 from typing import Any
@@ -6,20 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_utils._kernels import spans
+from rl_utils._kernels import queues, spans
 from rl_utils.codecs import Codec
 from rl_utils.errors import UserError
 
-__all__ = ["RowStore"]
+__all__ = ["NumberQueue", "RowStore", "row_store"]
 
 _BLOCK_BYTES, _MIN_BLOCK_ROWS = 16_384, 8
 _BLOCK_OVERHEAD = sys.getsizeof(b"") + 24  # the object's header, malloc's, and the list's pointer
+_NOT_HELD = "that row has been dropped, or not yet appended"
 
 
 class RowStore:
     """Rows are numbered from 0 as they are appended, and keep their number when older ones are dropped."""
 
     def __init__(self, width: int, compression: str) -> None:
+        if str(compression).strip().lower() == "tiles":
+            raise UserError("compression 'tiles' is for pictures, and these are vectors: choose none or zstd3")
         self._codec = Codec(compression)
         self._width, self._row_bytes = width, 4 * width
         self._block_rows = max(_BLOCK_BYTES // self._row_bytes, _MIN_BLOCK_ROWS)
@@ -53,13 +56,15 @@ class RowStore:
     def read(self, numbers: ArrayLike) -> np.ndarray:
         """A fresh array of shape `(*numbers.shape, width)`."""
         numbers = np.asarray(numbers, np.int64)
-        blocks, rows = np.divmod(numbers.ravel(), self._block_rows)
-        blocks -= self._first_block
-        if numbers.size and (blocks.min() < 0 or numbers.max() >= self.end):
-            raise IndexError("that row has been dropped, or not yet appended")
-        size, wanted, tail = self._row_bytes, blocks.tolist(), len(self._blocks)
-        plain = {block: self._tail if block == tail else self._unpack(self._blocks[block]) for block in set(wanted)}
-        pieces = [plain[block][at : at + size] for block, at in zip(wanted, (rows * size).tolist(), strict=True)]
+        plain: dict[int, Any] = {len(self._blocks): self._tail}  # Each block is unpacked only once.
+        first, size, pieces = self._first_block * self._block_rows, self._row_bytes, []
+        for number in numbers.ravel().tolist():
+            if not first <= number < self.end:
+                raise IndexError(_NOT_HELD)
+            block, row = divmod(number - first, self._block_rows)
+            if block not in plain:
+                plain[block] = self._unpack(self._blocks[block])
+            pieces.append(plain[block][row * size : (row + 1) * size])
         return np.frombuffer(bytearray().join(pieces), np.float32).reshape(*numbers.shape, self._width)
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,3 +105,87 @@ class RowStore:
             return out.tobytes()
         planes = self._codec.decompress(packed, self._block_rows * self._row_bytes)
         return np.frombuffer(planes, np.uint8).reshape(4, self._width, -1).T.tobytes()
+
+
+class _RowRing(RowStore):
+    """Uncompressed rows in one array, which reads many times as fast as blocks. Its saved form is a RowStore's."""
+
+    def __init__(self, width: int, capacity: int) -> None:
+        super().__init__(width, "none")
+        self._capacity = capacity
+        # The saved form starts at the edge of a block, so up to one block of older rows must survive too.
+        self._ring = np.zeros((capacity + self._block_rows, width), np.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return self._ring[: self.end].nbytes
+
+    def append(self, rows: ArrayLike) -> None:
+        rows = np.asarray(rows, np.float32).reshape(-1, self._width)
+        self._ring[np.arange(self.end, self.end + len(rows)) % len(self._ring)] = rows
+        self.end += len(rows)
+
+    def drop_before(self, number: int) -> None:
+        """New rows overwrite the oldest, so there is nothing to free."""
+
+    def read(self, numbers: ArrayLike) -> np.ndarray:
+        numbers = np.asarray(numbers, np.int64)
+        out = np.empty((*numbers.shape, self._width), np.float32)
+        first = max(self.end - len(self._ring), 0)
+        if not queues.read_ring(self._ring, numbers.ravel(), first, self.end, out.reshape(-1, self._width)):
+            raise IndexError(_NOT_HELD)
+        return out
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = RowStore(self._width, "none")
+        saved._first_block = max(self.end - self._capacity, 0) // self._block_rows
+        for start in range(saved._first_block * self._block_rows, self.end, self._block_rows):
+            saved.append(self.read(np.arange(start, min(start + self._block_rows, self.end))))
+        return saved.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = RowStore(self._width, "none")
+        saved.load_state_dict(state)
+        self.end = saved._first_block * self._block_rows
+        for block in (*saved._blocks, bytes(saved._tail)):
+            self.append(np.frombuffer(block, np.float32))
+
+
+def row_store(width: int, compression: str, capacity: int) -> RowStore:
+    """The fastest RowStore for a caller that reads only the newest `capacity` rows."""
+    store = RowStore(width, compression)
+    return _RowRing(width, capacity) if Codec(compression).family == "none" else store
+
+
+class NumberQueue:
+    """Ascending row numbers. Appending one and dropping the oldest take the same time however many are held."""
+
+    def __init__(self, numbers: ArrayLike = ()) -> None:
+        self._array = np.array(numbers, np.int64)  # The queue is `_array[_start:_stop]`, and the rest is spare room.
+        self._start = 0
+        self._stop = len(self._array)
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self._array[self._start : self._stop], dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    def append(self, number: int) -> None:
+        if self._stop == len(self._array):
+            held = self._array[self._start : self._stop]
+            self._array = np.concatenate((held, np.zeros(len(held) // 8 + 8, np.int64)))
+            self._start, self._stop = 0, len(held)
+        self._array[self._stop] = number
+        self._stop += 1
+
+    def drop_below(self, number: int) -> None:
+        self._start += int(self._array[self._start : self._stop].searchsorted(number))
+
+    def find(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For those of `numbers` that are in the queue: their positions in `numbers`, and in the queue."""
+        return queues.find_sorted(self._array[self._start : self._stop], numbers)

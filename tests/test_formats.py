@@ -17,7 +17,9 @@ pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").iterdi
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_stored_run_resumes_with_its_buffer_and_plays(version, name, monkeypatch, capsys):
     shutil.copy(version / "pong.clips", ".")
-    expected = json.loads((version / "expected.json").read_text())[name]
+    expected = json.loads((version / "expected.json").read_text()).get(name)
+    if expected is None:
+        pytest.skip("the script is newer than this version")
     assert buffer_checksum(SCRIPTS[name], version / name) == expected
     monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 20)
     main(SCRIPTS[name], "--evaluate", version / name, "--eval-episodes", 1)

@@ -118,4 +118,7 @@ class Monitor:
             self._bar.update(min(self._step, self._total) - self._bar.n)
         else:
             left = tqdm.format_interval(max(self._total - self._step, 0) / rate)
-            print(f"step {self._step:,}/{self._total:,}: {', '.join(parts)}, {left} left at this rate", flush=True)
+            print(
+                f"step {min(self._step, self._total):,}/{self._total:,}: {', '.join(parts)}, {left} left at this rate",
+                flush=True,
+            )

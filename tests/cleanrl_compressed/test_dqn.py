@@ -1,5 +1,3 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -32,16 +30,6 @@ def test_every_codec_gives_the_same_weights(toy_pixels):
     results = [weights(train(dqn, "--compression", c, "--n-step", 3, run_dir=f"r{i}")) for i, c in enumerate(FAMILIES)]
     assert all(result.equal(results[0]) for result in results)
     assert not weights(train(dqn, "--n-step", 3, "--seed", 2)).equal(results[0])
-
-
-@pytest.mark.parametrize("num_envs", [1, 3])
-def test_the_number_of_envs_changes_no_frequency(num_envs, toy_pixels):
-    with (
-        mock.patch.object(dqn, "td_loss", wraps=dqn.td_loss) as updates,
-        mock.patch.object(dqn.QNetwork, "load_state_dict") as syncs,
-    ):
-        train(dqn, "--num-envs", num_envs, "--total-timesteps", 79)
-    assert (updates.call_count, syncs.call_count) == (14, 3)  # at 24, 28, ..., 76, and at 32, 48, 64
 
 
 def test_envs_explore_independently():

@@ -37,7 +37,7 @@ def test_values_as_people_type_them(words, name, value):
 @pytest.mark.parametrize(
     ("script", "words", "cause"),
     [
-        (dqn, "--compression zip", "unknown compression 'zip'; choose from none, delta, zstd (-100..22)"),
+        (dqn, "--compression zip", "unknown compression 'zip'; choose from tiles, none, delta, zstd (-100..22)"),
         (dqn, "--compression zstd99", "zstd has no level 99"),
         (dqn, "--env-id PongNoFrameSkip-v4", "did you mean PongNoFrameskip-v4"),
         (ppo, "--env-id CartPole-v1", "is not an Atari game; choose <Game>NoFrameskip-v4"),
@@ -57,6 +57,10 @@ def test_values_as_people_type_them(words, name, value):
         (dqn, "--capture-video --eval-episodes 0", "--capture-video needs --eval-episodes"),
         (dqn, "--evaluate runs/typo", "is not a model file, a run folder or a Hub repo id"),
         (ppo, "--total-timesteps 1000", "must cover one rollout"),
+        (ddpg, "--compression tiles", "is for pictures"),
+        (dqn, "--save-dataset x", "--save-dataset needs --evaluate"),
+        (dqn, "--cudagraphs --device cpu", "need a CUDA device"),
+        (dqn, "--buffer-size 1e12 --total-timesteps 1e12", "--buffer-size must be at most 1,000,000,000"),
         (ddpg, "--learning-rate 0", "--learning-rate must be above 0"),
         (rnnsac, "--burn-in 30", "--burn-in 30 cannot exceed --sequence-length 20"),
         (il, "", "give --dataset"),
@@ -65,8 +69,9 @@ def test_values_as_people_type_them(words, name, value):
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(script, words, cause, capfd):
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit) as stop:
         main(script, *words.split())
+    assert stop.value.code == 1
     (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith("error: ") and cause in line
     assert os.listdir() == []
