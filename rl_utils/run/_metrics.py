@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Metrics:
     def __init__(self, folder: Path, args: RunArgs, status: dict[str, Any], step: int, sizes: dict[str, int]) -> None:
         self._folder = folder
         self._wandb: Any = None
+        self._wandb_failed = False
         self._writer: Any = None
         if args.track:
             try:
@@ -89,6 +91,7 @@ class Metrics:
     def _give_up_wandb(self, error: Exception) -> None:
         notice(f"warning: wandb logging has stopped ({one_line(error)}); training and saving go on")
         self._wandb = None
+        self._wandb_failed = True
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()
@@ -112,3 +115,6 @@ class Metrics:
                 self._wandb.finish(exit_code=int(failed))
             except Exception as error:
                 self._give_up_wandb(error)
+        if self._wandb_failed:
+            with suppress(Exception):  # Otherwise wandb does this as Python exits, and prints the same error in full.
+                import_wandb().teardown()

@@ -2,6 +2,7 @@ from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
+import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -88,16 +89,28 @@ def test_sticky_actions(env_id, flag, chance):
     assert atari.make(env_id, sticky_actions=flag).unwrapped.ale.getFloat("repeat_action_probability") == chance
 
 
-def test_cleanrl_frames_equal_its_chain_of_gymnasium_wrappers():
-    ours = atari.CleanRLFrames(atari.make("MsPacmanNoFrameskip-v4"))
+def gymnasium_0_29(raw):
+    """CleanRL's chain. That version's GrayScaleObservation is OpenCV's conversion."""
+    small = gym.wrappers.ResizeObservation(gym.wrappers.MaxAndSkipObservation(raw, 4), (84, 84))
+    return gym.wrappers.TransformObservation(small, lambda frame: cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), None)
+
+
+def sb3(raw):
+    from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, WarpFrame
+
+    return WarpFrame(MaxAndSkipEnv(raw, 4))
+
+
+@pytest.mark.parametrize(("wrapper", "chain"), [(atari.CleanRLFrames, gymnasium_0_29), (atari.SB3Frames, sb3)])
+def test_frames_equal_those_of_another_librarys_wrappers(wrapper, chain):
+    ours = wrapper(atari.make("MsPacmanNoFrameskip-v4"))
     _, info = ours.reset(seed=0)
     raw = gym.make("MsPacmanNoFrameskip-v4")
-    theirs = gym.wrappers.MaxAndSkipObservation(raw, 4)
-    theirs = gym.wrappers.GrayscaleObservation(gym.wrappers.ResizeObservation(theirs, (84, 84)))
+    theirs = chain(raw)
     theirs.reset(seed=0)
     for _ in range(ours.unwrapped.ale.getEpisodeFrameNumber() - info["episode_frame_number"]):
         raw.step(0)
-    assert all(np.array_equal(ours.step(3)[0], theirs.step(3)[0]) for _ in range(90))
+    assert all(np.array_equal(ours.step(3)[0], theirs.step(3)[0].squeeze()) for _ in range(90))
 
 
 @pytest.mark.parametrize("make_env", [dqn.make_env, il.make_env, partial(il.make_env, max_pooled=False)])

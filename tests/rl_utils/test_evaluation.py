@@ -77,7 +77,8 @@ def test_video_needs_no_display(script, env_id, size):
 @pytest.mark.skipif(not any(map(ctypes.util.find_library, ("EGL", "OSMesa"))), reason="nothing here can render MuJoCo")
 def test_mujoco_video_needs_no_display_and_no_setting():
     run = train(ddpg, "--env-id", "InvertedPendulum-v5", "--eval-episodes", 1, "--capture-video")
-    assert video_frames(run / "videos" / "step-120.mp4")[0] == (480, 480)
+    size, frames = video_frames(run / "videos" / "step-120.mp4")
+    assert size == (480, 480) and len(set(frames)) > 1 and np.frombuffer(frames[0], np.uint8).std() > 5
 
 
 def test_if_nothing_can_render_the_model_is_kept(monkeypatch, capsys):
