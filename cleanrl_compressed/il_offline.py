@@ -197,44 +197,6 @@ def env_maker(args: Args) -> Callable[..., gym.Env]:
     )
 
 
-def match_env_to_data(args: Args, sources: Sequence[datasets.Dataset]) -> None:
-    """Give each env flag that is still None the value that the data was made with, if the data tells."""
-    frames = "cleanrl" if args.cleanrl_frames else "sb3" if args.sb3_frames else None
-    if frames is None and False in (args.cleanrl_frames, args.sb3_frames):
-        frames = "gymnasium"
-    origin = datasets.common_origin(
-        sources,
-        env_id=args.env_id or None,
-        mode=args.mode,
-        difficulty=args.difficulty,
-        full_action_space=args.full_action_space,
-        sticky_actions=args.sticky_actions,
-        frame_stack=args.frame_stack,
-        padding=args.padding or ("zero" if args.sb3_frames else None),
-        max_pooled=args.max_pooled,
-        frames=frames,
-    )
-    if not origin.env_id:
-        raise UserError("neither the data nor an expert names the env: give --env-id")
-    if origin.frame_skip not in (None, 4):
-        skip = origin.frame_skip or "a varying number of"
-        raise UserError(f"the data was recorded at {skip} frames a step, not 4, so a clone could not be scored like it")
-    if origin.other_settings:
-        notice(f"warning: the data's env had {', '.join(origin.other_settings)}, and the clone's env does not")
-    args.env_id = origin.env_id
-    args.mode, args.difficulty = origin.mode, origin.difficulty
-    args.full_action_space = origin.full_action_space
-    args.sticky_actions = origin.sticky_actions
-    args.frame_stack = origin.frame_stack
-    args.max_pooled = origin.max_pooled
-    if origin.padding:
-        args.padding = "zero" if origin.padding == "zero" else "reset"
-    if origin.frames:
-        args.cleanrl_frames = origin.frames == "cleanrl" and origin.max_pooled is not False
-        args.sb3_frames = origin.frames == "sb3" and origin.max_pooled is not False
-    args.check()
-
-
 class Batch(NamedTuple):
     observations: torch.Tensor  # (batch, frames, 84, 84), uint8
     actions: torch.Tensor  # (batch, 1)
@@ -488,6 +450,44 @@ def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: i
         obs, actions = data.get_pairs(rows[start : start + 256])
         correct.append(q_network(obs).argmax(dim=1) == actions)
     return torch.cat(correct).float().mean()
+
+
+def match_env_to_data(args: Args, sources: Sequence[datasets.Dataset]) -> None:
+    """Give each env flag that is still None the value that the data was made with, if the data tells."""
+    frames = "cleanrl" if args.cleanrl_frames else "sb3" if args.sb3_frames else None
+    if frames is None and False in (args.cleanrl_frames, args.sb3_frames):
+        frames = "gymnasium"
+    origin = datasets.common_origin(
+        sources,
+        env_id=args.env_id or None,
+        mode=args.mode,
+        difficulty=args.difficulty,
+        full_action_space=args.full_action_space,
+        sticky_actions=args.sticky_actions,
+        frame_stack=args.frame_stack,
+        padding=args.padding or ("zero" if args.sb3_frames else None),
+        max_pooled=args.max_pooled,
+        frames=frames,
+    )
+    if not origin.env_id:
+        raise UserError("neither the data nor an expert names the env: give --env-id")
+    if origin.frame_skip not in (None, 4):
+        skip = origin.frame_skip or "a varying number of"
+        raise UserError(f"the data was recorded at {skip} frames a step, not 4, so a clone could not be scored like it")
+    if origin.other_settings:
+        notice(f"warning: the data's env had {', '.join(origin.other_settings)}, and the clone's env does not")
+    args.env_id = origin.env_id
+    args.mode, args.difficulty = origin.mode, origin.difficulty
+    args.full_action_space = origin.full_action_space
+    args.sticky_actions = origin.sticky_actions
+    args.frame_stack = origin.frame_stack
+    args.max_pooled = origin.max_pooled
+    if origin.padding:
+        args.padding = "zero" if origin.padding == "zero" else "reset"
+    if origin.frames:
+        args.cleanrl_frames = origin.frames == "cleanrl" and origin.max_pooled is not False
+        args.sb3_frames = origin.frames == "sb3" and origin.max_pooled is not False
+    args.check()
 
 
 def record_expert(args: Args, expert: SavedModel, path: str, device: torch.device) -> None:
