@@ -5,7 +5,7 @@
 
 You may copy this file alone into another project. It needs NumPy and numba, and torch only for `tensor()`.
 
-The scheme. A frame is cut into *tiles* of 8 rows by 8 bytes, and each distinct tile is kept once, in a table. Each
+The scheme. A frame is cut into *tiles* of 6 rows by 8 bytes, and each distinct tile is kept once, in a table. Each
 distinct 2x2 *group* of tile ids is kept once in a second table, and so is each 2x2 group of those groups, up to one
 group for the whole frame, whose id is the frame's id. The array itself holds only frame ids. So a frame that appears
 in eight stacks is stored once, and a frame in which one sprite has moved costs only the few groups above the sprite.
@@ -30,8 +30,8 @@ from numpy.typing import ArrayLike, DTypeLike
 __all__ = ["CompressedArray", "TilePool"]
 
 _VERSION = 1  # of the saved form
-_TILE = 8  # A tile has this many rows, and each is one 8-byte word.
-_TILE_INTS, _GROUP_INTS = 16, 4  # the width of an entry in each table, in int32s
+_TILE = 6  # A tile has this many rows, and each is one 8-byte word.
+_TILE_INTS, _GROUP_INTS = 2 * _TILE, 4  # the width of an entry in each table, in int32s
 _HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 _LOG_LENGTH = 2**18  # a power of two
 _USED, _FREE, _WRITES, _MULTIPLIER = range(4)  # the fields of `_Table.state`
@@ -438,16 +438,16 @@ class TilePool:
             self._on_device[device, "_tiles"] = tiles, int(self._tiles.state[_WRITES])
             self._on_device[device, "_groups"] = groups, int(self._groups.state[_WRITES])
 
-        def enlarge(grid: Any, table: Any, side: int) -> Any:
+        def enlarge(grid: Any, table: Any, height: int, width: int) -> Any:
             """Replace each id of a (count, rows, columns) grid with the square that the table has for it."""
             count, rows, columns = grid.shape
-            squares = table.index_select(0, grid.flatten()).view(count, rows, columns, side, side)
-            return squares.transpose(2, 3).reshape(count, rows * side, columns * side)
+            squares = table.index_select(0, grid.flatten()).view(count, rows, columns, height, width)
+            return squares.transpose(2, 3).reshape(count, rows * height, columns * width)
 
         grid = grid.view(-1, 1, 1)
         for rows, columns in self._grids[1:]:
-            grid = enlarge(grid, groups, 2)[:, :rows, :columns]
-        return enlarge(-grid, tiles.view(torch.uint8), 8)[:, : self.height, : self.width].contiguous()
+            grid = enlarge(grid, groups, 2, 2)[:, :rows, :columns]
+        return enlarge(-grid, tiles.view(torch.uint8), _TILE, 8)[:, : self.height, : self.width].contiguous()
 
     def save(self, ids: np.ndarray) -> dict[str, Any]:
         """A snapshot of these ids and of the tables. Snapshots with no write between them share one copy of those."""
