@@ -21,6 +21,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import numba.extending
@@ -33,6 +34,7 @@ _VERSION = 1  # of the saved form
 _TILE = 6  # A tile has this many rows, and each is one 8-byte word.
 _TILE_INTS, _GROUP_INTS = 2 * _TILE, 4  # the width of an entry in each table, in int32s
 _HASH_MULTIPLIER = 0x2545F4914F6CDD1D
+_BATCH = 32  # frames that are unfolded together
 _LOG_LENGTH = 2**18  # a power of two
 _USED, _FREE, _WRITES, _MULTIPLIER = range(4)  # the fields of `_Table.state`
 
@@ -48,9 +50,9 @@ class _Table(NamedTuple):
     state: np.ndarray  # entries ever used, the first free entry, entries ever written, the hash's multiplier
 
 
-# Kernels. They share `layout`, which has a line for each square of a frame, from the whole frame down to the tiles.
-# A group's line holds the lines of its four quarters, and a tile's line holds its y and x. The last line stands for
-# every square that lies outside the frame.
+# The kernels unfold a frame into a *tree*: an array of ids in which group g's quarters are items 4g to 4g + 3, top
+# level first. The last item is the frame's own id. `homes[g]` is the item that holds group g's id. `corners` has, for
+# each quarter of the lowest groups, the byte of the frame at which that tile starts, or -1 if it lies outside.
 
 
 def _kernel(**options: Any) -> Any:
@@ -63,7 +65,9 @@ def _kernel(**options: Any) -> Any:
     return compile_lazily
 
 
-_helper = _kernel(_nrt=False)  # Helpers allocate nothing, so numba need not count references to their arrays.
+_helper = _kernel(
+    _nrt=False, forceinline=True
+)  # Helpers allocate nothing, so numba need not count references to their arrays.
 _intrinsic: Any = numba.extending.intrinsic
 
 
@@ -95,18 +99,18 @@ def _store(_: Any, array: Any, at: Any, word: Any) -> Any:
 
 
 @_helper
-def _bucket(table: _Table, entry: np.ndarray) -> np.int64:
+def _bucket(table: _Table, entry: np.ndarray, words: int) -> np.int64:
     mixed, half = np.uint64(0), np.uint64(32)
-    for at in range(0, 4 * len(entry), 8):
+    for at in range(0, 8 * words, 8):
         mixed = (mixed ^ (mixed >> half) ^ _load(entry, at)) * np.uint64(table.state[_MULTIPLIER])
     return np.int64((mixed >> half) * np.uint64(len(table.buckets)) >> half)
 
 
 @_helper
-def _holds(table: _Table, place: int, entry: np.ndarray) -> bool:
+def _holds(table: _Table, place: int, entry: np.ndarray, words: int) -> bool:
     difference = np.uint64(0)
-    for at in range(0, 4 * len(entry), 8):
-        difference |= _load(table.entries, 4 * len(entry) * place + at) ^ _load(entry, at)
+    for at in range(0, 8 * words, 8):
+        difference |= _load(table.entries, 8 * words * place + at) ^ _load(entry, at)
     return difference == 0
 
 
@@ -120,16 +124,16 @@ def _retain(tiles: _Table, groups: _Table, ids: np.ndarray) -> None:
 
 
 @_helper
-def _find_or_add(tiles: _Table, groups: _Table, entry: np.ndarray) -> int:
+def _find_or_add(tiles: _Table, groups: _Table, entry: np.ndarray, words: int) -> int:
     """The id of a tile or of a group. If it is new, its table must have room."""
-    is_group = len(entry) == _GROUP_INTS
+    is_group = words == 2
     table, sign = (groups, 1) if is_group else (tiles, -1)
-    if _holds(table, 0, entry):
+    if _holds(table, 0, entry, words):
         return 0
-    bucket = _bucket(table, entry)
+    bucket = _bucket(table, entry, words)
     place = table.buckets[bucket]
     while place:
-        if _holds(table, place, entry):
+        if _holds(table, place, entry, words):
             return sign * place
         place = table.links[place]
 
@@ -140,7 +144,7 @@ def _find_or_add(tiles: _Table, groups: _Table, entry: np.ndarray) -> int:
     else:
         place = state[_USED]
         state[_USED] += 1
-    for column in range(len(entry)):
+    for column in range(2 * words):
         table.entries[place, column] = entry[column]
     table.counts[place] = 0
     table.links[place] = table.buckets[bucket]
@@ -155,7 +159,7 @@ def _find_or_add(tiles: _Table, groups: _Table, entry: np.ndarray) -> int:
 @_helper
 def _find_or_add_all(tiles: _Table, groups: _Table, entries: np.ndarray, ids: np.ndarray) -> None:
     for row in range(len(entries)):
-        ids[row] = _find_or_add(tiles, groups, entries[row])
+        ids[row] = _find_or_add(tiles, groups, entries[row], entries.shape[1] // 2)
 
 
 @_kernel()
@@ -181,7 +185,7 @@ def _release(tiles: _Table, groups: _Table, ids: np.ndarray) -> None:
 
 @_helper
 def _free(table: _Table, place: int) -> None:
-    bucket = _bucket(table, table.entries[place])
+    bucket = _bucket(table, table.entries[place], table.entries.shape[1] // 2)
     before = table.buckets[bucket]
     if before == place:
         table.buckets[bucket] = table.links[place]
@@ -198,7 +202,7 @@ def _free(table: _Table, place: int) -> None:
 def _fill_buckets(table: _Table) -> None:
     for place in range(1, table.state[_USED]):
         if table.counts[place] >= 0:
-            bucket = _bucket(table, table.entries[place])
+            bucket = _bucket(table, table.entries[place], table.entries.shape[1] // 2)
             table.links[place] = table.buckets[bucket]
             table.buckets[bucket] = place
 
@@ -208,109 +212,116 @@ def _has_room(table: _Table, count: int) -> bool:
     return table.state[_USED] + count <= min(len(table.entries), 2 * len(table.buckets))
 
 
+@_helper
+def _unfold(groups: np.ndarray, homes: np.ndarray, trees: np.ndarray) -> None:
+    """Fill trees from their last items. Taking many together lets the processor wait for their entries at once."""
+    length = trees.shape[1]
+    for group in range(len(homes)):
+        home = homes[group]
+        for tree in range(len(trees)):
+            place = min(np.uint32(trees[tree, home]), len(groups) - 1)
+            first, second = _load(groups, 16 * place), _load(groups, 16 * place + 8)
+            _store(trees, 4 * length * tree + 16 * group, first)
+            _store(trees, 4 * length * tree + 16 * group + 8, second)
+
+
 @_kernel()
 def _encode(
-    tiles: _Table, groups: _Table, layout: np.ndarray, first_tile: int, frames: np.ndarray, like: int, ids: np.ndarray
+    tables: tuple, homes: np.ndarray, corners: np.ndarray, frames: np.ndarray, like: int, ids: np.ndarray
 ) -> int:
     """Store `frames` and fill `ids`. Returns how many frames there was room for.
 
     Each frame is compared with the one before, and the first with frame `like`. Only what differs is looked up.
     """
+    tiles, groups = _Table(*tables[:6]), _Table(*tables[6:])
     _, height, width = frames.shape
-    tile, group = np.empty(_TILE_INTS, np.int32), np.empty(_GROUP_INTS, np.int32)
-    known = np.zeros(len(layout), np.int32)  # the id of each square in the frame before
+    tile, trees = np.empty(_TILE_INTS, np.int32), np.zeros((1, 4 * len(homes) + 1), np.int32)
+    tree, tile_ids = trees[0], trees[0, -1 - len(corners) :]
     if 0 < like < len(groups.counts) and groups.counts[like] > 0:
-        known[0] = like
-        for square in range(first_tile):
-            for quarter in range(4):
-                below, id_ = layout[square, quarter], groups.entries[known[square], quarter]
-                if below < len(layout) - 1 and (id_ < 0) == (below >= first_tile):  # `like` may be any group's id.
-                    known[below] = id_
+        tree[-1] = like
+        _unfold(groups.entries, homes, trees)
 
     for frame in range(len(frames)):
-        if not (_has_room(tiles, len(layout)) and _has_room(groups, len(layout))):
+        if not (_has_room(tiles, len(corners)) and _has_room(groups, len(homes))):
             return frame
-        for square in range(first_tile, len(layout) - 1):
-            y, x = layout[square, 0], layout[square, 1]
-            # A tile that overhangs the frame is padded with zeros. On the right, load the row's last word and shift.
-            overhang = max(x + 8 - width, 0)
-            at, shift = (frame * height + y) * width + x - overhang, np.uint64(8 * overhang)
-            for row in range(_TILE):
-                _store(tile, 8 * row, _load(frames, at + row * width) >> shift if y + row < height else np.uint64(0))
-            if not _holds(tiles, -known[square], tile):
-                known[square] = _find_or_add(tiles, groups, tile)
-        for square in range(first_tile - 1, -1, -1):
-            for quarter in range(4):
-                group[quarter] = known[layout[square, quarter]]
-            if not _holds(groups, known[square], group):
-                known[square] = _find_or_add(tiles, groups, group)
-        ids[frame] = known[0]
-        _retain(tiles, groups, known[:1])
+        for item in range(len(corners)):
+            if corners[item] >= 0:
+                at, old = frame * height * width + corners[item], 8 * _TILE * max(-tile_ids[item], 0)
+                difference = np.uint64(0)
+                for row in range(_TILE):
+                    difference |= _load(frames, at + row * width) ^ _load(tiles.entries, old + 8 * row)
+                if difference:
+                    for row in range(_TILE):
+                        _store(tile, 8 * row, _load(frames, at + row * width))
+                    tile_ids[item] = _find_or_add(tiles, groups, tile, _TILE)
+        for group in range(len(homes) - 1, -1, -1):
+            quarters = tree[4 * group : 4 * group + 4]
+            if not _holds(groups, max(tree[homes[group]], 0), quarters, 2):
+                tree[homes[group]] = _find_or_add(tiles, groups, quarters, 2)
+        ids[frame] = tree[-1]
+        _retain(tiles, groups, tree[-1:])
     return len(frames)
 
 
-@_helper
-def _paint(tiles: np.ndarray, place: int, out: np.ndarray, frame: int, y: int, x: int) -> None:
-    _, height, width = out.shape
-    at, source = (frame * height + y) * width + x, 8 * _TILE * place
-    if x + 8 <= width and y + _TILE <= height:
-        for row in range(_TILE):
-            _store(out, at + row * width, _load(tiles, source + 8 * row))
-        return
-    overhang = max(x + 8 - width, 0)
-    shift = np.uint64(8 * overhang)
-    for row in range(min(_TILE, height - y)):
-        to = at + row * width - overhang
-        kept = _load(out, to) & ((np.uint64(1) << shift) - np.uint64(1))
-        _store(out, to, kept | _load(tiles, source + 8 * row) << shift)
+@_kernel()
+def _decoding_order(ids: np.ndarray) -> np.ndarray:
+    """Positions in `ids`, with repeats moved behind their twin, and along with them the frames that followed."""
+    after = np.full(len(ids) + 1, -1)  # a linked list, which starts at after[-1]
+    seen = np.full(1024, -1)  # where each id was last seen, by its low bits
+    for frame in range(len(ids)):
+        twin = seen[ids[frame] & 1023]
+        before = twin if twin >= 0 and ids[twin] == ids[frame] else frame - 1
+        after[frame], after[before] = after[before], frame
+        seen[ids[frame] & 1023] = frame
+    order, frame = np.empty(len(ids), np.int64), -1
+    for step in range(len(ids)):
+        order[step] = frame = after[frame]
+    return order
 
 
 @_kernel(nogil=True)
 def _decode(
-    tiles: np.ndarray, groups: np.ndarray, layout: np.ndarray, first_tile: int, ids: np.ndarray, out: np.ndarray
+    tiles: np.ndarray, groups: np.ndarray, homes: np.ndarray, corners: np.ndarray, ids: np.ndarray, out: np.ndarray
 ) -> None:
-    """Fill `out` with frames. Each starts as a copy of an earlier one, and gets only the tiles in which they differ.
+    """Fill `out` with frames. Each starts as a copy of the one decoded before, and gets only the tiles that differ.
 
     Ids are clamped to the tables, so that a writer in another thread can spoil the frames but not the process.
     """
-    flat = out.reshape(len(out), out.shape[1] * out.shape[2])
-    chunk = max(8192 // len(layout), 1)
-    queue = np.empty((chunk * len(layout) + 1, 4), np.uint32)  # frame, square, its id, its id in the earlier frame
-    earlier = np.empty(chunk, np.int64)
-    seen = np.full(1024, -1)  # where each frame id was last decoded, by its low bits
-    last_tile, last_group, outside = np.uint32(len(tiles) - 1), np.uint32(len(groups) - 1), len(layout) - 1
-    for start in range(0, len(ids), chunk):
-        stop, head, tail = min(start + chunk, len(ids)), 0, 0
-        for frame in range(start, stop):
-            twin = seen[ids[frame] & 1023]
-            base = earlier[frame - start] = twin if twin >= 0 and ids[twin] == ids[frame] else frame - 1
-            seen[ids[frame] & 1023] = frame
-            queue[tail, 0], queue[tail, 1] = frame, 0
-            queue[tail, 2], queue[tail, 3] = ids[frame], ids[base] if base >= 0 else 0
-            tail += queue[tail, 2] != queue[tail, 3]
-
-        # Go down a level at a time in many frames at once, so that the processor waits for many entries together.
-        while head < tail and queue[head, 1] < first_tile:
-            frame, square = queue[head, 0], queue[head, 1]
-            new, old = min(queue[head, 2], last_group), min(queue[head, 3], last_group)
-            head += 1
-            for quarter in range(4):
-                below, new_id, old_id = layout[square, quarter], groups[new, quarter], groups[old, quarter]
-                queue[tail, 0], queue[tail, 1], queue[tail, 2], queue[tail, 3] = frame, below, new_id, old_id
-                tail += (new_id != old_id) & (below != outside)
-
-        for frame in range(start, stop):
-            target, base = flat[frame], earlier[frame - start]
-            if base < 0:
-                target[:] = 0
-            else:
-                source = flat[base]
-                for at in range(len(target)):
-                    target[at] = source[at]
-            while head < tail and queue[head, 0] == frame:
-                square, place = queue[head, 1], min(np.uint32(-np.int32(queue[head, 2])), last_tile)
-                _paint(tiles, np.int64(place), out, frame, layout[square, 0], layout[square, 1])
-                head += 1
+    _, height, width = out.shape
+    flat, order = out.reshape(len(out), height * width), _decoding_order(ids)
+    trees = np.zeros((_BATCH + 1, 4 * len(homes) + 1), np.int32)  # Row 0 is the last tree of the batch before.
+    lowest_homes, first_tile = homes[len(homes) - len(corners) // 4 :], 4 * len(homes) - len(corners)
+    changed_groups, changed_tiles = np.empty(len(corners), np.uint32), np.empty(len(corners), np.uint32)
+    source = np.zeros(height * width, np.uint8)
+    for start in range(0, len(ids), _BATCH):
+        batch = order[start : start + _BATCH]
+        for row in range(len(batch)):
+            trees[row + 1, -1] = ids[batch[row]]
+        _unfold(groups, homes, trees[1 : len(batch) + 1])
+        for row in range(len(batch)):
+            old, new, target = trees[row], trees[row + 1], flat[batch[row]]
+            for at in range(len(target)):
+                target[at] = source[at]
+            source = target
+            if new[-1] == old[-1]:
+                continue
+            # List the lowest groups that differ, then their tiles that do. A branch here would often be mispredicted.
+            group_count = tile_count = np.uint64(0)
+            for group in range(len(lowest_homes)):
+                changed_groups[group_count] = group
+                group_count += np.uint64(new[lowest_homes[group]] != old[lowest_homes[group]])
+            old, new = old[first_tile:], new[first_tile:]
+            for index in range(group_count):
+                for quarter in range(4):
+                    item = changed_tiles[tile_count] = np.uint32(4 * changed_groups[index] + quarter)
+                    tile_count += np.uint64(new[item] != old[item])
+            for index in range(tile_count):
+                item = changed_tiles[index]
+                at, place = max(corners[item], 0), min(np.uint32(-new[item]), len(tiles) - 1)
+                for line in range(_TILE):
+                    _store(target, at + line * width, _load(tiles, 8 * (_TILE * place + line)))
+        for item in range(trees.shape[1]):
+            trees[0, item] = trees[-1, item]
 
 
 def _lazy_zeros(*shape: int) -> np.ndarray:
@@ -372,16 +383,21 @@ class TilePool:
         while len(self._grids) < 2 or self._grids[0] != (1, 1):
             rows, columns = self._grids[0]
             self._grids.insert(0, (-(-rows // 2), -(-columns // 2)))
-        squares = [(level, y, x) for level, grid in enumerate(self._grids) for y, x in np.ndindex(grid)]
-        lines = {square: line for line, square in enumerate(squares)}
-        self._first_tile = lines[len(self._grids) - 1, 0, 0]
-        self._layout = np.zeros((len(squares) + 1, 4), np.int32)
-        for line, (level, y, x) in enumerate(squares):
-            if line < self._first_tile:
-                quarters = [(level + 1, 2 * y + down, 2 * x + right) for down in (0, 1) for right in (0, 1)]
-                self._layout[line] = [lines.get(quarter, len(squares)) for quarter in quarters]
-            else:
-                self._layout[line, :2] = _TILE * y, 8 * x
+        items = {(0, 0, 0): -1}  # where a tree holds the square at each level, row and column
+        homes, corners = [], []
+        # The last tiles of a row or column move inwards, overlapping their neighbours, so that all have one size.
+        self._padded = max(height, _TILE), max(width, 8)
+        for level, grid in enumerate(self._grids[:-1]):
+            for y, x in np.ndindex(grid):
+                for quarter, (row, column) in enumerate(product((2 * y, 2 * y + 1), (2 * x, 2 * x + 1))):
+                    items[level + 1, row, column] = 4 * len(homes) + quarter
+                    if level == len(self._grids) - 2:
+                        top, left = min(_TILE * row, self._padded[0] - _TILE), min(8 * column, self._padded[1] - 8)
+                        inside = _TILE * row < height and 8 * column < width
+                        corners.append(top * self._padded[1] + left if inside else -1)
+                homes.append(items[level, y, x])
+        homes[0] = 4 * len(homes)
+        self._homes, self._corners = np.array(homes, np.uint32), np.array(corners, np.int64)
 
     @property
     def nbytes(self) -> int:
@@ -395,13 +411,13 @@ class TilePool:
         """The ids of uint8 frames (count, height, width). Naming a frame that they are `like` only saves time."""
         if frames.shape[1:] != (self.height, self.width) or frames.dtype != np.uint8:
             raise ValueError(f"expected uint8 frames of {self.height}x{self.width}, got {frames.dtype} {frames.shape}")
-        if self.width < 8:  # The kernels load whole words.
-            frames = np.pad(frames, ((0, 0), (0, 0), (0, 8 - self.width)))
+        if self._padded != (self.height, self.width):
+            frames = np.pad(frames, ((0, 0), (0, self._padded[0] - self.height), (0, self._padded[1] - self.width)))
         frames, ids = np.ascontiguousarray(frames), np.empty(len(frames), np.int32)
-        done = _encode(self._tiles, self._groups, self._layout, self._first_tile, frames, like, ids)
+        done = _encode(self._tiles + self._groups, self._homes, self._corners, frames, like, ids)
         while done < len(ids):
-            self._make_room(len(self._layout), len(self._layout))
-            done += _encode(self._tiles, self._groups, self._layout, self._first_tile, frames[done:], like, ids[done:])
+            self._make_room(len(self._corners), len(self._homes))
+            done += _encode(self._tiles + self._groups, self._homes, self._corners, frames[done:], like, ids[done:])
         return ids
 
     def retain(self, ids: np.ndarray) -> None:
@@ -413,10 +429,10 @@ class TilePool:
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """Fresh uint8 frames of shape (ids.size, height, width)."""
-        out = np.empty((ids.size, self.height, max(self.width, 8)), np.uint8)
-        flat = ids.astype(np.int32, order="C").reshape(-1)
-        _decode(self._tiles.entries, self._groups.entries, self._layout, self._first_tile, flat, out)
-        return out if self.width >= 8 else out[:, :, : self.width].copy()
+        out = np.empty((ids.size, *self._padded), np.uint8)
+        flat = np.ascontiguousarray(ids, np.int32).ravel()
+        _decode(self._tiles.entries, self._groups.entries, self._homes, self._corners, flat, out)
+        return out if self._padded == (self.height, self.width) else out[:, : self.height, : self.width].copy()
 
     def tensor(self, ids: np.ndarray, device: Any) -> Any:
         """`read`, decoded on a torch device. One message takes the ids and the entries that changed since the last."""
@@ -447,7 +463,12 @@ class TilePool:
         grid = grid.view(-1, 1, 1)
         for rows, columns in self._grids[1:]:
             grid = enlarge(grid, groups, 2, 2)[:, :rows, :columns]
-        return enlarge(-grid, tiles.view(torch.uint8), _TILE, 8)[:, : self.height, : self.width].contiguous()
+        frames = enlarge(-grid, tiles.view(torch.uint8), _TILE, 8)
+        for axis, side, size in ((1, _TILE, self._padded[0]), (2, 8, self._padded[1])):
+            if size % side:  # The last tile overlaps the one before.
+                last = frames.narrow(axis, frames.shape[axis] - side, side)
+                frames = torch.cat((frames.narrow(axis, 0, size - side), last), axis)
+        return frames[:, : self.height, : self.width].contiguous()
 
     def save(self, ids: np.ndarray) -> dict[str, Any]:
         """A snapshot of these ids and of the tables. Snapshots with no write between them share one copy of those."""

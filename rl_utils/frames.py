@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, DTypeLike
 
+from rl_utils._kernels.jit import jit
 from rl_utils._stacks import conform, has_channels_last, stored_form
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.codecs import Codec
@@ -22,6 +22,17 @@ __all__ = ["NO_KEY", "FrameStore", "TileStore", "check_compression", "frame_stor
 
 _UNUSED = -1  # in place of a frame's id
 _STACKS_IN_A_CLIP = 16  # if they share no frames; stacks that slide fit several times as many
+
+
+@jit
+def _gather(ids: np.ndarray, keys: np.ndarray, depth: int, out: np.ndarray) -> bool:
+    """Fill `out` with the `depth` ids from each key on. Returns whether all are there."""
+    for row, key in enumerate(keys):
+        if not 0 <= key <= len(ids) - depth:
+            return False
+        for frame in range(depth):
+            out[row * depth + frame] = ids[key + frame]
+    return _UNUSED not in out
 
 
 @dataclass
@@ -52,7 +63,7 @@ class TileStore:
         self._frame_bytes = math.prod(self._frame_shape)
         self._clip_length = _STACKS_IN_A_CLIP * self._depth
         self._pool = TilePool(*self._frame_shape)
-        self._set_ids(np.full(self._clip_length, _UNUSED, np.int32))
+        self._ids = np.full(self._clip_length, _UNUSED, np.int32)  # the rows of all clips, end to end
         self.clear()
 
     def clear(self) -> None:
@@ -81,7 +92,7 @@ class TileStore:
         key = number * self._clip_length
         if key == len(self._ids):
             more = np.full((number // 8 + 1) * self._clip_length, _UNUSED, np.int32)
-            self._set_ids(np.concatenate((self._ids, more)))
+            self._ids = np.concatenate((self._ids, more))
         self._add_frames(stack, self._depth, key, like=0)
         self._open[number] = _OpenClip(stack, key)
         return key
@@ -133,7 +144,7 @@ class TileStore:
 
     def read_for(self, device: Any, keys: ArrayLike) -> Any:
         """What `read` gives, for the CPU. Any other torch device decodes the frames itself, into a tensor."""
-        if str(getattr(device, "type", device)).startswith("cpu"):
+        if getattr(device, "type", device) in ("cpu", "cpu:0"):
             return self.read(keys)
         import torch
 
@@ -174,7 +185,7 @@ class TileStore:
         self.clear()
         ids = np.full((max(len(lengths), 1), self._clip_length), _UNUSED, np.int32)
         ids[: len(lengths)][used] = restored
-        self._set_ids(ids.reshape(-1))
+        self._ids = ids.reshape(-1)
         self._holds, self._free = state["holds"].tolist(), free
         for number in state["open"]:
             key = number * self._clip_length + int(lengths[number]) - self._depth
@@ -189,17 +200,12 @@ class TileStore:
     def _layout(self) -> dict[str, Any]:
         return {"shape": self.shape, "dtype": self.dtype.name, "channels_last": self._channels_last, "codec": "tiles"}
 
-    def _set_ids(self, ids: np.ndarray) -> None:
-        self._ids = ids  # the rows of all clips, end to end
-        self._stacks = sliding_window_view(ids, self._depth)  # `_stacks[key]` has the ids of that key's frames
-
     def _ids_of(self, keys: ArrayLike) -> np.ndarray:
-        keys = np.asarray(keys, np.int64)
-        if keys.view(np.uint64).max(initial=0) < len(self._stacks):  # Seen as unsigned, negative keys are huge.
-            ids = self._stacks[keys]
-            if ids.min(initial=0) != _UNUSED:
-                return ids
-        raise UserError("a key names frames that are not in the store, or have been freed")
+        keys = np.asarray(keys, np.int64, order="C")
+        ids = np.empty((*keys.shape, self._depth), np.int32)
+        if not _gather(self._ids, keys.ravel(), self._depth, ids.ravel()):
+            raise UserError("a key names frames that are not in the store, or have been freed")
+        return ids
 
     def _to_bytes(self, observation: ArrayLike) -> bytes:
         """The observation's frames, oldest first. A copy, so the caller may reuse its array."""
