@@ -11,7 +11,9 @@ from rl_utils._storage import saved_args
 from rl_utils.flags import RunArgs
 
 # These flags are about one invocation or account, rather than the experiment.
-_UNLISTED = re.compile(rf"{'|'.join(saved_args.ACTIONS)}|(hf|wandb)_.*|save_model|checkpoint_frequency")
+_UNLISTED = re.compile(
+    "|".join([*saved_args.ACTIONS, "hf_.*", "wandb_.*", "save_model", "checkpoint_frequency", "compile", "cudagraphs"])
+)
 
 
 def render(

@@ -1,12 +1,13 @@
 """Pushing a model with its flags, logs, video and card, in one commit that harms no one else's files."""
 
+import inspect
 import json
 import sys
 import tempfile
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rl_utils._hub_client import client, request
@@ -34,8 +35,8 @@ def push_to_hub(
 
     args: the run's flags, as any object with attributes and an `env_id` among them.
     episodic_returns: the scores of `model`, which is by default the folder's best model, else its latest.
-    folder_path: the run's folder, or None for a bare `model`, whose training is unknown. Then only `env_id`,
-        the `eval_*` flags and the flags named in `args.env_flags` are published.
+    folder_path: the run's folder, or None for a bare `model`, whose training is unknown. Then only the flags
+        that play it are published: `env_id`, `eval_*`, and those in `args.env_flags` and `args.network_flags`.
     video_folder_path: a video, or a folder whose newest `.mp4` is used. The push goes ahead without one.
     private: for a new repo; by default `args.hf_private`.
     """
@@ -52,7 +53,7 @@ def push_to_hub(
         bare = True
         flags = _evaluation_flags(args)
         model_name = model_path.name
-        script = _script_of_args(args)
+        script = _if_script(Path(getattr(_module_of(args), "__file__", "")))  # A notebook has no file.
         extras: _Files = {}
     else:
         bare = False
@@ -136,10 +137,15 @@ def _model_file(model: str | PathLike[str] | None, folder: Path | None) -> Path:
 
 def _evaluation_flags(args: Any) -> dict[str, Any]:
     """The flags that shaped the score. The others are only the script's defaults, and did not train this model."""
-    env_flags = ("env_id", *getattr(args, "env_flags", ()))
+    needed = {"env_id", *getattr(args, "env_flags", ()), *getattr(args, "network_flags", ())}
+    script: Any = _module_of(args)
+    if hasattr(script, "make_env") and not hasattr(script, "env_maker"):
+        # A script of the first release lists no `env_flags`. Its `make_env` gets flags by a match of names.
+        needed.update(inspect.signature(script.make_env).parameters)
+    needed.discard("seed")
     flags = saved_args.values(args)
     flags.pop("eval_frequency", None)  # It is about evaluations during training.
-    return {name: value for name, value in flags.items() if name in env_flags or name.startswith("eval_")}
+    return {name: value for name, value in flags.items() if name in needed or name.startswith("eval_")}
 
 
 def _as_saved(flags: dict[str, Any], algorithm: str, script_name: str | None) -> dict[str, Any]:
@@ -156,12 +162,9 @@ def _script_of_run(folder: Path) -> Path | None:
     return _if_script(Path(sys.argv[0]))
 
 
-def _script_of_args(args: Any) -> Path | None:
+def _module_of(args: Any) -> ModuleType | None:
     """The script that declares these flags, and so can play the model."""
-    if not isinstance(args, RunArgs):
-        return None
-    module = sys.modules.get(type(args).__module__)
-    return _if_script(Path(getattr(module, "__file__", None) or ""))  # A notebook has no file.
+    return sys.modules.get(type(args).__module__) if isinstance(args, RunArgs) else None
 
 
 def _if_script(path: Path) -> Path | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rl_utils._text import printable
+from rl_utils._text import markdown_text, printable
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -42,13 +42,6 @@ def as_text(table: Table) -> str:
 
     padded = ["  ".join(pad(index, cell) for index, cell in enumerate(line)).rstrip() for line in lines]
     return "\n".join([table.title, "", *padded])
-
-
-def markdown_text(text: str) -> str:
-    """Text with a backslash before all that Markdown could take for markup, HTML, a formula or the end of a cell."""
-    text = re.sub(r"[\\`*\[\]<>|&~$#]", r"\\\g<0>", printable(text))
-    # An underscore inside a word is no markup, and most flags have one.
-    return re.sub(r"(?<![^\W_])_|_(?![^\W_])", r"\\_", text)
 
 
 def as_markdown(table: Table) -> str:

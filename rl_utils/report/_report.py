@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_utils import _plots
-from rl_utils._text import printable
+from rl_utils._text import markdown_text, printable
 from rl_utils.errors import UserError, one_line
 from rl_utils.report import _folder, _summary
-from rl_utils.report._formats import Table, as_csv, as_latex, as_markdown, as_text, markdown_text
+from rl_utils.report._formats import Table, as_csv, as_latex, as_markdown, as_text
 from rl_utils.report._groups import group_runs
 from rl_utils.report._runs import LeftOut, Result, read_runs
 

@@ -10,40 +10,39 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_utils import cli
-from rl_utils._storage.folder import lock_folder
 from rl_utils._terminal import short_errors
 from rl_utils.errors import UserError, import_extra, notice
-from rl_utils.sweep import _ray
+from rl_utils.sweep._driver import run_trials
 from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
-from rl_utils.sweep._state import SweepFolder
+from rl_utils.sweep._state import SweepFolder, check_folder
 
 
 def _sweep(argv: list[str]) -> None:
     split = argv.index("--") if "--" in argv else len(argv)
     sweep = cli.parse(SweepArgs, argv[:split])
-    if importlib.util.find_spec("ray") is None:  # importing it must wait until its environment is set
+    if importlib.util.find_spec("ray") is None:  # Importing Ray must wait until its environment is set.
         import_extra("ray", "sweep", "a sweep")
     import_extra("matplotlib", "sweep", "a sweep")
     from rl_utils.sweep._report import report
 
     script = find_script(sweep.script)
-    sys.path.insert(0, str(script.parent))
+    sys.path.insert(0, str(script.parent))  # The user's script may import modules that lie beside it.
     trials = plan(sweep, import_script(script), argv[split + 1 :])
     path = Path(sweep.sweep_dir or Path("sweeps", f"{script.stem}__{int(time.time())}")).expanduser().resolve()
-    with _ray.connected(sweep):
-        path.mkdir(parents=True, exist_ok=True)
-        lock = lock_folder(path)
-        folder = SweepFolder(path, sweep, script, trials)
-        notice(f"{len(trials)} trials in {path}, {len(folder.ended)} of them done")
-        errors = _ray.fit(sweep, script, trials, folder) if len(folder.ended) < len(trials) else {}
-        lock.release()
-    if len({*folder.ended, *errors}) < len(trials):
+
+    errors: dict[int, str] = {}
+    if len(check_folder(path, sweep, script, trials)) < len(trials):
+        errors = run_trials(sweep, script, trials, path)
+    else:
+        notice(f"all {len(trials)} trials in {path} are done")
+    folder = SweepFolder(path, sweep, script, trials)
+    if len({*folder.ended, *errors}) < len(trials):  # Tune ends early and in order on SIGUSR1.
         notice(f"interrupted; to resume, run the same command with --sweep-dir {path}")
         raise SystemExit(130)
     report(script, trials, folder)
     if errors:
         index, cause = min(errors.items())
-        raise UserError(f"{len(errors)} of {len(trials)} trials failed; trial {index} with: ...{cause[-200:]}")
+        raise UserError(f"{len(errors)} of {len(trials)} trials failed; trial {index} with: {cause}")
 
 
 def _main(argv: Sequence[str] | None = None) -> None:

@@ -3,23 +3,36 @@
 import hashlib
 import importlib.util
 import itertools
+import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import tyro
 
 from rl_utils import cli
 from rl_utils._env_boundary import build_env
-from rl_utils._flag_types import check_values, flag_hints, flag_name
+from rl_utils._flag_types import Rule, at_most, check_values, flag_hints, flag_name
 from rl_utils._released import bind_flags
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 OUR_SCRIPTS = Path(__file__).parents[2] / "cleanrl_compressed"
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
+_MOST_TRIALS = 10_000
+
+# Ray counts resources in ten-thousandths, and lets trials share a GPU only if each takes less than a whole one.
+_Cpus = Annotated[PositiveFloat, Rule("0.0001 or more", lambda value: value >= 1e-4), at_most(4096)]
+_Gpus = Annotated[
+    NonNegativeFloat,
+    Rule("a whole number, or between 0.0001 and 1", lambda value: value % 1 == 0 or 1e-4 <= value < 1),
+    at_most(256),
+]
+_Steps = Annotated[PositiveInt, at_most(10**15)]
+_Score = Annotated[float, Rule("a number", lambda value: not math.isnan(value))]
 
 
 @dataclass
@@ -36,23 +49,23 @@ class SweepArgs:
     """flags and their values, as in: learning-rate=1e-4,3e-4 n-step=1,3"""
     sweep_dir: str | None = None
     """the sweep's folder, on a shared disk if there is a cluster; the same command again resumes the sweep in it"""
-    stop_return: float | None = None
+    stop_return: _Score | None = None
     """stop a trial at its first evaluation with this score"""
-    stop_steps: PositiveInt | None = None
+    stop_steps: _Steps | None = None
     """stop a trial at its first evaluation after this many steps, without shortening its schedules"""
     asha: bool = False
     """prune with ASHA: at each rung, only the best third of the trials go on"""
-    grace_steps: PositiveInt | None = None
+    grace_steps: _Steps | None = None
     """ASHA's first rung, each later one three times as far; by default a ninth of the run"""
     address: str | None = None
     """a Ray cluster's address; by default a private Ray is started on this machine"""
-    cpus: PositiveFloat = 1
+    cpus: _Cpus = 1
     """CPUs for each trial"""
-    gpus: NonNegativeFloat = 0
+    gpus: _Gpus = 0
     """GPUs for each trial; a fraction lets trials share one"""
-    memory_gb: NonNegativeFloat = 0
+    memory_gb: Annotated[NonNegativeFloat, at_most(100_000)] = 0
     """memory to reserve for each trial"""
-    max_failures: NonNegativeInt = 3
+    max_failures: Annotated[NonNegativeInt, at_most(1_000_000)] = 3
     """how often a trial may die and continue from its checkpoint"""
 
 
@@ -65,11 +78,17 @@ class Trial:
     total_steps: int
 
 
+class _Choice(NamedTuple):
+    """One value of one flag of the grid."""
+
+    label: str
+    words: list[str]
+
+
 def find_script(name: str) -> Path:
-    for path in (
-        Path(name).expanduser(),
-        OUR_SCRIPTS / (name.removeprefix("cleanrl_compressed.").removesuffix(".py") + ".py"),
-    ):
+    """A script's file, from its path or from the name of one of ours."""
+    stem = name.removeprefix("cleanrl_compressed.").removesuffix(".py")
+    for path in (Path(name).expanduser(), OUR_SCRIPTS / f"{stem}.py"):
         if path.is_file():
             return path.resolve()
     known = ", ".join(path.stem for path in sorted(OUR_SCRIPTS.glob("[!_]*.py")))
@@ -77,53 +96,90 @@ def find_script(name: str) -> Path:
 
 
 def import_script(path: Path) -> ModuleType:
+    # A name of its own keeps the script from taking the place of a module with its file's name.
     name = f"_swept_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec: Any = importlib.util.spec_from_file_location(name, path)
     if spec is None:
         raise UserError(f"{path} is not a Python file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
-    if missing := [needed for needed in ("Args", "make_env", "evaluate", "train") if not hasattr(module, needed)]:
-        raise UserError(f"{path} cannot be swept: it has no {missing[0]}")
+    for needed in ("Args", "env_maker" if hasattr(module, "env_maker") else "make_env", "train"):
+        if not hasattr(module, needed):
+            raise UserError(f"{path} cannot be swept: it has no {needed}")
     return module
-
-
-def _axis(entry: str, script: ModuleType) -> list[tuple[str, list[str]]]:
-    """For each value of a `name=a,b` entry, its label and its command-line words."""
-    flag, _, values = entry.partition("=")
-    name = flag.lstrip("-").replace("-", "_")
-    if not all(values.split(",")):
-        raise UserError(f"--grid takes entries such as learning-rate=1e-4,3e-4, not {entry!r}")
-    if name in _OWN_FLAGS or name not in flag_hints(script.Args):
-        raise UserError(f"--grid {flag}: " + (f"use {_OWN_FLAGS[name]}" if name in _OWN_FLAGS else "no such flag"))
-    switches = (
-        {"true": [flag_name(name)], "false": [flag_name(f"no_{name}")]} if flag_hints(script.Args)[name] is bool else {}
-    )
-    return [(f"{flag}={value}", switches.get(value.lower(), [flag_name(name), value])) for value in values.split(",")]
 
 
 def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[Trial]:
     """Every trial, with its flags and env checked here, so that a typo does not surface on a worker an hour later."""
     check_values(sweep)
-    if clashes := vars(cli.parse(script.Args, shared_flags))["_typed"] & _OWN_FLAGS.keys():
-        name = min(clashes)
-        raise UserError(f"{flag_name(name)} cannot go to every trial: use {_OWN_FLAGS[name]}")
-    trials, checked_envs = [], {""}  # an imitation script takes its env from the data
+    typed = vars(cli.parse(script.Args, shared_flags))["_typed"]
+    for name, instead in _OWN_FLAGS.items():
+        if name in typed:
+            raise UserError(f"{flag_name(name)} cannot go to every trial: use {instead}")
+
     envs = [["--env-id", env_id] for env_id in dict.fromkeys(sweep.env_ids)] or [[]]
     axes = [_axis(entry, script) for entry in sweep.grid]
-    for env, values, seed in itertools.product(envs, itertools.product(*axes), dict.fromkeys(sweep.seeds)):
-        argv = [*shared_flags, *env, *(word for _, words in values for word in words), "--seed", str(seed)]
-        args = cli.parse(script.Args, argv)
-        args.check()
-        if args.eval_episodes == 0:
-            raise UserError("a sweep compares evaluations, so --eval-episodes must be 1 or more")
-        if args.env_id not in checked_envs:
-            build_env(bind_flags(script.make_env, args), args.env_id).close()
-            checked_envs.add(args.env_id)
-        setting = " ".join(label for label, _ in values)
-        trials.append(Trial(args.env_id, setting, seed, tuple(argv), args.schedule()[0]))
-    if not trials:
+    seeds = list(dict.fromkeys(sweep.seeds))
+    count = len(envs) * math.prod(map(len, axes)) * len(seeds)
+    if count == 0:
         raise UserError("--seeds needs at least one seed")
+    if count > _MOST_TRIALS:
+        raise UserError(f"--env-ids, --grid and --seeds make {count:,} trials, and a sweep takes {_MOST_TRIALS:,}")
+
+    trials = []
+    checked_envs = set()
+    for env, choices, seed in itertools.product(envs, itertools.product(*axes), seeds):
+        grid_flags = [word for choice in choices for word in choice.words]
+        argv = [*shared_flags, *env, *grid_flags, "--seed", str(seed)]
+        args = cli.parse(script.Args, argv)
+        _check_trial(sweep, args)
+        # An imitation script may have no env id yet, since it takes that from its data.
+        env_settings = repr([getattr(args, name) for name in ("env_id", *args.env_flags)])
+        if args.env_id and env_settings not in checked_envs:
+            build_env(_env_maker(script, args), args.env_id).close()
+            checked_envs.add(env_settings)
+        setting = " ".join(choice.label for choice in choices)
+        total_steps, _ = args.schedule()
+        trials.append(Trial(args.env_id, setting, seed, tuple(argv), total_steps))
     if sweep.asha and len({trial.env_id for trial in trials}) > 1:
         raise UserError("--asha would rank scores of different envs against each other: sweep one env at a time")
     return trials
+
+
+def _axis(entry: str, script: ModuleType) -> list[_Choice]:
+    """The choices in a `name=a,b` entry of the grid."""
+    flag, _, listed = entry.partition("=")
+    name = flag.lstrip("-").replace("-", "_")
+    values = listed.split(",")
+    hints = flag_hints(script.Args)
+    if not all(values):
+        raise UserError(f"--grid takes entries such as learning-rate=1e-4,3e-4, not {entry!r}")
+    if name in _OWN_FLAGS:
+        raise UserError(f"--grid {flag}: use {_OWN_FLAGS[name]}")
+    if name not in hints:
+        raise UserError(f"--grid {flag}: no such flag")
+
+    choices = []
+    for value in values:
+        if hints[name] is bool and value.lower() in ("true", "false"):  # A switch takes no value.
+            words = [flag_name(name if value.lower() == "true" else f"no_{name}")]
+        else:
+            words = [flag_name(name), value]
+        choices.append(_Choice(f"{flag}={value}", words))
+    return choices
+
+
+def _check_trial(sweep: SweepArgs, args: Any) -> None:
+    args.check()
+    if args.eval_episodes == 0:
+        raise UserError("a sweep compares evaluations, so --eval-episodes must be 1 or more")
+    if args.device.startswith("cuda") and sweep.gpus == 0:
+        raise UserError(f"--device {args.device} needs --gpus: a trial sees only the GPUs that it is given")
+
+
+def _env_maker(script: ModuleType, args: Any) -> Callable[..., Any]:
+    """The script's `make_env`, with the values of its flags."""
+    if hasattr(script, "env_maker"):
+        return script.env_maker(args)
+    return bind_flags(script.make_env, args)  # A script of the first release gets them by a match of names.

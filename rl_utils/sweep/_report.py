@@ -1,58 +1,70 @@
-"""The end of a sweep: a table, a plot of the curves, and the best trial's run folder."""
+"""The end of a sweep: a table, a plot of the curves, and the best trial's run folder.
+
+Unlike `rl_utils.report`, this is for choosing among settings, so it shows pruned trials too.
+"""
 
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from rl_utils import _plots
 from rl_utils._terminal import command
+from rl_utils._text import markdown_text
 from rl_utils.sweep._plan import Trial
-from rl_utils.sweep._state import SweepFolder
+from rl_utils.sweep._state import CURVES, RESULTS, SweepFolder
 
-_Curves = dict[tuple[str, str], list[np.ndarray]]  # (env, setting) -> for each seed, rows of (step, score)
-
-
-def _table(curves: _Curves) -> str:
-    lines = ["| Env | Setting | Seeds | Best return | Last return | Steps |", "|---|---|---|---|---|---|"]
-    best = {key: [curve[:, 1].max() for curve in seeds] for key, seeds in curves.items()}
-    for key in sorted(curves, key=lambda key: (key[0], -np.mean(best[key]))):
-        steps, last = np.array([curve[-1] for curve in curves[key]]).T
-        scores = " | ".join(f"{np.mean(values):.2f} +/- {np.std(values):.2f}" for values in (best[key], last))
-        lines.append(f"| {key[0]} | {key[1] or 'as given'} | {len(last)} | {scores} | {steps.mean():,.0f} |")
-    return "\n".join(lines)
-
-
-def _plot(curves: _Curves, path: Path) -> None:
-    envs = sorted({env for env, _ in curves})
-    figure = Figure(figsize=(6.4, 4 * len(envs)), layout="constrained")
-    for env, axes in zip(envs, figure.subplots(len(envs), squeeze=False)[:, 0], strict=True):
-        for (_, setting), seeds in (item for item in curves.items() if item[0][0] == env):
-            by_step = defaultdict(list)  # pruned seeds end early, so average those that got to each step
-            for step, score in np.concatenate(seeds):
-                by_step[step].append(score)
-            steps = sorted(by_step)
-            mean, spread = (np.array([measure(by_step[step]) for step in steps]) for measure in (np.mean, np.std))
-            axes.plot(steps, mean, marker=".", label=setting or "as given")
-            axes.fill_between(steps, mean - spread, mean + spread, alpha=0.2)
-        axes.set(title=env, xlabel="steps", ylabel="evaluation return (mean and spread over seeds)")
-        axes.legend()
-    figure.savefig(path, dpi=110)
+_Curves = dict[str, dict[str, list[np.ndarray]]]  # For each env and setting, each seed's rows of (step, score).
 
 
 def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
-    curves: _Curves = defaultdict(list)
-    scores: dict[str, dict[int, float]] = defaultdict(dict)  # by env: scores of different envs cannot be ranked
+    curves: _Curves = defaultdict(lambda: defaultdict(list))
+    best_scores: dict[str, dict[int, float]] = defaultdict(dict)  # Scores of different envs cannot be ranked.
     for index, trial in enumerate(trials):
-        if len(curve := folder.evaluations(index)):
-            curves[trial.env_id, trial.setting].append(curve)
-            scores[trial.env_id][index] = curve[:, 1].max()
+        curve = folder.evaluations(index)
+        if len(curve):
+            curves[trial.env_id][trial.setting or "as given"].append(curve)
+            best_scores[trial.env_id][index] = curve[:, 1].max()
     if not curves:
         return
-    lines = [_table(curves), ""]
-    for by_trial in scores.values():
-        best, score = max(by_trial.items(), key=lambda item: item[1])
-        lines.append(f"best trial ({score:.2f}): {command(script, '--evaluate', folder.run_dir(best))}")
-    (folder.path / "results.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    _plot(curves, folder.path / "curves.png")
-    print("", *lines, f"curves: {folder.path / 'curves.png'}", sep="\n")
+
+    # Within each env, the best setting comes first.
+    ranked = {
+        env_id: dict(sorted(curves[env_id].items(), key=lambda item: -np.mean(_best_of_each(item[1]))))
+        for env_id in sorted(curves)
+    }
+    lines = [*_table(ranked), ""]
+    for by_trial in best_scores.values():
+        index, score = max(by_trial.items(), key=lambda item: item[1])
+        lines.append(f"best trial ({score:.2f}): {command(script, '--evaluate', folder.run_dir(index))}")
+    (folder.path / RESULTS).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+    settings = dict.fromkeys(setting for by_setting in ranked.values() for setting in by_setting)
+    _plots.learning_curves(ranked, [folder.path / CURVES], list(settings))
+    print("", *lines, f"curves: {folder.path / CURVES}", sep="\n")
+
+
+def _table(curves: _Curves) -> list[str]:
+    lines = ["| Env | Setting | Seeds | Best return | Last return | Steps |", "|---|---|---|---|---|---|"]
+    for env_id, by_setting in curves.items():
+        for setting, seeds in by_setting.items():
+            last_steps = [curve[-1, 0] for curve in seeds]
+            last_scores = [curve[-1, 1] for curve in seeds]
+            cells = [
+                markdown_text(env_id),
+                markdown_text(setting),
+                str(len(seeds)),
+                _with_spread(_best_of_each(seeds)),
+                _with_spread(last_scores),
+                f"{np.mean(last_steps):,.0f}",
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+    return lines
+
+
+def _best_of_each(seeds: list[np.ndarray]) -> list[float]:
+    return [curve[:, 1].max() for curve in seeds]
+
+
+def _with_spread(scores: list[float]) -> str:
+    return f"{np.mean(scores):.2f} +/- {np.std(scores):.2f}"

@@ -1,43 +1,65 @@
-"""One trial, on a Ray worker. It is a `--run-dir` run, so running it again continues it."""
+"""A trial, as Ray sees it: a function that starts the training process and passes its evaluations on to Tune.
 
+Training does not happen in the worker itself. Tune calls this function in a thread, where a run cannot catch signals,
+and Ray kills its workers at once when its own processes get SIGTERM. A process of its own has the time to save.
+`_trial.py` is that process, and describes what the two say to each other.
+"""
+
+import json
 import os
+import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
-import torch
-from filelock import FileLock
+import ray
 from ray import tune
 
-from rl_utils import _sweep_hook, cli
-from rl_utils._storage.folder import LOCK, read_status
 from rl_utils.errors import UserError
-from rl_utils.sweep._plan import import_script
 
-_LOCK_PATIENCE = 180  # seconds; a network file system holds a dead node's lock until its lease runs out
-
-
-def _report(folder: Path) -> None:
-    status = read_status(folder)
-    evaluations = status["evaluations"]
-    if evaluations and evaluations[-1][0] == status["step"]:  # other checkpoints have no fresh score
-        tune.report({"step": status["step"], "eval_return": evaluations[-1][1]})
+# A worker that exits kills its children, but not theirs. So its child is this go-between, which only waits.
+_GO_BETWEEN = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
 
 
 def run_trial(config: dict[str, Any], job: dict[str, Any]) -> None:
+    """Train trial number `config["trial"]`. It is a `--run-dir` run, so running it again continues it."""
     argv, folder = job["trials"][config["trial"]]
     if not job["script"].exists():
         raise UserError(f"this node cannot see {job['script'].parent}: put --sweep-dir on a shared disk")
-    if job["cwd"].is_dir():  # for relative paths in flags
-        os.chdir(job["cwd"])
-    sys.path.insert(0, str(job["import_path"]))  # for modules beside the user's script
-    torch.set_num_threads(max(int(job["cpus"]), 1))
-    if folder.exists():
-        with FileLock(folder / LOCK, timeout=_LOCK_PATIENCE):
-            pass
-    script = import_script(job["script"])
-    args = cli.parse(script.Args, [*argv, "--run-dir", str(folder)])
-    if args.async_envs is None:  # count the trial's cores, not the node's
-        args.async_envs = 1 < args.num_envs < job["cpus"]
-    _sweep_hook.after_checkpoint = _report
-    script.train(args)
+    order = {
+        "script": str(job["script"]),
+        "import_path": str(job["import_path"]),
+        "argv": argv,
+        "folder": str(folder),
+        "cpus": job["cpus"],
+    }
+    process: Any = subprocess.Popen(
+        [sys.executable, "-c", _GO_BETWEEN, sys.executable, "-m", "rl_utils.sweep._trial", json.dumps(order)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        cwd=job["cwd"] if job["cwd"].is_dir() else None,  # Flags may hold relative paths.
+        env=_environment(),
+        start_new_session=True,  # Ray may also kill a worker's whole process group.
+    )
+    with process:  # Leaving this block, for any reason, closes the pipes. That asks the process to save and end.
+        for line in process.stdout:
+            message = json.loads(line)
+            if "error" in message:
+                raise UserError(message["error"])
+            if "finished" in message:
+                return
+            tune.report(message)  # If Tune stops the trial here, this does not return.
+            process.stdin.write(b"\n")
+    raise UserError(f"its process was stopped or killed (exit code {process.returncode})")
+
+
+def _environment() -> dict[str, str]:
+    """The worker's environment and import path, with only the GPUs that Ray gave to this trial."""
+    environment = dict(os.environ)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    # Ray leaves every GPU visible to a task that asked for none, and `--device auto` would take the first.
+    gpus = ",".join(map(str, ray.get_gpu_ids()))
+    environment["CUDA_VISIBLE_DEVICES"] = gpus
+    if "HIP_VISIBLE_DEVICES" in environment:  # AMD's variable, which wins where it is set
+        environment["HIP_VISIBLE_DEVICES"] = gpus
+    return environment

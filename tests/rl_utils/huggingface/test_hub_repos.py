@@ -1,6 +1,7 @@
 """What a push and a pull do to a repo that holds other files too, and when the Hub is away. Nothing is trained."""
 
 import json
+import re
 import shlex
 import unicodedata
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from helpers import DATA, main, rnnsac
+import stable_baselines3 as sb3
+from helpers import DATA, PONG, dqn, main, rainbow, train
 
-from rl_utils import _hub_client
+from rl_utils import _hub_client, cli
 from rl_utils.errors import UserError
+from rl_utils.evaluation import Games
 from rl_utils.flags import RunArgs
 from rl_utils.huggingface import pull_from_hub, push_to_hub
 
@@ -36,14 +39,14 @@ class Args(RunArgs):
     eval_epsilon: float = 0.01
 
 
-def push(name, video=False, **flags):
+def push(name, video=False, args=None):
     """Push a run whose model holds its own name."""
     folder = Path(name)
     folder.mkdir()
     (folder / "args.json").write_text(json.dumps({"format_version": 1, "script": "train.py"}))
     for file in (f"{name}.cleanrl_model", f"events.out.tfevents.1.5.0.{name}", "train.py", *["game.mp4"] * video):
         (folder / file).write_text(name)
-    push_to_hub(Args(exp_name=name, **flags), [1.0], REPO, "DQN", folder, folder)
+    push_to_hub(args or Args(exp_name=name), [1.0], REPO, "DQN", folder, folder)
 
 
 def files_of(name):
@@ -169,15 +172,45 @@ def test_a_bare_model_claims_no_training_however_often_it_is_pushed(hub, name):
         assert not any(claim in card for claim in ("learning_rate", "learning-rate", "`seed`", "Train it"))
 
 
+def card_commands(files):
+    lines = files["README.md"].decode().splitlines()
+    return [shlex.split(line)[2:] for line in lines if line.startswith("python ")]
+
+
+def test_the_cards_command_gives_the_flags_of_a_run_with_a_preset(hub):
+    """--n-step goes back to the script's default, which the preset replaces."""
+    args = cli.parse(rainbow.Args, ["--preset", "atari100k", "--n-step", "3", "--sticky-actions"])
+    push("first", args=args)
+    _, training = card_commands(hub.repos[REPO])
+    assert cli.parse(rainbow.Args, training) == args
+
+
 @pytest.mark.slow
-def test_a_pushed_bare_model_plays_by_its_cards_command(hub, capsys):
-    model = V1 / "rnnsac/rnnsac_pomdp.cleanrl_model"
-    main(rnnsac, "--evaluate", model, "--eval-episodes", 3, "--seed", 5)
-    local = capsys.readouterr().out
-    push_to_hub(rnnsac.Args(eval_episodes=3, seed=5), [1.0], REPO, "RNNSAC", None, model=model)
-    (command,) = (line for line in hub.repos[REPO]["README.md"].decode().splitlines() if line.startswith("python "))
-    main(rnnsac, *shlex.split(command)[2:])
-    assert "over 3 " in local and capsys.readouterr().out == local
+def test_a_bare_model_with_its_own_network_plays_by_its_cards_command(hub, toy_pixels, capsys):
+    settings = "--env-id", PONG, "--hidden-size", 16, "--frame-stack", 2
+    (train(rainbow, *settings) / "rainbow_atari_compressed.cleanrl_model").rename("weights.pt")
+    main(rainbow, "--evaluate", "weights.pt", *settings, "--seed", 5, "--eval-episodes", 3, "--upload-model")
+    pushed = re.search("returns: .*", capsys.readouterr().out)[0]
+    (files,) = hub.repos.values()
+    (play,) = card_commands(files)
+    main(rainbow, *play)
+    assert pushed.count(",") == 2 and pushed in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(raises=SystemExit, reason="find_model ignores every args.json beside an SB3 model")
+def test_an_sb3_model_is_pushed_and_plays_again_on_sb3s_frames(hub, monkeypatch):
+    env = sb3.common.vec_env.VecFrameStack(sb3.common.env_util.make_atari_env(PONG), 4)
+    sb3.DQN("CnnPolicy", env, buffer_size=1, seed=0).save("dqn-Pong")
+    monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 5)
+    main(dqn, "--evaluate", "dqn-Pong.zip", "--env-id", PONG, "--eval-episodes", 1, "--upload-model")
+    ((repo, files),) = hub.repos.items()
+    assert files["dqn-Pong.zip"] == Path("dqn-Pong.zip").read_bytes() and b"learning_rate" not in files["args.json"]
+
+    played, env_maker = [], dqn.env_maker
+    monkeypatch.setattr(dqn, "env_maker", lambda args: played.append(args) or env_maker(args))
+    main(dqn, "--evaluate", repo)
+    assert played[0].env_id == PONG and played[0].sb3_frames
 
 
 @pytest.fixture

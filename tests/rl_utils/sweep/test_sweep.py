@@ -1,4 +1,8 @@
+"""Sweeps on a real Ray, which listens on loopback."""
+
+import contextlib
 import ipaddress
+import json
 import os
 import re
 import shlex
@@ -10,57 +14,66 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, SCRIPTS, main, python, refusal, rnnsac, scalars, small, train, weights
+from helpers import ROOT, main, python, rnnsac, scalars, small, train, weights
 
-from rl_utils.sweep.__main__ import _main as sweep
-from rl_utils.sweep._plan import SweepArgs, plan
-
-pytestmark = [pytest.mark.skipif(os.name == "nt", reason="uses signals"), pytest.mark.xdist_group("ray")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.name == "nt", reason="uses signals"),
+    pytest.mark.xdist_group("ray"),
+]
 FLAGS = [*small(rnnsac), "--eval-episodes", "2", "--eval-frequency", "80"]
 
+# One of our scripts, except that a trial with this seed dawdles from step 120 on, until the file "hurry" exists.
+DAWDLING = """
+import os, time
+from pathlib import Path
 
-def test_the_plan_is_the_product_of_envs_grid_and_seeds():
-    args = SweepArgs(
-        "", seeds=(1, 2), env_ids=("CartPole-v1", "Acrobot-v1"), grid=("gamma=0.5,0.9", "memory=true,False")
-    )
-    trials = plan(args, rnnsac, ["--total-timesteps", "1e3"])
-    assert len({trial.argv for trial in trials}) == 16
-    assert " ".join(trials[-1].argv) == "--total-timesteps 1e3 --env-id Acrobot-v1 --gamma 0.9 --no-memory --seed 2"
+from cleanrl_compressed.rnnsac_pomdp import *
+from cleanrl_compressed.rnnsac_pomdp import train as real_train
+from rl_utils.run._monitor import Monitor
 
+def train(args):
+    advance = Monitor.advance
 
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [
-        ("nothing.py", "there is no script"),
-        ("rnnsac_pomdp --grid gama=1", "no such flag"),
-        ("rnnsac_pomdp --grid gamma", "entries such as"),
-        ("rnnsac_pomdp --grid gamma=0.5,2", "--gamma must be between 0 and 1"),
-        ("rnnsac_pomdp --env-ids CartPol-v1", "did you mean CartPole-v1"),
-        ("rnnsac_pomdp --cpus 0", "--cpus must be above 0"),
-        ("rnnsac_pomdp --asha --env-ids CartPole-v1 Acrobot-v1", "one env at a time"),
-        ("rnnsac_pomdp -- --seed 3", "use --seeds"),
-        ("rnnsac_pomdp -- --eval-episodes 0", "--eval-episodes"),
-    ],
-)
-def test_mistakes_are_refused_before_ray_starts(words, cause, capsys):
-    assert cause in refusal(capsys, sweep, words.split())
-    assert os.listdir() == []
+    def dawdle(self, step, *rest):
+        advance(self, step, *rest)
+        if args.seed == {seed} and step >= 120 and not Path("hurry").exists():
+            Path("dawdling").write_text(f"GPUs: {{os.environ['CUDA_VISIBLE_DEVICES']}}")
+            time.sleep(2)
 
+    Monitor.advance = dawdle
+    real_train(args)
+"""
 
-def test_no_script_imports_ray():
-    imports = "; ".join(f"import {script.__name__}" for script in SCRIPTS.values())
-    modules = python("-c", f"{imports}; import sys; print(*sys.modules)").stdout.split()
-    assert not {"ray", "wandb", "huggingface_hub", "h5py", "mujoco", "matplotlib", "stable_baselines3"} & set(modules)
+# A script in the form of the first release, with no `env_maker`. Its score is its --quality.
+RELEASED_FORM = """
+from dataclasses import dataclass
 
+import gymnasium as gym
+import torch
 
-def edited_script(at_step, statement):
-    """A user's copy of a script, which runs a statement in the middle of training."""
-    hook = "        for steps in run.loop(state, model=actor):\n"
-    source = Path(rnnsac.__file__).read_text()
-    assert hook in source
-    extra = f"            if run.step == {at_step}:\n                import os, time, ray; {statement}\n"
-    Path("mine.py").write_text(source.replace(hook, hook + extra))
-    return "mine.py"
+from rl_utils.flags import RunArgs
+from rl_utils.run import Run
+
+@dataclass
+class Args(RunArgs):
+    env_id: str = "CartPole-v1"
+    quality: float = 0
+
+def make_env(env_id, render_mode=None):
+    return gym.make(env_id)
+
+def evaluate(model_path, make_env, env_id, eval_episodes, *, quality, **options):
+    return [quality]
+
+def train(args):
+    print("this is no message to the worker")
+    if args.quality < 0:
+        raise KeyError("no such quality")
+    with Run(args, make_env, evaluate) as run:
+        for _ in run.loop({}, model=torch.nn.Linear(1, 1)):
+            pass
+"""
 
 
 def start_sweep(*words):
@@ -69,38 +82,44 @@ def start_sweep(*words):
     return psutil.Popen(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, **options)
 
 
-def wait_for(path, process):
-    while not (path.exists() and path.read_text()):
+def wait_for_dawdling(process):
+    path = Path("dawdling")
+    while not (path.exists() and (text := path.read_text())):
         assert process.poll() is None, process.stdout.read()
         time.sleep(0.1)
-    return path.read_text()
+    return text
 
 
-def pausing_once(marker):
-    """Notes its node and then hangs, but only the first time."""
-    note = f"Path({str(marker)!r}).write_text(ray.get_runtime_context().get_node_id())"
-    return f"os.path.exists({str(marker)!r}) or ({note}, time.sleep(300))"
-
-
-def test_a_local_sweep_is_private_and_resumes_after_an_interruption(tmp_path, capsys):
-    marker = tmp_path / "paused"
-    script = edited_script(120, f"args.seed == 2 and ({pausing_once(marker)})")
-    words = script, "--seeds", 1, 2, "--sweep-dir", "sweep", "--cpus", 1, "--", *FLAGS
-    with start_sweep(*words) as process:
-        wait_for(marker, process)
-        family = [process, *process.children(recursive=True)]
-        sockets = [socket for member in family if member.is_running() for socket in member.net_connections()]
-        commands = [" ".join(member.cmdline()) for member in family if member.is_running()]
-        process.send_signal(signal.SIGTERM)
+def test_a_local_sweep_is_private_and_saves_when_all_its_processes_get_sigterm(monkeypatch, capsys):
+    Path("mine.py").write_text(DAWDLING.format(seed=2))
+    words = "mine.py", "--seeds", 1, 2, "--sweep-dir", "sweep", "--cpus", 1, "--", *FLAGS
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "93,95")
+        process = start_sweep(*words)
+    with process:
+        gpus = wait_for_dawdling(process)
+        family, sockets, commands = [process, *process.children(recursive=True)], [], []
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sockets += member.net_connections()
+                commands.append(" ".join(member.cmdline()))
+        for member in reversed(family):  # as Slurm does
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.send_signal(signal.SIGTERM)
         output = process.communicate()[0]
+    assert process.returncode == 130 and "to resume" in output and "Traceback" not in output, output
+    # Its last evaluation, and so its last checkpoint before the signal, was at step 80.
+    assert 120 <= json.loads(Path("sweep/trial-1/status.json").read_text())["step"] < 160
+    assert gpus == "GPUs: "
     hosts = {ipaddress.ip_address(end.ip) for socket in sockets for end in (socket.laddr, socket.raddr) if end}
     assert hosts and all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts), sockets
     assert not any("dashboard/dashboard.py" in command for command in commands)
-    assert process.returncode == 130 and "to resume" in output, output
 
+    Path("hurry").touch()
     output = python("-m", "rl_utils.sweep", *words).stdout
     assert "seed=2: step 80," not in output and "seed=2: step 160," in output
     alone = [train(rnnsac, *FLAGS, "--seed", seed, run_dir=f"seed{seed}") for seed in (1, 2)]
+    assert all(weights(f"sweep/trial-{index}").equal(weights(run)) for index, run in enumerate(alone))
     best = [max(score for _, score in scalars(run, "eval/mean_return")) for run in alone]
     row = f"| StatelessCartPole-v1 | as given | 2 | {sum(best) / 2:.2f} +/- {abs(best[0] - best[1]) / 2:.2f} |"
     assert row in output and row in Path("sweep/results.md").read_text()
@@ -111,45 +130,74 @@ def test_a_local_sweep_is_private_and_resumes_after_an_interruption(tmp_path, ca
 
 
 @pytest.fixture
-def cluster():
+def cluster(monkeypatch):
     from rl_utils.sweep._ray import private_ray
 
     with private_ray():
         from ray.cluster_utils import Cluster
 
         small_node = {"object_store_memory": 100_000_000, "node_ip_address": "127.0.0.1"}
-        nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small_node})
-        nodes.grow = lambda: nodes.add_node(num_cpus=1, **small_node)
+        head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, **small_node}
+        nodes = Cluster(initialize_head=True, head_node_args=head)
+
+        def grow():
+            """Add a node that claims two GPUs. Nothing uses them, and no machine has these numbers."""
+            with monkeypatch.context() as patch:
+                patch.setenv("CUDA_VISIBLE_DEVICES", "93,95")
+                return nodes.add_node(num_cpus=1, num_gpus=2, **small_node)
+
+        nodes.grow = grow
         try:
             yield nodes
         finally:
             nodes.shutdown()
 
 
-def test_a_trial_continues_on_another_node_when_its_own_is_killed(cluster, tmp_path):
-    marker, doomed = tmp_path / "paused", cluster.grow()
-    script = edited_script(120, pausing_once(marker))
-    with start_sweep(
-        script, "--address", cluster.address, "--memory-gb", 0.1, "--sweep-dir", "sweep", "--", *FLAGS
-    ) as process:
-        assert wait_for(marker, process) == doomed.node_id
-        cluster.grow()
+def test_a_trial_has_its_own_gpu_and_continues_on_another_node_when_its_own_is_killed(cluster):
+    doomed = cluster.grow()
+    Path("mine.py").write_text(DAWDLING.format(seed=1))
+    resources = "--address", cluster.address, "--memory-gb", 0.1, "--gpus", 0.5
+    with start_sweep("mine.py", *resources, "--sweep-dir", "sweep", "--", *FLAGS) as process:
+        gpus = wait_for_dawdling(process)
+        family = psutil.Process(doomed.all_processes["raylet"][0].process.pid).children(recursive=True)
+        for member in family:  # A node that dies takes the training process with it.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
         cluster.remove_node(doomed, allow_graceful=False)
+        Path("hurry").touch()
+        Path("sweep/.trial-0.alive").unlink()  # This spares us the wait for its heartbeat.
+        cluster.grow()
         output = process.communicate()[0]
     assert process.returncode == 0, output
+    assert gpus in ("GPUs: 93", "GPUs: 95")
     assert re.findall(r"seed=1: step (\d+)", output) == ["80", "160", "240"]
     assert weights("sweep/trial-0").equal(weights(train(rnnsac, *FLAGS)))
 
 
-def test_asha_prunes_and_a_score_stops(tmp_path):
-    """Scores are made to follow --alpha, and trials run one at a time, so what should happen to each is known."""
-    source = (
-        Path(rnnsac.__file__).read_text().replace("    memory: bool = True,\n    **", "    memory=True, alpha=0, **")
-    )
-    source = source.replace("HIDDEN = 64", "HIDDEN = 64; torch.set_num_threads(1)")  # other tests need the cores
-    Path("mine.py").write_text(source.replace("    with Games(", "    return [alpha]\n    with Games("))
-    words = "--grid", "alpha=5,1,9", "--asha", "--grace-steps", 80, "--stop-return", 9, "--cpus", os.cpu_count()
-    python("-m", "rl_utils.sweep", "mine.py", *words, "--sweep-dir", "sweep", "--", *FLAGS)
+# Python runs this in each process as it starts.
+NO_FLOCK = """
+import errno, fcntl
+
+def flock(file, operation, real=fcntl.flock):
+    if "sweep" in str(getattr(file, "name", "")):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+    real(file, operation)
+
+fcntl.flock = flock
+"""
+
+
+def test_asha_prunes_a_score_stops_and_a_failure_is_named_on_a_disk_without_flock():
+    """Trials run one at a time, so what should happen to each is known."""
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(NO_FLOCK)
+    Path("mine.py").write_text(RELEASED_FORM)
+    rules = "--asha", "--grace-steps", 80, "--stop-return", 9, "--max-failures", 0, "--cpus", os.cpu_count()
+    flags = "--total-timesteps", 240, "--eval-frequency", 80
+    words = "mine.py", "--grid", "quality=5,1,9,-1", *rules, "--sweep-dir", "sweep", "--", *flags
+    done = python("-m", "rl_utils.sweep", *words, check=False, env={"PYTHONPATH": f"{Path('site').resolve()}:{ROOT}"})
+    assert "cannot be locked" in done.stderr
+    assert done.stderr.endswith("error: 1 of 4 trials failed; trial 3 with: KeyError: 'no such quality'\n"), done.stderr
     rows = [line.split(" | ") for line in Path("sweep/results.md").read_text().splitlines()[2:5]]
-    assert [(row[1], row[-1]) for row in rows] == [("alpha=9", "80 |"), ("alpha=5", "240 |"), ("alpha=1", "80 |")]
+    assert [(row[1], row[-1]) for row in rows] == [("quality=9", "80 |"), ("quality=5", "240 |"), ("quality=1", "80 |")]
     assert Path("sweep/results.md").read_text().endswith("trial-2\n")

@@ -1,0 +1,130 @@
+"""What a sweep does before Ray starts, and without it."""
+
+import dataclasses
+import os
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from helpers import SCRIPTS, python, rainbow, refusal, rnnsac
+
+from rl_utils import cli
+from rl_utils._flag_types import flag_hints, flag_name, hint_parts
+from rl_utils.sweep import __main__ as command
+from rl_utils.sweep import _heartbeat
+from rl_utils.sweep.__main__ import _main as sweep
+from rl_utils.sweep._plan import SweepArgs, plan
+from rl_utils.sweep._state import SweepFolder
+
+
+@pytest.fixture(autouse=True)
+def no_ray(monkeypatch):
+    monkeypatch.setattr(command, "run_trials", lambda *_: pytest.fail("Ray was started"))
+
+
+def test_the_plan_is_the_product_of_envs_grid_and_seeds():
+    args = SweepArgs(
+        "", seeds=(1, 2), env_ids=("CartPole-v1", "Acrobot-v1"), grid=("gamma=0.5,0.9", "memory=true,False")
+    )
+    trials = plan(args, rnnsac, ["--total-timesteps", "1e3"])
+    assert len({trial.argv for trial in trials}) == 16
+    assert " ".join(trials[-1].argv) == "--total-timesteps 1e3 --env-id Acrobot-v1 --gamma 0.9 --no-memory --seed 2"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("nothing.py", "there is no script"),
+        ("rnnsac_pomdp --grid gama=1", "no such flag"),
+        ("rnnsac_pomdp --grid gamma", "entries such as"),
+        ("rnnsac_pomdp --grid gamma=0.5,2", "--gamma must be between 0 and 1"),
+        ("rnnsac_pomdp --env-ids CartPol-v1", "did you mean CartPole-v1"),
+        ("rnnsac_pomdp --cpus 0", "--cpus must be above 0"),
+        ("rnnsac_pomdp --asha --env-ids CartPole-v1 Acrobot-v1", "one env at a time"),
+        ("rnnsac_pomdp --gpus 1.5", "--gpus must be a whole number, or between"),
+        ("rnnsac_pomdp --cpus 1e-9", "--cpus must be 0.0001 or more"),
+        ("rnnsac_pomdp --seeds 1e10", "--seed must be between"),
+        ("rnnsac_pomdp --grid" + " gamma=0.1,0.2,0.3,0.4" * 20, "and a sweep takes 10,000"),
+        ("rnnsac_pomdp -- --device cuda", "needs --gpus"),
+        ("rnnsac_pomdp -- --seed 3", "use --seeds"),
+        ("rnnsac_pomdp -- --eval-episodes 0", "--eval-episodes"),
+    ],
+)
+def test_mistakes_are_refused_before_ray_starts(words, cause, capsys):
+    assert cause in refusal(capsys, sweep, words.split())
+    assert os.listdir() == []
+
+
+NUMERIC = [name for name, hint in flag_hints(SweepArgs).items() if {int, float} & set(hint_parts(hint))]
+
+
+@pytest.mark.parametrize("name", NUMERIC)
+def test_odd_numbers_are_refused_by_name(name, capsys):
+    # Any score is one to stop at.
+    for value in ["nan"] if name == "stop_return" else ["nan", "inf", "-inf", "-1", "1e18", "1e300"]:
+        message = refusal(capsys, sweep, ["rnnsac_pomdp", f"{flag_name(name)}={value}"])
+        assert flag_name(name).removesuffix("s") in message
+
+
+def test_a_script_passes_its_own_flags_or_else_gets_them_by_name():
+    made = []
+
+    def make_env(env_id, render_mode=None, gamma="unset"):
+        made.append(gamma)
+        return rnnsac.make_env(env_id)
+
+    released = SimpleNamespace(Args=rnnsac.Args, make_env=make_env)
+    plan(SweepArgs(""), released, ["--gamma", "0.5"])
+    plan(SweepArgs(""), SimpleNamespace(**vars(released), env_maker=lambda args: make_env), ["--gamma", "0.5"])
+    assert made == [0.5, "unset"]
+
+
+def test_the_grid_wins_over_a_preset():
+    trials = plan(SweepArgs("", grid=("n-step=3,7",)), rainbow, ["--preset", "atari100k"])
+    assert [trial.total_steps for trial in trials] == [100_000, 100_000]
+    preset = rainbow.Args(preset="atari100k")
+    assert preset.n_step != 3
+    for trial, n_step in zip(trials, (3, 7), strict=True):
+        assert dataclasses.asdict(cli.parse(rainbow.Args, trial.argv)) == dataclasses.asdict(preset) | {
+            "n_step": n_step
+        }
+
+
+@pytest.mark.slow
+def test_no_script_imports_ray():
+    imports = "; ".join(f"import {script.__name__}" for script in SCRIPTS.values())
+    modules = python("-c", f"{imports}; import sys; print(*sys.modules)").stdout.split()
+    assert not {"ray", "wandb", "huggingface_hub", "h5py", "mujoco", "matplotlib", "stable_baselines3"} & set(modules)
+
+
+@pytest.mark.parametrize("name", ["rnnsac_pomdp.py", "results.md", "curves.png", "trial-0", "tune", "sweep.json"])
+def test_a_folder_that_is_no_sweep_is_left_as_it_is(name, capsys):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("{}")
+    assert name in refusal(capsys, sweep, ["rnnsac_pomdp", "--sweep-dir", "mine"])
+    assert os.listdir("mine") == [name] and Path("mine", name).read_text() == "{}"
+
+
+def test_a_sweep_may_share_its_folder_with_a_log_and_needs_no_ray_once_it_is_done(capsys):
+    Path("sweep").mkdir()
+    Path("sweep/slurm.out").write_text("mine")
+    args = SweepArgs("rnnsac_pomdp")
+    SweepFolder(Path("sweep"), args, Path(rnnsac.__file__), plan(args, rnnsac, [])).mark_ended(0)
+    sweep(["rnnsac_pomdp", "--sweep-dir", "sweep"])
+    assert "are done" in capsys.readouterr().err and Path("sweep/slurm.out").read_text() == "mine"
+    assert "other trials" in refusal(capsys, sweep, ["rnnsac_pomdp", "--sweep-dir", "sweep", "--seeds", "2"])
+
+
+def test_a_living_trial_is_waited_for_and_a_killed_one_is_not(monkeypatch):
+    monkeypatch.setattr(_heartbeat, "_INTERVAL", 0.01)
+    monkeypatch.setattr(_heartbeat, "_SILENCE", 0.3)
+    Path(".trial-0.alive").write_text("left by a killed process")
+    waiter = threading.Thread(target=_heartbeat.wait_until_ended, args=([Path("trial-0"), Path("trial-1")],))
+    with _heartbeat.beating(Path("trial-1")):
+        waiter.start()
+        time.sleep(0.8)
+        assert waiter.is_alive()
+    waiter.join(10)
+    assert not waiter.is_alive() and os.listdir() == []
