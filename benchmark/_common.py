@@ -1,4 +1,4 @@
-"""Recording transitions once for every contestant, measuring memory, and printing tables."""
+"""Measuring memory and sampling time, and printing tables."""
 
 import ctypes
 import gc
@@ -9,60 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from tqdm import trange
-
-from cleanrl_compressed.dqn_atari_compressed import make_env
-from rl_utils.envs import Envs
-
-
-@dataclass
-class Recording:
-    """Transitions kept as single frames and indices into them, which owes nothing to the code being measured."""
-
-    envs: Envs
-    frames: np.ndarray
-    stacks: np.ndarray  # (steps, 2, envs, 4): the frames of obs and of next_obs
-    actions: np.ndarray  # (steps, envs), like the rest
-    rewards: np.ndarray
-    dones: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.stacks)
-
-    def step(self, index: int) -> tuple[Any, ...]:
-        """The arguments of a replay buffer's `add`. Past the end, the recording repeats."""
-        index %= len(self)
-        obs, next_obs = self.frames[self.stacks[index]]
-        return obs, next_obs, self.actions[index], self.rewards[index], self.dones[index], [{}] * self.envs.num_envs
-
-    @property
-    def spaces(self) -> tuple[Any, Any]:
-        return self.envs.single_observation_space, self.envs.single_action_space
-
-
-def record(env_id: str, steps: int, num_envs: int = 1, make_policy: Callable[[Envs], Any] | None = None) -> Recording:
-    """`steps` transitions over all envs, by default from a random policy."""
-    with closing(Envs(make_env, env_id, num_envs, seed=1)) as envs:
-        policy = make_policy(envs) if make_policy else lambda _: envs.action_space.sample()
-        numbers: dict[bytes, int] = {}
-        rows = []
-        for _ in trange(max(steps // num_envs, 1), desc=f"playing {env_id}", leave=False, disable=None):
-            obs = envs.observations
-            actions = policy(obs)
-            next_obs, rewards, terminations, truncations, _ = envs.step(actions)
-            frames = np.reshape([obs, next_obs], (-1, 84 * 84))
-            stacks = [numbers.setdefault(frame.tobytes(), len(numbers)) for frame in frames]
-            rows.append((np.reshape(stacks, (2, num_envs, 4)), actions, rewards, terminations | truncations))
-    frames = np.frombuffer(b"".join(numbers), np.uint8).reshape(-1, 84, 84)
-    return Recording(envs, frames, *map(np.array, zip(*rows, strict=True)))
 
 
 def resident() -> int:
@@ -98,7 +51,7 @@ def peak_growth() -> Iterator[list[int]]:
         peak[0] = max(peak[0], resident() - start)
 
 
-def time_sampling(buffers: dict[str, Any], batch_size: int, rounds: int = 9, batches: int = 30) -> dict[str, float]:
+def time_sampling(buffers: dict[str, Any], batch_size: int, rounds: int = 15, batches: int = 30) -> dict[str, float]:
     """Median microseconds a batch. The buffers take turns, so that a slow moment of the machine hits them all."""
     times: dict[str, list[float]] = {name: [] for name in buffers}
     for _ in range(rounds):

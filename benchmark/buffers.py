@@ -8,49 +8,62 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cpprb
+import gymnasium as gym
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from sb3_extra_buffers.compressed import CompressedReplayBuffer as ExtraBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
-from tqdm import tqdm
 
-from benchmark._common import (
-    Recording,
-    hardware,
-    in_new_process,
-    record,
-    resident,
-    settled_resident,
-    table,
-    time_sampling,
-)
-from cleanrl_compressed.dqn_atari_compressed import CompressedReplayBuffer
+from benchmark._common import hardware, in_new_process, peak_growth, resident, settled_resident, table, time_sampling
+from benchmark._recording import Recording, record
+from cleanrl_compressed import dqn_atari_compressed as dqn
+from cleanrl_compressed import rainbow_atari_compressed as rainbow
 from rl_utils import cli
 from rl_utils._terminal import short_errors
+from rl_utils.compressed_array import CompressedArray
 
 _BATCH = 32
-_OURS, _PEER = "ours, zstd-3", "sb3-extra-buffers, zstd-3"
+_CLIPS, _TILES, _ON_ARRAYS, _PEER = "ours, zstd-3", "ours, tiles", "SB3 on CompressedArray", "sb3-extra-buffers"
+_PEER_STEPS = 10_000  # It takes 70 kB for each.
+_LAPS = 10
 _STILL = ("MsPacman", "Pong", "Breakout", "SpaceInvaders", "Seaquest")
 _SCROLLING_OR_FLASHING = ("BeamRider", "Enduro", "Riverraid", "Zaxxon", "UpNDown", "YarsRevenge")
 
 
 @dataclass
 class _Args:
-    """Replay buffers side by side, on 84x84x4 frames from a random policy and batches of 32."""
+    """Replay buffers side by side, on fresh 84x84x4 frames from a random policy and batches of 32."""
 
     games: tuple[str, ...] = _STILL + _SCROLLING_OR_FLASHING
-    """the first one also gets the detailed table, the plot and the scaling test"""
-    steps: int = 10_000
-    """transitions of each game; our buffers are given them ten times over"""
+    """the first one also gets the detailed table, the plot, the laps and the scaling test"""
+    steps: int = 50_000
+    """transitions of each game; the detailed table has twice as many, and the laps four times"""
     scaling_size: int = 1_000_000
     """compare a buffer of this size with one a tenth of it; 0 skips that"""
+    tables: tuple[Literal["detail", "games", "laps", "scaling"], ...] = ("detail", "games", "laps", "scaling")
+    """which to measure"""
     plot: Path | None = None
     """where to draw memory against speed"""
+
+
+class _OnCompressedArrays(ReplayBuffer):
+    """SB3's buffer as in the manual's recipe."""
+
+    def __init__(self, size: int, observation_space: Any, action_space: Any) -> None:
+        super().__init__(size, gym.spaces.Box(0, 1), action_space, "cpu")
+        self.observation_space = observation_space
+        first = CompressedArray((size, 1, *observation_space.shape), np.uint8)
+        vars(self).update(observations=first, next_observations=CompressedArray(first.shape, np.uint8, share=first))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in vars(self).values())
 
 
 class _Cpprb:
@@ -77,12 +90,14 @@ class _Result(NamedTuple):
     sample: float
 
 
-def _makers(spaces: tuple[Any, Any], our_methods: tuple[str, ...] = ("zstd-3",)) -> dict[str, Callable[[int], Any]]:
-    def ours(compression: str) -> Callable[[int], Any]:
-        return lambda size: CompressedReplayBuffer(size, *spaces, "cpu", compression=compression, seed=0)
+def _makers(spaces: tuple[Any, Any]) -> dict[str, Callable[[int], Any]]:
+    def ours(script: Any, compression: str, size: int) -> Any:
+        return script.CompressedReplayBuffer(size, *spaces, "cpu", compression=compression, seed=0)
 
     return {  # sb3-extra-buffers comes last: it leaves gaps in the heap that would be charged to the next
-        **{f"ours, {name}": ours(name) for name in our_methods},
+        **{f"ours, {name}": partial(ours, dqn, name) for name in ("tiles", "delta", "lz4-block", "zstd-3", "zstd3")},
+        **{f"Rainbow's, {name}": partial(ours, rainbow, name) for name in ("tiles", "zstd-3")},
+        _ON_ARRAYS: lambda size: _OnCompressedArrays(size, *spaces),
         "SB3": lambda size: ReplayBuffer(size, *spaces, "cpu"),
         "cpprb": _Cpprb,
         _PEER: lambda size: ExtraBuffer(size, *spaces, "cpu", compression_method="zstd-3"),
@@ -107,61 +122,96 @@ def _reported_bytes(buffer: Any) -> int | None:
 
 
 def _warm_up(make: Callable[[int], Any], recording: Recording) -> None:
-    """Compile and import before anything is measured."""
-    buffer = make(100)
-    _fill(buffer, recording, 0, 100)
+    """Compile and import before anything is measured. The ring wraps, so that frames are freed too."""
+    warnings.filterwarnings("ignore", module="s(table_baselines|b3_extra_buffers)3?")
+    buffer = make(20)
+    _fill(buffer, recording, 0, min(len(recording), 200))
     buffer.sample(_BATCH)
 
 
-def _compare(recording: Recording, our_methods: tuple[str, ...]) -> dict[str, _Result]:
-    buffers, partial = {}, {}
-    for name, make in _makers(recording.spaces, our_methods).items():
-        # At the recording's length ours would fit in the processor's cache, and hide in the heap's free gaps.
-        size = len(recording) * (10 if name.startswith("ours") else 1)
+def _record(game: str, steps: int) -> Recording:
+    return record(f"{game}NoFrameskip-v4", steps)
+
+
+def _compare(game: str, steps: int, names: tuple[str, ...]) -> dict[str, _Result]:
+    recording, buffers, filled = _record(game, steps), {}, {}
+    for name in names:
+        make = _makers(recording.spaces)[name]
+        size = min(steps, _PEER_STEPS) if name == _PEER else steps
         _warm_up(make, recording)
         before = settled_resident()
         buffers[name] = make(size)
         add = _fill(buffers[name], recording, 0, size)
         held, reported = resident() - before, _reported_bytes(buffers[name])
-        partial[name] = held / size, reported and reported / size, add
-    return {name: _Result(*partial[name], sample) for name, sample in time_sampling(buffers, _BATCH).items()}
+        filled[name] = held / size, reported and reported / size, add
+    return {name: _Result(*filled[name], sample) for name, sample in time_sampling(buffers, _BATCH).items()}
 
 
-def _detail_table(results: dict[str, _Result]) -> str:
-    header = ["Buffer", "Resident B", "Reported B", "Add µs", "Sample µs", "Sampling speed, SB3 = 1"]
+def _detail(args: _Args) -> str:
+    names = (_TILES, "ours, delta", "ours, lz4-block", _CLIPS, "ours, zstd3", _ON_ARRAYS, "SB3", "cpprb", _PEER)
+    results = in_new_process(_compare, args.games[0], 2 * args.steps, names)
+    if args.plot:
+        _plot(args.games[0], results, args.plot)
     rows = []
     for name, result in results.items():
         numbers = [f"{value:,.0f}" if value else "" for value in result]
         rows.append([name, *numbers, f"{results['SB3'].sample / result.sample:.2f}"])
-    return table(header, rows)
+    header = ["Buffer", "Resident B", "Reported B", "Add µs", "Sample µs", "Sampling speed, SB3 = 1"]
+    return f"{args.games[0]}, for each of {2 * args.steps:,} transitions:\n\n{table(header, rows)}"
 
 
-def _games_table(games: dict[str, dict[str, _Result]]) -> str:
-    header = ["Game", "Ours, resident B", "Peer, payload B", "Smaller", "Samples faster", "Adds faster"]
+def _games(args: _Args) -> str:
     rows = []
-    for game, results in games.items():
-        ours, peer = results[_OURS], results[_PEER]
-        ratios = (peer.reported or 0) / max(ours.resident, 1), peer.sample / ours.sample, peer.add / ours.add
-        others = (f"{results[name].sample / ours.sample:.2f}x" for name in ("SB3", "cpprb"))
-        rows.append([game, f"{ours.resident:,.0f}", f"{peer.reported:,.0f}", *(f"{r:.1f}x" for r in ratios), *others])
-    return table([*header, "Sampling against SB3", "against cpprb"], rows)
+    for game in args.games:
+        results = in_new_process(_compare, game, args.steps, (_TILES, _CLIPS, "SB3", "cpprb", _PEER))
+        sizes = results[_CLIPS].resident, results[_TILES].resident, results[_PEER].reported
+        speeds = (results["SB3"].sample / results[name].sample for name in (_CLIPS, _TILES, "cpprb", _PEER))
+        rows.append([game, *(f"{size:,.0f}" for size in sizes), *(f"{speed:.2f}" for speed in speeds)])
+    header = ["Game", "Clips B", "Tiles B", "Peer's payload B", "Clips' speed", "Tiles'", "cpprb's", "Peer's"]
+    return f"{args.steps:,} transitions; clips and {_PEER} at zstd-3; SB3 samples at speed 1:\n\n{table(header, rows)}"
 
 
-def _scaling(recording: Recording, size: int) -> str:
-    make, buffers = _makers(recording.spaces)[_OURS], {}
-    memory: dict[str, list[str]] = {}
-    _warm_up(make, recording)
-    for capacity, laps in ((size // 10, 5), (size, 1)):
-        name, before = f"{capacity:,}", settled_resident()
-        buffers[name], memory[name] = make(capacity), []
-        for lap in range(laps):
-            _fill(buffers[name], recording, lap * capacity, (lap + 1) * capacity)
-            memory[name].append(f"{(resident() - before) / capacity:.0f}")
-    rows = [
-        [name, ", ".join(memory[name]), f"{buffers[name].nbytes / len(buffers[name]):.0f}", f"{sample:.0f}"]
-        for name, sample in time_sampling(buffers, _BATCH).items()
-    ]
-    return table(["Transitions", "Resident B, after each lap", "`nbytes` B", "Sample µs"], rows)
+def _laps(args: _Args) -> str:
+    """Memory is measured with each buffer alone, and time with all of them taking turns."""
+    capacity = 4 * args.steps // _LAPS
+    recording, turn = _record(args.games[0], _LAPS * capacity), min(capacity, 500)
+    makers = {name: _makers(recording.spaces)[name] for name in (_TILES, _CLIPS, "SB3")}
+    rows = []
+    for name, make in makers.items():
+        _warm_up(make, recording)
+        before, buffer, sizes = settled_resident(), make(capacity), []
+        for lap in range(_LAPS if name != "SB3" else 0):
+            _fill(buffer, recording, lap * capacity, (lap + 1) * capacity)
+            sizes.append(f"{(resident() - before) / capacity:,.0f}")
+        rows += [[f"{name}: resident B", *sizes]] if sizes else []
+        del buffer
+    buffers = {name: make(capacity) for name, make in makers.items()}
+    times: dict[str, list[list[float]]] = {name: [[] for _ in range(_LAPS)] for name in buffers}
+    for start in range(0, len(recording) - turn + 1, turn):
+        for name, buffer in buffers.items():
+            times[name][start // capacity].append(_fill(buffer, recording, start, start + turn))
+    rows += [[f"{name}: add µs", *(f"{np.mean(lap):.0f}" for lap in laps)] for name, laps in times.items()]
+    return f"A ring of {capacity:,}:\n\n{table(['Lap', *map(str, range(1, _LAPS + 1))], rows)}"
+
+
+def _scaling(args: _Args) -> str:
+    recording, buffers, rows = _record(args.games[0], args.scaling_size), {}, {}
+    for name in (_TILES, _CLIPS, "Rainbow's, tiles", "Rainbow's, zstd-3"):
+        make = _makers(recording.spaces)[name]
+        _warm_up(make, recording)
+        for size in (len(recording) // 10, len(recording))[name.startswith("Rainbow") :]:
+            before = settled_resident()
+            buffer = buffers[f"{name} {size}"] = make(size)
+            _fill(buffer, recording, 0, size)
+            held = resident() - before
+            with peak_growth() as peak:
+                snapshot = buffer.state_dict()
+            del snapshot
+            rows[f"{name} {size}"] = [name, f"{size:,}", *(f"{n / size:.0f}" for n in (held, buffer.nbytes, peak[0]))]
+    for key, sample in time_sampling(buffers, _BATCH).items():
+        rows[key].append(f"{sample:.0f}")
+    header = ["Buffer", "Transitions", "Resident B", "`nbytes` B", "`state_dict` adds B", "Sample µs"]
+    return table(header, rows.values())
 
 
 def _plot(game: str, results: dict[str, _Result], path: Path) -> None:
@@ -171,33 +221,29 @@ def _plot(game: str, results: dict[str, _Result], path: Path) -> None:
     points = {name: (max(result.resident, 1) / 1000, result.sample) for name, result in results.items()}
     points["sb3-extra-buffers, payload alone"] = (peer.reported or 1) / 1000, peer.sample
     for name, point in points.items():
-        ours = name.startswith("ours")
+        ours = name.startswith("ours") or name == _ON_ARRAYS
         axes.scatter(*point, s=50, color="tab:green" if ours else "tab:gray")
-        height = {_OURS: 1, "ours, lz4-block": -6}.get(name, -3)  # these two lie close together
-        offset, align = ((8, height), "left") if ours else ((-8, height), "right")
+        on_the_left = not ours or name in (_TILES, "ours, lz4-block", "ours, zstd3")
+        offset, align = ((-8, -3), "right") if on_the_left else ((8, -3), "left")
         axes.annotate(name, point, offset, textcoords="offset points", ha=align, fontsize=9)
-    axes.set(xscale="log", xlabel="resident GB for a million transitions", ylabel="µs to sample 32")
+    axes.set(xscale="log", xlabel="resident kB for a transition", ylabel="µs to sample 32")
+    axes.set_xlim(left=0.03)
     axes.set_ylim(0, 1.1 * max(result.sample for result in results.values()))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_title(f"Replay buffers on {game}: lower left is better")
     figure.savefig(path, dpi=110)
 
 
-def _measure(game: str, args: _Args) -> dict[str, _Result]:
-    warnings.filterwarnings("ignore", module="s(table_baselines|b3_extra_buffers)3?")
-    recording = record(f"{game}NoFrameskip-v4", args.steps)
-    return _compare(recording, ("delta", "lz4-block", "zstd-3", "zstd3") if game == args.games[0] else ("zstd-3",))
-
-
 def _main(args: _Args) -> None:
     print(hardware() + "\n")
-    games = {game: in_new_process(_measure, game, args) for game in tqdm(args.games, desc="games", disable=None)}
-    print(f"{args.games[0]}, per transition:\n\n{_detail_table(games[args.games[0]])}")
-    print(f"zstd-3 against sb3-extra-buffers' zstd-3:\n\n{_games_table(games)}")
-    if args.plot:
-        _plot(args.games[0], games[args.games[0]], args.plot)
-    if args.scaling_size:
-        print(_scaling(record(f"{args.games[0]}NoFrameskip-v4", args.steps), args.scaling_size))
+    if "scaling" in args.tables and args.scaling_size:
+        _record(args.games[0], args.scaling_size)  # The shorter recordings of this game are its beginning.
+    for name, measure in (("detail", _detail), ("games", _games)):
+        if name in args.tables:
+            print(measure(args), flush=True)
+    for name, measure in (("laps", _laps), ("scaling", _scaling)):
+        if name in args.tables and (name == "laps" or args.scaling_size):
+            print(in_new_process(measure, args), flush=True)
 
 
 if __name__ == "__main__":

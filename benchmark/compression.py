@@ -1,4 +1,4 @@
-"""Which codec for my env? Gives one rollout to every method, and reports memory and time.
+"""Every compression method in PPO's buffer, beside SB3's, on one Atari rollout.
 
 python -m benchmark.compression
 python -m benchmark.compression --env-id PongNoFrameskip-v4 --model runs/pong --methods delta zstd-3 zstd3
@@ -19,7 +19,8 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.buffers import RolloutBuffer
 from tqdm import trange
 
-from benchmark._common import Recording, hardware, record, table
+from benchmark._common import hardware, table
+from benchmark._recording import Recording, record
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed import ppo_atari_compressed as ppo
 from rl_utils import cli
@@ -29,11 +30,12 @@ from rl_utils._terminal import short_errors
 from rl_utils.codecs import Codec
 from rl_utils.envs import Envs
 from rl_utils.flags import PositiveInt
+from rl_utils.frames import check_compression
 from rl_utils.hardware import to_device, to_numpy
 from rl_utils.models import find_model, load_model, read_weights
 
-_METHODS = """none delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3 zstd-5
-zstd10 zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4-frame/9 lz4-frame/12 lz4-block/1
+_METHODS = """none tiles delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3
+zstd-5 zstd10 zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4-frame/9 lz4-frame/12 lz4-block/1
 lz4-block/5 lz4-block/9 lz4-block/16"""
 _BATCH, _STACKS_SAMPLED, _TURNS = 64, 200, 50
 _BASELINE = "SB3 RolloutBuffer"
@@ -74,7 +76,7 @@ def _policy(source: str, device: torch.device) -> Callable[[Envs], Any]:
 
 def _fill(buffer: Any, recording: Recording, steps: int) -> Iterator[float]:
     """The seconds of each add. Each transition's "value" is its number, by which `_check` finds it again."""
-    num_envs = recording.envs.num_envs
+    num_envs = recording.num_envs
     starts, zeros = np.ones(num_envs, bool), torch.zeros(num_envs)
     for step in range(steps):
         obs, _, actions, rewards, dones, _ = recording.step(step)
@@ -86,14 +88,14 @@ def _fill(buffer: Any, recording: Recording, steps: int) -> Iterator[float]:
 
 
 def _check(batch: Any, recording: Recording, method: str) -> None:
-    steps, envs = np.divmod(to_numpy(batch.old_values).astype(int), recording.envs.num_envs)
+    steps, envs = np.divmod(to_numpy(batch.old_values).astype(int), recording.num_envs)
     if not np.array_equal(to_numpy(batch.observations), recording.frames[recording.stacks[steps, 0, envs]]):
         raise AssertionError(f"{method} is not lossless")
 
 
 def _read_epoch(buffer: Any, recording: Recording, method: str, device: torch.device) -> Iterator[float]:
     """The seconds until each batch is on the device. Every one is checked, off the clock."""
-    num_envs = recording.envs.num_envs
+    num_envs = recording.num_envs
     buffer.compute_returns_and_advantage(torch.zeros(num_envs), np.zeros(num_envs, bool))
     began = time.perf_counter()
     for batch in buffer.get(_BATCH):
@@ -113,18 +115,22 @@ def _in_turns(jobs: dict[str, Iterator[float]], count: int, what: str) -> dict[s
     return totals
 
 
+def _family(method: str) -> str:
+    return method if method in (_BASELINE, "tiles") else Codec(method).family
+
+
 def _one_by_one(method: str, recording: Recording) -> float | None:
     """The rollout's bytes if this codec compressed each stack on its own, from an even sample of stacks."""
-    codec, stacks = Codec(method), recording.stacks[:, 0].reshape(-1, 4)
-    if codec.family == "delta":  # there is no earlier frame to code against
+    if _family(method) in ("delta", "tiles"):  # Both need other frames to refer to.
         return None
+    codec, stacks = Codec(method), recording.stacks[:, 0].reshape(-1, 4)
     sample = stacks[:: max(len(stacks) // _STACKS_SAMPLED, 1)]
     return len(stacks) * float(np.mean([len(codec.compress(recording.frames[s].tobytes())) for s in sample]))
 
 
 def _measure(methods: tuple[str, ...], recording: Recording, device: torch.device) -> list[dict[str, Any]]:
     for steps in (min(len(recording), 40), len(recording)):  # the short pass takes the JIT's warm-up
-        arguments, n_envs = (steps, *recording.spaces, device), recording.envs.num_envs
+        arguments, n_envs = (steps, *recording.spaces, device), recording.num_envs
         buffers: dict[str, Any] = {_BASELINE: RolloutBuffer(*arguments, n_envs=n_envs)}
         buffers |= {m: ppo.CompressedRolloutBuffer(*arguments, n_envs=n_envs, compression=m, seed=0) for m in methods}
         adds = _in_turns({m: _fill(buffer, recording, steps) for m, buffer in buffers.items()}, steps, "adding")
@@ -148,9 +154,9 @@ def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     front = {result["method"]: points[result["method"]] for result in results if result["pareto"]}
     families: dict[str, list[tuple[float, float]]] = {}
     for method, point in points.items():
-        families.setdefault(method if method == _BASELINE else Codec(method).family, []).append(point)
+        families.setdefault(_family(method), []).append(point)
     for axes in (whole, close_up):
-        for (family, members), marker in zip(families.items(), "osD^v<>pPX*", strict=False):
+        for (family, members), marker in zip(families.items(), "osD^v<>pPX*h", strict=False):
             axes.scatter(*zip(*members, strict=True), label=family, marker=marker, s=28)
         axes.plot(*zip(*front.values(), strict=True), "k--", lw=1, label="Pareto front")
         axes.set(xlabel="seconds to add and read one epoch", ylabel="MB")
@@ -171,12 +177,11 @@ def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
 
 def _main(args: _Args) -> None:
     check_values(args)
-    for method in args.methods:
-        Codec(method)
+    methods = tuple(map(check_compression, args.methods))
     device = pick_device(args.device, cuda=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     recording = record(args.env_id, args.steps, args.num_envs, _policy(args.model, device) if args.model else None)
-    results = _measure(args.methods, recording, device)
+    results = _measure(methods, recording, device)
     baseline, smallest = results[0]["bytes"], np.inf
     results.sort(key=lambda result: result["add_s"] + result["read_s"])
     rows = []

@@ -16,17 +16,21 @@ import numpy as np
 import tyro
 from isal import igzip
 
-from benchmark._common import Recording, hardware, in_new_process, peak_growth, record, table
+from benchmark._common import hardware, in_new_process, peak_growth, table
+from benchmark._recording import Recording, record
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed.il_offline import CompressedDataset
 from rl_utils import checkpoint, cli, datasets
+from rl_utils._terminal import short_errors
 from rl_utils.envs import Envs
+from rl_utils.errors import UserError
+from rl_utils.frames import check_compression
 from rl_utils.models import find_model, load_model
 
 
 @dataclass
 class _Args:
-    """Saving and loading at full size. A short recording is repeated; no clip can refer to another, so that is fair."""
+    """Saving and loading at full size. The datasets repeat a short recording, which is fair to clips alone."""
 
     what: tyro.conf.Positional[Literal["checkpoint", "datasets"]]
     """a MsPacman replay buffer, or Pong datasets"""
@@ -47,7 +51,7 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float, int]:
 
 
 def _checkpoint(args: _Args, folder: Path) -> str:
-    recording, path = record("MsPacmanNoFrameskip-v4", min(args.size, 10_000)), folder / "checkpoint.zip"
+    recording, path = record("MsPacmanNoFrameskip-v4", args.size), folder / "checkpoint.zip"
     saved, loaded = (
         dqn.CompressedReplayBuffer(args.size, *recording.spaces, compression=args.compression) for _ in "ab"
     )
@@ -93,11 +97,9 @@ def _write_dopamine(recording: Recording, size: int, folder: Path) -> None:
             file.write(frames.tobytes())
 
 
-def _load(path: Path, compression: str, copy: Path | None) -> list[str]:
+def _load(path: Path, compression: str) -> list[str]:
     data, seconds, peak = _timed(lambda: CompressedDataset([datasets.read(path)], compression=compression))
-    if copy:
-        data._parts[0].save(copy)
-    on_disk = sum(file.stat().st_size for file in (path, *path.glob("*")) if file.is_file())
+    on_disk = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
     return [*(f"{size / 1e6:,.0f}" for size in (on_disk, data.nbytes, peak)), f"{seconds:.1f}"]
 
 
@@ -106,15 +108,17 @@ def _datasets(args: _Args, folder: Path) -> str:
         q_network, rng = load_model(dqn.QNetwork(envs), find_model(str(args.model)).path), np.random.default_rng(0)
         return lambda obs: dqn.epsilon_greedy(q_network, obs, envs.single_action_space.n, 0.2, rng, "cpu")
 
+    if check_compression(args.compression) == "tiles":
+        raise UserError("tiles would store the repeated recording for free: measure datasets with a codec for clips")
     recording = record("PongNoFrameskip-v4", min(args.size, 10_000), 1, expert if args.model else None)
     rows = []
     for size in (args.size // 10, args.size):
         paths = {name: folder / f"{name}-{size}" for name in ("Tianshou HDF5", "Dopamine", "ours")}
         _write_tianshou(recording, size, paths["Tianshou HDF5"])
         _write_dopamine(recording, size, paths["Dopamine"])
+        datasets.pack(datasets.read(paths["Tianshou HDF5"])).save(paths["ours"])
         for name, path in paths.items():
-            copy = paths["ours"] if name == "Tianshou HDF5" else None
-            rows.append([name, f"{size:,}", *in_new_process(_load, path, args.compression, copy)])
+            rows.append([name, f"{size:,}", *in_new_process(_load, path, args.compression)])
     return table(["Format", "Transitions", "On disk MB", "In memory MB", "Peak growth MB", "Load s"], rows)
 
 
@@ -124,4 +128,5 @@ def _main(args: _Args) -> None:
 
 
 if __name__ == "__main__":
-    _main(cli.parse(_Args))
+    with short_errors():
+        _main(cli.parse(_Args))

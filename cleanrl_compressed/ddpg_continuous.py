@@ -84,7 +84,7 @@ class Args(flags.RunArgs):
     """the standard deviation of the noise on actions, in halves of each action's range"""
     policy_noise: flags.NonNegativeFloat = 0.0
     """the same for the target policy's actions: TD3's smoothing, which uses 0.2"""
-    noise_clip: flags.NonNegativeFloat = 0.5
+    noise_clip: flags.NoiseScale = 0.5
     """the limit of the target policy's noise, in the same unit"""
 
     # Evaluation

@@ -89,7 +89,7 @@ class Args(flags.RunArgs):
     """updates in one epoch"""
     norm_adv: bool = True
     """standardise the advantages of each minibatch"""
-    clip_coef: flags.PositiveFloat = 0.1
+    clip_coef: flags.ClipRange = 0.1
     """how far the probability ratio may move from 1 before its gradient is cut"""
     clip_vloss: bool = True
     """also clip how far the value may move, by clip_coef"""

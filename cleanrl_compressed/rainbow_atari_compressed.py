@@ -121,7 +121,7 @@ class Args(flags.RunArgs):
     """the convolutions: DQN's three, or two of 5x5 with stride 5"""
     hidden_size: flags.LayerSize = 512
     """units in the hidden layer of each dueling head"""
-    noisy_std: flags.NonNegativeFloat = 0.5
+    noisy_std: flags.NoiseScale = 0.5
     """sigma_0, which sets the noise of the noisy layers at the start"""
     n_atoms: flags.AtomCount = 51
     """how many returns the distribution gives a probability to"""

@@ -34,7 +34,7 @@ def check_output(args: RunArgs) -> None:
 def adopt_settings(args: RunArgs, model: SavedModel) -> None:
     """Give the env and the network the settings that a model was trained with, unless the user chose others."""
     chosen = saved_args.given(args)
-    if model.origin == "own":
+    if model.flags:
         _released.warn_of_corrections(model.flags)
         for name in (*args.env_flags, *args.network_flags):
             if name in model.flags and name not in chosen and getattr(args, name) != model.flags[name]:
@@ -63,7 +63,7 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
     args.check()
     model = find_model(source)
     in_run_folder = model.origin == "own" and not model.downloaded
-    if model.flags and (model.origin == "own" or model.downloaded):
+    if model.flags:
         _released.warn_of_corrections(model.flags)
         saved_args.merge_for_evaluation(args, model.path.parent, model.downloaded)
         args.check()

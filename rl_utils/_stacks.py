@@ -33,3 +33,15 @@ def conform(observations: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) ->
 def has_channels_last(shape: tuple[int, ...]) -> bool:
     """Whether a short axis follows the picture, as in (84, 84, 4)."""
     return len(shape) >= 3 and shape[-1] < min(*shape[-3:-1], 33)
+
+
+def find_slide(before: np.ndarray, after: np.ndarray) -> tuple[int, int] | None:
+    """If one stack follows from another by dropping its oldest planes: the axis, 0 or -1, and how many it drops."""
+    if before.ndim < 3 or np.array_equal(before, after):
+        return None
+    axis = -1 if before.ndim == 3 and has_channels_last(before.shape) else 0
+    before, after = np.moveaxis(before, axis, 0), np.moveaxis(after, axis, 0)
+    for planes in (1, 2, 3, 4):  # A colour frame has three planes, and one with depth has four.
+        if planes < len(before) and np.array_equal(before[planes:], after[:-planes]):
+            return axis, planes
+    return None

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rl_utils._kernels import spans
 from rl_utils._kernels.spans import OFFSET_BITS
-from rl_utils._stacks import conform, stored_form
+from rl_utils._stacks import conform, find_slide, stored_form
 from rl_utils.codecs import Codec
-from rl_utils.errors import UserError
+from rl_utils.errors import UserError, notice
 
 __all__ = ["NO_KEY", "ClipStore"]
 
@@ -28,6 +28,7 @@ NO_KEY = -1
 _MIN_FRAMES, _MAX_FRAMES, _BYTE_BUDGET = 8, 32, 4096
 _DELTA_BYTE_BUDGET = 2048  # `delta` is chosen for speed
 _PLAIN_FRAMES = 128  # uncompressed frames are read in place, so their clips can be long
+_LAYOUT_CHECKS = 32  # stacks that are searched for frames which the store missed
 _CLIP_OVERHEAD = sys.getsizeof(b"") + 16  # the object's header, and malloc's
 
 
@@ -46,6 +47,9 @@ class ClipStore:
     costs memory, never correctness. Threads may read together; a thread that writes beside them needs the
     caller's lock.
     """
+
+    _layouts_checked = 0
+    _slides_missed = 0
 
     def __init__(
         self, shape: tuple[int, ...] | None, dtype: DTypeLike | None, compression: str, stack_axis: int | None = 0
@@ -109,6 +113,8 @@ class ClipStore:
         number = int(key) >> OFFSET_BITS
         clip, stack = self._open[number], self._to_bytes(observation)
         slid = stack.startswith(memoryview(clip.stack)[self._frame_bytes :])
+        if self._layouts_checked < _LAYOUT_CHECKS and (self._stack_axis is None or not slid) and stack != clip.stack:
+            self._check_layout(clip.stack, stack)
         first_new_byte = len(stack) - self._frame_bytes if slid else 0
         clip.data += stack[first_new_byte:] if self._plain else self._encode(clip.stack, stack, first_new_byte)
         clip.stack = stack
@@ -218,6 +224,26 @@ class ClipStore:
         """The observation's frames, oldest first. A copy, so the caller may reuse its array."""
         array = conform(observation, self.shape, self.dtype)
         return (np.moveaxis(array, -1, 0) if self._stack_axis == -1 else array).tobytes()
+
+    def _from_bytes(self, stack: bytes) -> np.ndarray:
+        values = np.frombuffer(stack, self.dtype)
+        if self._stack_axis == -1:
+            return np.moveaxis(values.reshape(self.shape[-1], *self.shape[:-1]), 0, -1)
+        return values.reshape(self.shape)
+
+    def _check_layout(self, before: bytes, after: bytes) -> None:
+        """`after` is about to be stored whole. Say so, once, if such stacks keep sharing frames with the one before."""
+        self._layouts_checked += 1
+        slide = find_slide(self._from_bytes(before), self._from_bytes(after))
+        self._slides_missed += slide is not None
+        if slide and self._slides_missed == _LAYOUT_CHECKS // 4:
+            self._layouts_checked = _LAYOUT_CHECKS
+            axis, planes = slide
+            cure = f"give the buffer stack_axis={axis}, or use" if planes == 1 else "use"
+            notice(
+                f"warning: clips cannot find the frames in stacks of shape {self.shape}, "
+                f"and store each frame {self.shape[axis] // planes} times: {cure} --compression tiles"
+            )
 
     def _encode(self, before: bytes, stack: bytes, first_byte: int) -> memoryview:
         size = spans.encode(before, stack, first_byte, self._frame_bytes, self._scratch)

@@ -13,6 +13,16 @@ in eight stacks is stored once, and a frame in which one sprite has moved costs 
 An entry is found by its hash and confirmed byte for byte, so nothing is lossy. Each entry counts the references to
 it, and its place is reused when the count reaches zero. Tile ids are negative and group ids positive. Id 0 stands for
 a square of zeros of any size, and is never freed.
+
+    frame                  groups                    tiles
+    +----+----+            id  quarters              id  bytes
+    | -1 | -1 |             1  -1 -1 -2  0           -1  (a wall)
+    +----+----+   =  1                               -2  (a sprite)
+    | -2 |  0 |
+    +----+----+
+
+The file has three layers. Numba *kernels* find, free, encode and decode entries. `TilePool` owns the two tables, and
+turns frames into ids and back. `CompressedArray` gives those ids NumPy's indexing. To use it, read only the last.
 """
 
 import math
@@ -50,9 +60,7 @@ class _Table(NamedTuple):
     state: np.ndarray  # entries ever used, the first free entry, entries ever written, the hash's multiplier
 
 
-# The kernels unfold a frame into a *tree*: an array of ids in which group g's quarters are items 4g to 4g + 3, top
-# level first. The last item is the frame's own id. `homes[g]` is the item that holds group g's id. `corners` has, for
-# each quarter of the lowest groups, the byte of the frame at which that tile starts, or -1 if it lies outside.
+# ---- Kernels: reading and writing 8 bytes at a time ----
 
 
 def _kernel(**options: Any) -> Any:
@@ -65,9 +73,8 @@ def _kernel(**options: Any) -> Any:
     return compile_lazily
 
 
-_helper = _kernel(
-    _nrt=False, forceinline=True
-)  # Helpers allocate nothing, so numba need not count references to their arrays.
+# Helpers allocate nothing, so numba need not count references to their arrays.
+_helper = _kernel(_nrt=False, forceinline=True)
 _intrinsic: Any = numba.extending.intrinsic
 
 
@@ -98,8 +105,12 @@ def _store(_: Any, array: Any, at: Any, word: Any) -> Any:
     return numba.void(array, numba.int64, numba.uint64), generate
 
 
+# ---- Kernels: finding and freeing entries. `words` is an entry's size in 8 bytes: 6 for a tile, 2 for a group. ----
+
+
 @_helper
 def _bucket(table: _Table, entry: np.ndarray, words: int) -> np.int64:
+    """Multiplying mixes each word into the upper half of the hash. That half is then scaled to a bucket's number."""
     mixed, half = np.uint64(0), np.uint64(32)
     for at in range(0, 8 * words, 8):
         mixed = (mixed ^ (mixed >> half) ^ _load(entry, at)) * np.uint64(table.state[_MULTIPLIER])
@@ -108,6 +119,7 @@ def _bucket(table: _Table, entry: np.ndarray, words: int) -> np.int64:
 
 @_helper
 def _holds(table: _Table, place: int, entry: np.ndarray, words: int) -> bool:
+    """Whether the table has this very entry at that place."""
     difference = np.uint64(0)
     for at in range(0, 8 * words, 8):
         difference |= _load(table.entries, 8 * words * place + at) ^ _load(entry, at)
@@ -137,6 +149,7 @@ def _find_or_add(tiles: _Table, groups: _Table, entry: np.ndarray, words: int) -
             return sign * place
         place = table.links[place]
 
+    # It is new. It takes a freed place if there is one, and goes to the front of its bucket.
     state = table.state
     place = state[_FREE]
     if place:
@@ -164,6 +177,7 @@ def _find_or_add_all(tiles: _Table, groups: _Table, entries: np.ndarray, ids: np
 
 @_kernel()
 def _release(tiles: _Table, groups: _Table, ids: np.ndarray) -> None:
+    """Give up one reference to each id. A group that loses its last one gives up its four quarters in turn."""
     pending = np.empty(128, np.int32)  # a stack, on which each level leaves at most three ids
     for frame_id in ids:
         pending[0], size = frame_id, 1
@@ -185,6 +199,7 @@ def _release(tiles: _Table, groups: _Table, ids: np.ndarray) -> None:
 
 @_helper
 def _free(table: _Table, place: int) -> None:
+    """Move an entry from its bucket to the free list."""
     bucket = _bucket(table, table.entries[place], table.entries.shape[1] // 2)
     before = table.buckets[bucket]
     if before == place:
@@ -210,6 +225,13 @@ def _fill_buckets(table: _Table) -> None:
 @_helper
 def _has_room(table: _Table, count: int) -> bool:
     return table.state[_USED] + count <= min(len(table.entries), 2 * len(table.buckets))
+
+
+# ---- Kernels: frames to ids, and back ----
+#
+# They unfold a frame into a *tree*: an array of ids in which group g's quarters are items 4g to 4g + 3, top level
+# first. The last item is the frame's own id. `homes[g]` is the item that holds group g's id. `corners` has, for each
+# quarter of the lowest groups, the byte of the frame at which that tile starts, or -1 if it lies outside.
 
 
 @_helper
@@ -244,6 +266,7 @@ def _encode(
     for frame in range(len(frames)):
         if not (_has_room(tiles, len(corners)) and _has_room(groups, len(homes))):
             return frame
+        # First the tiles, and then the groups from the lowest up, since each is made of the ids below it.
         for item in range(len(corners)):
             if corners[item] >= 0:
                 at, old = frame * height * width + corners[item], 8 * _TILE * max(-tile_ids[item], 0)
@@ -324,6 +347,9 @@ def _decode(
             trees[0, item] = trees[-1, item]
 
 
+# ---- The tables, and the pool that owns them ----
+
+
 def _lazy_zeros(*shape: int) -> np.ndarray:
     """int32 zeros that take no memory until written, and return it when freed, which malloc's often do not."""
     return np.ndarray(shape, np.int32, mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY))
@@ -346,6 +372,7 @@ def _new_table(ints: int) -> _Table:
 
 
 def _with_room(table: _Table, count: int) -> _Table:
+    """The table, grown if need be to take `count` more entries with at most two in each bucket, on average."""
     needed = int(table.state[_USED]) + count
     if needed >= 2**31:
         raise MemoryError("a pool holds at most 2**31 distinct tiles, and as many groups")
@@ -558,6 +585,9 @@ class TilePool:
         return copy, np.unique(table.log[np.arange(writes_then, writes) % len(table.log)])
 
 
+# ---- The array ----
+
+
 class _Family:
     """The arrays that share a pool. It is pickled empty, and each array then restores its own frames into it."""
 
@@ -653,6 +683,7 @@ class CompressedArray:
         if not whole:
             self._write_pixels(index, value)
             return
+        # The new frames are added before the old ones are released, so that what they share is never freed.
         old = self._ids[index].copy()
         value = self._broadcast(value, self._with_pictures(old.shape))
         if 0 in value.strides:  # Encode a picture once, however often it is broadcast.

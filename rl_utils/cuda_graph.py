@@ -28,12 +28,13 @@ class CudaGraph:
     """
 
     def __init__(self, function: Callable[..., Any], device: torch.device, *optimizers: torch.optim.Optimizer) -> None:
-        if device.type != "cuda":
+        self._cuda = torch.get_device_module(device)  # This is torch.cuda, or the tests' simulation of it.
+        if not hasattr(self._cuda, "CUDAGraph"):
             raise UserError(f"CUDA graphs need a CUDA device, and this run is on {device}: add --no-cudagraphs")
         self._function = function
         self._device = device
         self._optimizers = optimizers
-        self._stream = torch.cuda.Stream(device)
+        self._stream = self._cuda.Stream(device)
         self._learning_rates = [torch.zeros((), device=device) for _ in self._groups()]
         self._calls: dict[tuple[Any, ...], int] = {}
         self._captures: dict[tuple[Any, ...], _Capture] = {}
@@ -62,9 +63,9 @@ class CudaGraph:
 
     def _warm_up(self, arguments: tuple[Any, ...]) -> Any:
         """A real call, on the stream that will be recorded, since libraries set up their workspaces by stream."""
-        main_stream = torch.cuda.current_stream(self._device)
+        main_stream = self._cuda.current_stream(self._device)
         self._stream.wait_stream(main_stream)
-        with torch.cuda.stream(self._stream):
+        with self._cuda.stream(self._stream):
             outputs = self._function(*arguments)
         main_stream.wait_stream(self._stream)
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
@@ -78,9 +79,9 @@ class CudaGraph:
         settings = [{"lr": group["lr"], "capturable": group["capturable"]} for group in groups]
         for group, learning_rate in zip(groups, self._learning_rates, strict=True):
             group.update(lr=learning_rate, capturable=True)
-        graph = torch.cuda.CUDAGraph()
+        graph = self._cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, stream=self._stream):
+            with self._cuda.graph(graph, stream=self._stream):
                 outputs = self._function(*pytree.tree_unflatten(inputs, structure))
         finally:
             for group, before in zip(groups, settings, strict=True):

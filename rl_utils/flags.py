@@ -14,6 +14,7 @@ __all__ = [
     "AutoSwitch",
     "BatchSize",
     "BufferSize",
+    "ClipRange",
     "Coefficient",
     "EnvCount",
     "EpisodeCount",
@@ -24,6 +25,7 @@ __all__ = [
     "LayerSizes",
     "LearningRate",
     "Length",
+    "NoiseScale",
     "NonNegativeFloat",
     "NonNegativeInt",
     "PositiveFloat",
@@ -41,6 +43,8 @@ FiniteFloat = Annotated[float, Rule("between -1e30 and 1e30", lambda value: abs(
 Fraction = Annotated[float, Rule("between 0 and 1", lambda value: 0 <= value <= 1)]
 LearningRate = Annotated[PositiveFloat, at_most(1_000_000)]
 Coefficient = Annotated[PositiveFloat, at_most(1_000_000_000)]
+ClipRange = Annotated[PositiveFloat, Rule("at most 3e38, or inf", lambda value: value <= 3e38 or value == math.inf)]
+NoiseScale = Annotated[NonNegativeFloat, Rule("at most 3e38", lambda value: value <= 3e38)]  # float32's largest
 Seed = Annotated[int, Rule("between 0 and 4294967295", lambda value: 0 <= value < 2**32)]
 AutoSwitch = Annotated[bool | None, Switch("True", "False")]
 StickyActions = Annotated[Fraction | None, Switch("0.25", "0")]

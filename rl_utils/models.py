@@ -60,7 +60,9 @@ def find_model(source: str | PathLike[str]) -> SavedModel:
         raise UserError(f"{str(source)!r} is not a model file, a run folder or a Hub repo id (owner/name)")
     elif path.is_dir():
         path = _model_in(path)
-    return SavedModel(path, _flags_beside(path), downloaded)
+    # An SB3 model has flags of ours only where we pushed it. In a run folder, they would be another model's.
+    has_flags = downloaded or not is_sb3_model(path)
+    return SavedModel(path, _flags_beside(path) if has_flags else {}, downloaded)
 
 
 def _is_repo_id(source: str) -> bool:
@@ -84,7 +86,7 @@ def _model_in(folder: Path) -> Path:
 def _flags_beside(model: Path) -> dict[str, Any]:
     """`args.json` is a common name, so the one beside a model need not be ours."""
     file = model.parent / saved_args.FILE
-    if not file.is_file() or is_sb3_model(model):
+    if not file.is_file():
         return {}
     if not read_json(file).keys() & {"format_version", "script"}:
         notice(f"{file} was written by another program, and is ignored")

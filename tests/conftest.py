@@ -13,7 +13,6 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    CUDA_VISIBLE_DEVICES="",
     NO_PROXY="127.0.0.1,localhost",
 )
 for name in ("HF_TOKEN", "DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "SDL_VIDEODRIVER", "RAY_ADDRESS"):
@@ -21,10 +20,23 @@ for name in ("HF_TOKEN", "DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "SDL_VIDEODR
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("helpers", "dataset_helpers")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+HAS_CUDA = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def only_marked_tests_see_a_gpu(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not HAS_CUDA:
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,8 @@ It refuses: tensors of both devices in one operation, other than 0-d ones and in
 on another device or in another layout than its parameter. Like a real device it has its own random generator, so it
 draws other numbers than the CPU, and a resume is exact only if that generator was saved.
 
+It records and replays graphs as CUDA does: a replay runs no Python, and recording refuses to talk to the host.
+
 `counting()` gives a `Traffic`, which says what crossed between host and device. No real GPU kernel runs, nothing is
 asynchronous, and the way in is an experimental API of torch, so this shows what is sent and never how fast.
 An operation takes some 50 microseconds, so keep runs short. An exception inside `backward()` aborts the forked process.
@@ -27,6 +29,7 @@ import importlib
 import os
 import pickle
 import traceback
+import types
 import weakref
 
 import pytest
@@ -77,6 +80,55 @@ class _Backend(backend_registration._DummyBackendModule):
 
     def synchronize(self, device=None):
         _count_wait("synchronize")
+
+    def Stream(self, device):
+        return types.SimpleNamespace(wait_stream=lambda other: None)
+
+    current_stream = Stream
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
+    def CUDAGraph(self):
+        return _Graph()
+
+    @contextlib.contextmanager
+    def graph(self, graph, stream):
+        """The operations must run here to give tensors, so what they changed is put back."""
+        generator_state = _generator.get_state()
+        with counting() as traffic, graph:
+            yield
+        assert traffic.waits == traffic.copies == 0, f"a graph cannot hold this: {traffic}"
+        for tensor, before in reversed(graph.overwritten):
+            tensor.copy_(before)
+        _generator.set_state(generator_state)
+
+
+class _Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.overwritten = [], []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs, schema = kwargs or {}, operation._schema
+        if operation.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                return operation._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        for argument, value in zip(schema.arguments, args, strict=False):
+            if argument.alias_info and argument.alias_info.is_write:
+                self.overwritten += [(t.host, t.host.clone()) for t in _leaves([value]) if isinstance(t, DeviceTensor)]
+        result = operation(*args, **kwargs)
+        if not operation.is_view and any(isinstance(leaf, DeviceTensor) for leaf in _leaves([*args, result])):
+            self.operations.append((operation, args, kwargs, result))
+        return result
+
+    def replay(self):
+        for operation, args, kwargs, recorded in self.operations:
+            with torch.no_grad():
+                result = operation(*args, **kwargs)
+            for fixed, fresh in zip(_leaves([recorded]), _leaves([result]), strict=True):
+                if isinstance(fixed, DeviceTensor) and fixed is not fresh:
+                    fixed.host.copy_(fresh.host.clone())
 
 
 class DeviceTensor(torch.Tensor):

@@ -1,26 +1,30 @@
 """Writes the files that test_formats.py opens. Run it for a new format version; never rewrite an old folder.
 
-OMP_NUM_THREADS=1 python tests/make_format_samples.py v2
+OMP_NUM_THREADS=1 PYTHONPATH=. python tests/make_format_samples.py v2
 """
 
 import json
 import os
+import pickle
 import shutil
 import sys
 import zipfile
 import zlib
 from pathlib import Path
 
+import numpy as np
 import torch
-from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rnnsac, train
+from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rnnsac, train
 
 from rl_utils import checkpoint, datasets
 from rl_utils._storage import archive
+from rl_utils.compressed_array import CompressedArray
 from rl_utils.sweep._plan import SweepArgs, plan
 from rl_utils.sweep._state import SweepFolder
 
 FLAGS = {"dqn": ["--env-id", PONG, "--n-step", 2], "ppo": ["--env-id", PONG], "il": ["--dataset", "pong.clips"]}
 FLAGS |= {"ddpg": ["--compression", "zstd3", "--total-timesteps", 1400, "--learning-starts", 1390], "rnnsac": []}
+FLAGS |= {"rainbow": ["--env-id", PONG, "--encoder", "data-efficient", "--hidden-size", 8, "--compression", "tiles"]}
 
 
 def checksum(arrays):
@@ -31,7 +35,9 @@ def contents(buffer):
     """Everything that a buffer holds, through its public interface."""
     if hasattr(buffer, "reset"):
         return next(buffer.get())
-    return buffer.sample(500) if isinstance(buffer, rnnsac.CompressedSequenceBuffer) else buffer.get(range(len(buffer)))
+    if isinstance(buffer, rnnsac.CompressedSequenceBuffer | rainbow.CompressedReplayBuffer):
+        return buffer.sample(500)
+    return buffer.get(range(len(buffer)))
 
 
 def buffer_checksum(script, folder):
@@ -84,12 +90,26 @@ def sweep_folder(path):
     return SweepFolder(path, sweep, Path(rnnsac.__file__), plan(sweep, rnnsac, []))
 
 
+def pictures():
+    """Two stacks of 3 frames a step, of a size that is no multiple of a tile's."""
+    frames = (np.arange(8 * 15 * 21).reshape(8, 15, 21) ** 2 // 700 % 5).astype(np.uint8)
+    return [np.stack([frames[step + shift :][:3] for step in range(4)]) for shift in (0, 1)]
+
+
+def save_arrays(path):
+    first = CompressedArray((4, 3, 15, 21), np.uint8)
+    second = CompressedArray(first.shape, np.uint8, share=first)
+    first[:], second[:] = pictures()
+    path.write_bytes(pickle.dumps({"arrays": (first, second), "state": second.state_dict()}))
+
+
 if __name__ == "__main__":
     (DATA / "formats" / sys.argv[1] / "sweep").mkdir(parents=True)
     os.chdir(DATA / "formats" / sys.argv[1])
     datasets.pack(datasets.read(PONG_DATA)).save("pong.clips")
     sweep_folder(Path("sweep")).mark_ended(1)
     Path("sweep/rnnsac_pomdp.py").unlink()
+    save_arrays(Path("compressed_arrays.pkl"))
     expected = {}
     for name, script in SCRIPTS.items():
         shrink(train(script, *FLAGS[name], run_dir=name))

@@ -2,18 +2,35 @@
 
 import gzip
 import importlib
+import itertools
 import operator
 import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import PONG_DATA, ROOT, SCRIPTS, dqn, il, interrupted_at, main, scalars, small, train, weights
+from helpers import (
+    PONG_DATA,
+    ROOT,
+    SCRIPTS,
+    Lamp,
+    dqn,
+    il,
+    interrupted_at,
+    main,
+    rainbow,
+    scalars,
+    small,
+    train,
+    weights,
+)
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from rl_utils import checkpoint, cli, datasets
@@ -21,22 +38,26 @@ from rl_utils.evaluation import Games
 from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
 
 FIRST = [ROOT / "README.md", ROOT / "docs/imitation.md"]  # the others use what these make
-PAGES = FIRST + sorted(set((ROOT / "docs").glob("*.md")) - set(FIRST))
+PAGES = FIRST + sorted(set((ROOT / "docs").glob("*.md")) - set(FIRST)) + [ROOT / "CONTRIBUTING.md"]
 BY_STEM = {Path(script.__file__).stem: script for script in SCRIPTS.values()}
 # Appended to a documented command: of two values for a flag, the last counts.
 SHRINK = {
     "dqn_atari_compressed": "--total-timesteps 24 --learning-starts 16 --batch-size 2 --buffer-size 99",
+    "rainbow_atari_compressed": "--total-timesteps 24 --learning-starts 20 --batch-size 2 --buffer-size 99",
     "ppo_atari_compressed": "--total-timesteps 8 --num-envs 2 --num-steps 4 --update-epochs 1",
     "ddpg_continuous": "--total-timesteps 20 --learning-starts 16 --batch-size 2 --buffer-size 99",
     "il_offline": "--updates-per-epoch 2 --eval-frequency 99 --expert-steps 50 --num-envs 1",
     "rnnsac_pomdp": "--total-timesteps 100 --learning-starts 90",
-    "benchmark.buffers": "--games Pong --steps 100 --scaling-size 500",
+    "benchmark.buffers": "--games Pong --steps 50 --scaling-size 300",
     "benchmark.compression": "--steps 100",
     "benchmark.sb3_ddpg": "--total-timesteps 20 --learning-starts 16 --eval-episodes 1",
     "benchmark.states": "--steps 60",
     "benchmark.storage": "--size 100",
     "benchmark.curves": "--window 0",
-    "benchmark.training": "--rounds 1",
+    "benchmark.training": "--rounds 1 --release None",
+    "benchmark.gpu": "--size 100 --rounds 1",
+    "benchmark.tiles_picture": "--steps 100",
+    "rl_utils.codec_table": "--steps 50",
 }
 
 
@@ -46,7 +67,7 @@ def blocks(page, language):
 
 def commands(texts):
     lines = (part for text in texts for line in text.replace("\\\n", " ").splitlines() for part in line.split("&&"))
-    return [words[1:] for words in map(shlex.split, dict.fromkeys(lines)) if words[:1] == ["python"]]
+    return [shlex.split(line)[1:] for line in dict.fromkeys(lines) if line.split()[:1] == ["python"]]
 
 
 def run_documented(words):
@@ -60,8 +81,8 @@ def run_documented(words):
         split = argv.index("--") if "--" in argv else len(argv)
         sweep = cli.parse(SweepArgs, argv[:split])
         assert len(plan(sweep, import_script(find_script(sweep.script)), argv[split + 1 :])) > 1
-    elif target == "rl_utils.datasets":
-        importlib.import_module("rl_utils.datasets.__main__")._main(argv)
+    elif target.startswith("rl_utils."):
+        importlib.import_module(f"{target}.__main__")._main(argv + SHRINK.get(target, "").split())
     elif target != "pytest":
         module = importlib.import_module(target)
         module._main(cli.parse(getattr(module, "_Args", None) or module.Args, argv + SHRINK[target].split()))
@@ -74,21 +95,23 @@ def short_games(monkeypatch):
 
 
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
-    from benchmark import buffers, storage, training
+    from benchmark import _race, buffers, gpu, storage, training
 
-    # The benchmarks' measuring, without repetitions. Only the training benchmark needs its own processes.
+    # The benchmarks' measuring, without repetitions or processes. tests/test_benchmark.py runs a real race.
     for module in (buffers, storage):
         monkeypatch.setattr(module, "in_new_process", operator.call)
     monkeypatch.setattr(buffers.time_sampling, "__defaults__", (1, 1))
-    off_policy = {"learning_starts": 4, "buffer_size": 300}
-    for name, flags in (("dqn", off_policy), ("ppo", {"num_steps": 2, "num_envs": 4}), ("ddpg", off_policy)):
-        monkeypatch.setitem(training._CASES, name, training._Case(flags, warm_up=8, measured=8, turn=4))
+    timing = _race.Timing(np.ones(1), 0, 0, 0, None)
+    for module in (training, gpu):
+        monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))
+    shutil.copytree(ROOT / "benchmark/results", "benchmark/results")
     Path("buffer.hdf5").write_bytes(gzip.decompress(PONG_DATA.read_bytes()))
     Path("docs/images").mkdir(parents=True)
 
     for words in commands(block for page in PAGES for block in blocks(page, "bash")):
         run_documented(words)
-    exec(blocks("docs/datasets.md", "python")[0], {})
+    for page in ("docs/datasets.md", "docs/models.md"):
+        exec(blocks(page, "python")[0], {})
 
     output = capsys.readouterr().out
     assert all(
@@ -96,7 +119,8 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     )
     assert len(hub.repos) == 2 and len(datasets.read("buffer.clips")) == 160
     assert checkpoint.load("runs/pendulum/checkpoint.zip")["step"] == 30
-    assert {path.name for path in Path("docs/images").iterdir()} == {"buffers.png", "pong.png"}
+    assert {path.name for path in Path("docs/images").iterdir()} == {"buffers.png", "pong.png", "tiles.png"}
+    assert all(part in output for part in ("Pick --compression", "Frames are exact", "| Rainbow's, tiles |"))
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -112,19 +136,67 @@ def test_links_lead_somewhere_and_every_page_is_listed():
     for page in PAGES:
         for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8") for page in PAGES[1:])
+    assert all(f"({page.relative_to(ROOT).as_posix()})" in PAGES[0].read_text(encoding="utf-8") for page in PAGES[1:])
 
 
 def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "bash")[0].splitlines()[1] in (ROOT / ".ci/run").read_text()
 
 
+def paste(script, until):
+    source, names = Path(script.__file__).read_text(), {}
+    exec(source[: source.index("@dataclass")] + source[source.index("class Batch") : source.index(until)], names)
+    return names
+
+
+def test_rainbows_buffer_can_be_pasted_with_its_tree():
+    buffer_class, space = paste(rainbow, until="class NoisyLinear")["CompressedReplayBuffer"], Lamp.observation_space
+    rb = buffer_class(9, space, Lamp.action_space, n_step=1, alpha=1, stack_axis=None)
+    for reward in range(4):
+        rb.add([space.sample()], [space.sample()], [0], [reward], [False])
+    rb.update_priorities(range(4), [0, 1, 0, 3])
+    assert rb.sample(4).rewards.flatten().tolist() == [1, 3, 3, 3]
+
+
+def test_each_dataloader_worker_draws_its_own_batches():
+    space = Lamp.observation_space
+    rb = dqn.CompressedReplayBuffer(200, space, Lamp.action_space, stack_axis=None, seed=0)
+    for step in range(200):
+        rb.add([np.full(space.shape, step)], [np.full(space.shape, step + 1)], [0], [step], [False])
+    exec(blocks("docs/recipes.md", "python")[1], names := {"rb": rb})
+    batches = list(itertools.islice(names["loader"], 4))
+    assert len({tuple(batch.indices.tolist()) for batch in batches}) == 4
+    assert all(batch.observations[:, 0, 0].tolist() == batch.indices.tolist() for batch in batches)
+
+
+class Plain(np.ndarray):
+    """What the recipes would use without us."""
+
+    def __new__(cls, shape, dtype, share=None):
+        return np.zeros(shape, dtype).view(cls)
+
+    def tensor(self, index, device):
+        return torch.from_numpy(self[index])
+
+
+@pytest.mark.parametrize("number", range(4), ids=["sb3", "dict", "dreamer", "mask"])
+def test_a_compressed_array_recipe_gives_the_plain_result_in_less_memory(number, monkeypatch, capsys):
+    code = blocks("docs/compressed-array.md", "python")[number].replace("STEPS = 10_000", "STEPS = 150")
+    # SB3 is compared with its own buffers, and the others with the same code on ndarrays.
+    plain = re.sub(r", replay_buffer_class=\w+|from rl_utils.compressed_array .*", "", code)
+    results = []
+    for source in (code, plain):
+        monkeypatch.setitem(sys.modules, "recipe", module := types.ModuleType("recipe"))
+        module.CompressedArray = Plain
+        exec(source, vars(module))
+        results.append(module.model.policy.state_dict() if number < 2 else tuple(map(np.asarray, module.batch)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    ours, theirs = map(float, re.findall(r"([\d.]+) MB", capsys.readouterr().out))
+    assert ours < theirs / 8
+
+
 def test_the_pasted_buffer_takes_the_place_of_sb3s_in_a_hand_written_loop(monkeypatch):
-    source, pasted = Path(dqn.__file__).read_text(), {}
-    exec(
-        source[: source.index("@dataclass")] + source[source.index("class Batch") : source.index("class QNetwork")],
-        pasted,
-    )
+    pasted = paste(dqn, until="class QNetwork")
     loop = re.sub(r"from cleanrl_compressed.*\n", "", blocks("docs/recipes.md", "python")[0])
     loop = loop.replace("STEPS = 2000", "STEPS = 60").replace("100_000", "100")
     ours, theirs = (
@@ -154,16 +226,6 @@ def edited(script, page):
     return import_script(Path("edited.py").resolve())
 
 
-def test_prioritised_replay_trains_and_resumes():
-    script, flags = edited(dqn, "docs/recipes.md"), small(dqn)
-    main(script, *flags, "--run-dir", "whole")
-    with interrupted_at(40):
-        main(script, *flags, "--run-dir", "run")
-    main(script, "--resume", "run")
-    priorities = checkpoint.load("run/checkpoint.zip")["state"]["script"]["priorities"]
-    assert len(set(priorities)) > 3 and priorities.min() > 0 and weights("run").equal(weights("whole"))
-
-
 def test_cql():
     main(edited(il, "docs/imitation.md"), *small(il), "--run-dir", "run")
     ((_, total),), ((_, td_loss),) = scalars("run", "losses/loss"), scalars("run", "losses/td_loss")
@@ -173,7 +235,7 @@ def test_cql():
 def test_another_pixel_env():
     source = Path(dqn.__file__).read_text()
     old = source[source.index("def make_env") : source.index("class Batch")]
-    Path("pixels.py").write_text(source.replace(old, blocks("docs/recipes.md", "python")[1]))
+    Path("pixels.py").write_text(source.replace(old, blocks("docs/recipes.md", "python")[2]))
     flags = "--env-id CartPole-v1 --total-timesteps 300 --buffer-size 300 --learning-starts 280 --eval-episodes 1"
     main(import_script(Path("pixels.py").resolve()), *flags.split(), "--run-dir", "run")
     assert scalars("run", "buffer/megabytes")[0][1] < scalars("run", "buffer/uncompressed_megabytes")[0][1] / 50

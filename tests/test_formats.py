@@ -1,14 +1,17 @@
 """Files written by earlier releases must open whole."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from dataset_helpers import assert_same, whole
 from helpers import DATA, PONG_DATA, SCRIPTS, main, rnnsac
-from make_format_samples import buffer_checksum, sweep_folder
+from make_format_samples import buffer_checksum, pictures, sweep_folder
 
+from rl_utils.compressed_array import CompressedArray
 from rl_utils.evaluation import Games
 
 pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").iterdir()), ids=lambda path: path.name)
@@ -33,3 +36,13 @@ def test_a_stored_dataset_reads(version):
 def test_a_stored_sweep_knows_which_trials_ended(version):
     shutil.copy(rnnsac.__file__, shutil.copytree(version / "sweep", "sweep"))
     assert sweep_folder(Path("sweep")).ended == [1]
+
+
+def test_stored_compressed_arrays_open_and_still_share(version):
+    if version.name == "v1":
+        pytest.skip("the array is newer than this version")
+    saved = pickle.loads((version / "compressed_arrays.pkl").read_bytes())
+    loaded = CompressedArray((4, 3, 15, 21), np.uint8)
+    loaded.load_state_dict(saved["state"])
+    assert np.array_equal(saved["arrays"], pictures()) and np.array_equal(loaded, pictures()[1])
+    assert saved["arrays"][1].nbytes == 4 * 3 * 4  # Only its ids: the first array counts the tiles.

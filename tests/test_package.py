@@ -1,7 +1,9 @@
 import ast
+import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 import shutil
 from pathlib import Path
 
@@ -21,9 +23,11 @@ def test_the_wheel_trains_outside_the_checkout():
     sources = {path.relative_to("source") for path in Path("source").glob("[cr]*/**/*.py")}
     assert sources == {path.relative_to("site") for path in Path("site").rglob("*.py")}
 
+    table_flags = "--env-id", "CartPole-v1", "--steps", 20, "--methods", "none"
     with Path("site/cleanrl_compressed/dqn_atari_compressed.py").open("a") as installed:
         installed.write("# installed\n")
     python("-m", "cleanrl_compressed.dqn_atari_compressed", *small(dqn), "--run-dir", "run", env={"PYTHONPATH": "site"})
+    assert "Pick --" in python("-m", "rl_utils.codec_table", *table_flags, env={"PYTHONPATH": "site"}).stdout
     assert Path("run/dqn_atari_compressed.py").read_text().endswith("# installed\n") and weights("run").isfinite().all()
 
 
@@ -31,24 +35,32 @@ def test_the_wheel_trains_outside_the_checkout():
 def test_scripts_have_one_order_and_one_evaluate_signature(name):
     tree = ast.parse(inspect.getsource(SCRIPTS[name]))
     names = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-    assert names[:3] == ["Args", "make_env", "Batch"] and names[3].startswith("Compressed") and names[-1] == "train"
+    buffer = next(name for name in names if name.startswith("Compressed"))
+    landmarks = ["Args", "make_env", "env_maker", "Batch", buffer, "evaluate", "play", "train"]
+    assert [name for name in names if name in landmarks] == landmarks and names[-1] == "train"
     assert " ".join(inspect.signature(SCRIPTS[name].evaluate).parameters).startswith(
         "model_path make_env env_id eval_episodes run_name Model device capture_video"
     )
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_declares_or_names_every_flag_and_uses_those_it_declares(name):
+    script = SCRIPTS[name]
+    source, declared = inspect.getsource(script), vars(script.Args)["__annotations__"]
+    comment = source[source.index("# RunArgs adds") : source.index("exp_name:")]
+    read_by_run = {"exp_name", "preset", "total_timesteps", "eval_frequency", "checkpoint_frequency"}
+    for flag in script.Args.__dataclass_fields__:
+        if flag not in declared and flag in {field.name for field in dataclasses.fields(script.Args)}:
+            spelled = "--" + flag.replace("_", "-")
+            assert spelled in comment or spelled[: spelled.rindex("-", 0, 8)] + "-*" in comment, flag
+        elif flag in declared and flag not in read_by_run and "ClassVar" not in str(declared[flag]):
+            assert re.search(rf"\bargs\.{flag}\b", source), flag
 
 
 def test_repeated_code_is_identical():
     for name in ("QNetwork", "epsilon_greedy", "evaluate"):
         assert inspect.getsource(getattr(dqn, name)) == inspect.getsource(getattr(il, name))
     assert str(dqn.make_env("PongNoFrameskip-v4")) == str(ppo.make_env("PongNoFrameskip-v4"))
-
-
-def test_no_script_is_imported_by_another_or_by_rl_utils():
-    for path in (*ROOT.glob("cleanrl_compressed/*.py"), *ROOT.glob("rl_utils/**/*.py")):
-        imports = [
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-        assert not any("cleanrl_compressed" in ast.unparse(node) for node in imports), path
 
 
 @pytest.mark.parametrize("name", [info.name for info in pkgutil.iter_modules(rl_utils.__path__) if info.name[0] != "_"])

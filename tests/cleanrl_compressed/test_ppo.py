@@ -2,7 +2,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import FAMILIES, assert_same_gradients, copy_weights, make_toy_env, ppo, scalars, spaces, train, weights
+from helpers import (
+    FAMILIES,
+    assert_same_gradients,
+    copy_weights,
+    interrupted_at,
+    make_toy_env,
+    ppo,
+    scalars,
+    spaces,
+    train,
+    weights,
+)
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
@@ -13,7 +24,7 @@ from benchmark import _sb3
 SPACES = gym.spaces.Box(0, 255, (4, 7, 5), np.uint8), gym.spaces.Discrete(1000)
 
 
-@pytest.mark.parametrize("compression", FAMILIES)
+@pytest.mark.parametrize("compression", [*FAMILIES, "tiles"])
 def test_an_epoch_is_sb3s_rollout_with_each_transition_once(compression):
     rng, options = np.random.default_rng(0), {"n_envs": 3, "gamma": 0.9, "gae_lambda": 0.8}
     ours = ppo.CompressedRolloutBuffer(50, *SPACES, "cpu", compression=compression, **options)
@@ -123,3 +134,10 @@ def test_it_learns(toy_pixels):
     flags = "--total-timesteps 1536 --num-envs 4 --num-steps 16 --update-epochs 3 --gamma 0.5 --clip-coef 0.3"
     run = train(ppo, *flags.split(), "--learning-rate", 1e-3, "--eval-episodes", 5)
     assert scalars(run, "eval/mean_return")[-1][1] >= 11  # of 12; chance gives 6
+
+
+def test_tiles_give_the_weights_of_no_compression_across_a_resume():
+    flags = "--env-id", "BreakoutNoFrameskip-v4", "--compression"
+    with interrupted_at(22):
+        train(ppo, *flags, "tiles")
+    assert weights(train(ppo, *flags, "tiles")).equal(weights(train(ppo, *flags, "none", run_dir="none")))

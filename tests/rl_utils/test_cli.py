@@ -103,7 +103,7 @@ def test_args_json_saved_again_on_windows(encoding):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_help_explains_every_flag(name, capsys):
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         tyro.cli(SCRIPTS[name].Args, args=["--help"])
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     for field in dataclasses.fields(SCRIPTS[name].Args):

@@ -126,3 +126,26 @@ def test_scale_pixels_is_a_division(channels):
     frames = torch.randint(0, 256, (3, channels, 37, 41), dtype=torch.uint8)
     for view in (frames, frames[::2, :, 1:]):
         assert scale_pixels(view).equal(view.float() / 255)
+
+
+@pytest.mark.parametrize(
+    ("planes", "axis", "stack_axis", "message"),
+    [
+        (1, 0, 0, None),
+        (1, -1, -1, None),
+        (4, 0, 0, None),  # Nothing is shared, so nothing is stored twice.
+        (1, -1, 0, "(40, 40, 4), and store each frame 4 times: give the buffer stack_axis=-1, or use --compression"),
+        (1, 0, None, "(4, 40, 40), and store each frame 4 times: give the buffer stack_axis=0, or use --compression"),
+        (3, 0, 0, "(12, 40, 40), and store each frame 4 times: use --compression tiles"),
+        (3, -1, -1, "(40, 40, 12), and store each frame 4 times: use --compression tiles"),
+    ],
+)
+def test_a_stack_that_clips_cannot_find_is_reported_once(planes, axis, stack_axis, message, capsys):
+    noise = np.random.default_rng(0).integers(256, size=(400, 40, 40), dtype=np.uint8)
+    stacks = [np.moveaxis(noise[step * planes :][: 12 if planes == 3 else 4], 0, axis) for step in range(80)]
+    store, keys = ClipStore(stacks[0].shape, np.uint8, "delta", stack_axis), [-1]
+    for stack in stacks:
+        keys.append(store.start(stack) if store.is_full(keys[-1]) else store.append(keys[-1], stack))
+    lines = capsys.readouterr().err.splitlines()
+    assert np.array_equal(store.read(keys[1:]), stacks)
+    assert lines == [] if message is None else len(lines) == 1 and message in lines[0]

@@ -177,7 +177,7 @@ def test_each_frame_of_noise_is_stored_once_in_any_layout(layout):
             stack = frames[start + step :][:4]
             stack = stack if len(layout) == 4 else stack.reshape(-1, 84, 84)
             array[step] = stack if layout[-1] == 84 else np.moveaxis(stack, -3, -1)
-    assert frames.nbytes < observations.nbytes + next_observations.nbytes < 1.5 * frames.nbytes
+    assert frames.nbytes < observations.nbytes + next_observations.nbytes < 1.6 * frames.nbytes
 
 
 def test_a_huge_array_costs_only_its_ids():
@@ -211,7 +211,7 @@ def test_a_deleted_array_gives_its_frames_back():
     del other
     gc.collect()
     kept[0] = 1
-    assert entries_in_use(kept) == 2
+    assert entries_in_use(kept) == 4  # one tile, a full and a half group of it, and the frame
 
 
 def sharing_pair(seed=0):

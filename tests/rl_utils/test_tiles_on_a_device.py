@@ -13,8 +13,6 @@ from rl_utils.frames import frame_store
 
 
 def on(device, check, *arguments):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     (fake_device.forked(check) if device == "fake" else check)(device, *arguments)
 
 
@@ -44,7 +42,7 @@ def check_laps(device, shape, dtype):
         assert is_exact(array.tensor(index, device), plain[index], device)
 
 
-@pytest.mark.parametrize("device", ["cpu", "fake", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", "fake", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((6, 2, 4, 20, 27), np.uint8), ((6, 2, 17, 9, 3), np.float32), ((6, 2, 3, 3), np.int16)]
 )

@@ -198,7 +198,6 @@ def test_a_bare_model_with_its_own_network_plays_by_its_cards_command(hub, toy_p
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(raises=SystemExit, reason="find_model ignores every args.json beside an SB3 model")
 def test_an_sb3_model_is_pushed_and_plays_again_on_sb3s_frames(hub, monkeypatch):
     env = sb3.common.vec_env.VecFrameStack(sb3.common.env_util.make_atari_env(PONG), 4)
     sb3.DQN("CnnPolicy", env, buffer_size=1, seed=0).save("dqn-Pong")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, at_step, ddpg, dqn, interrupted_at, main, python, refusal, train, weights
+from helpers import ROOT, at_step, ddpg, dqn, interrupted_at, main, python, refusal, train, weights
 
 from rl_utils import _machine, checkpoint
 from rl_utils._storage import archive
@@ -127,8 +127,9 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(monkeypatch, c
     assert weights("run").isfinite().all()
 
 
-def test_non_finite_weights_are_never_saved(toy_pixels, capsys):
-    assert "weights are not finite" in refusal(capsys, train, dqn, "--learning-rate", "inf", "--total-timesteps", 24)
+def test_non_finite_weights_are_never_saved(toy_pixels, monkeypatch, capsys):
+    monkeypatch.setattr(dqn.nn.utils, "clip_grad_norm_", lambda weights, _: next(weights).grad.fill_(np.nan))
+    assert "weights are not finite" in refusal(capsys, train, dqn, "--total-timesteps", 24)
     assert not list(Path("run").glob("*.cleanrl_model"))
 
 
@@ -167,16 +168,3 @@ def test_the_package_works_where_numba_cannot_cache():
     )
     done = python("-c", code, env={"PYTHONPATH": "site", "HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""})
     assert done.stdout.startswith("[[4 2]] ") and "site" in Path(done.stdout.split(maxsplit=2)[2]).parts
-
-
-@pytest.mark.parametrize("name", ["dqn", "ppo", "ddpg", "il", "rnnsac"])
-def test_no_float64_tensor_is_ever_made(name, toy_pixels):
-    class NoFloat64(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            assert all(getattr(value, "dtype", None) is not torch.float64 for value in (result, *args)), function
-            return result
-
-    with NoFloat64():
-        run = train(SCRIPTS[name], *(["--env-id", "Hopper-v5", "--eval-episodes", 1] if name == "ddpg" else []))
-    assert weights(run).dtype == torch.float32

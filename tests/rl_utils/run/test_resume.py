@@ -117,7 +117,7 @@ def test_after_a_crash_the_curve_has_no_doubled_steps():
 
 def test_a_signal_abandons_an_evaluation_and_the_resumed_run_repeats_it(monkeypatch):
     flags = "--eval-frequency", 60, "--eval-episodes", 1
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^130$"):
         patch.setattr(ddpg.Games, "play", lambda *_: signal.raise_signal(signal.SIGINT) or pytest.fail("went on"))
         train(ddpg, *flags)
     assert [step for step, _ in scalars(train(ddpg, *flags), "eval/mean_return")] == [60, 120]
@@ -128,7 +128,7 @@ def test_spawned_workers_outlive_a_signal_to_the_whole_group():
     flags = [*small(rnnsac), "--num-envs", "2", "--async-envs", "--run-dir", "run", "--checkpoint-frequency", "20"]
     Path("spawned.py").write_text(
         "import multiprocessing\nfrom cleanrl_compressed.rnnsac_pomdp import *\nif __name__ == '__main__':\n"
-        "    multiprocessing.set_start_method('spawn')\n    cli.main(Args, make_env, evaluate, train)\n"
+        "    multiprocessing.set_start_method('spawn')\n    cli.launch(Args, train, play)\n"
     )
     command = [sys.executable, "spawned.py", *flags, "--total-timesteps", "600"]
     with subprocess.Popen(command, start_new_session=True, env={**os.environ, "PYTHONPATH": str(ROOT)}) as process:
