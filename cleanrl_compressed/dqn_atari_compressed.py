@@ -28,7 +28,7 @@ from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.evaluation import Games
 from rl_utils.frames import NO_KEY, frame_store
-from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
+from rl_utils.hardware import clip_grad_norm_, fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
 
@@ -493,7 +493,7 @@ def train(args: Args) -> Path:
             loss, q_values = loss_function(q_network, target_network, batch)
             optimizer.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
+            clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
             optimizer.step()
             return {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
 

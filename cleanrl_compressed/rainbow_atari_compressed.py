@@ -39,7 +39,7 @@ from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.frames import NO_KEY, frame_store
-from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
+from rl_utils.hardware import clip_grad_norm_, fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.layers import PatchConv2d
 from rl_utils.models import load_model, read_weights
 from rl_utils.run import Run
@@ -784,7 +784,7 @@ def train(args: Args) -> Path:
             optimizer.zero_grad()
             loss.backward()
             if args.max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
+                clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
             optimizer.step()
             return losses, {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
 

@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import ale_py
 import gymnasium as gym
 import numpy as np
 
@@ -46,6 +47,7 @@ def build_env(make_env: Callable[..., gym.Env], env_id: str, **options: Any) -> 
         raise
     if not isinstance(env, gym.Env):
         raise UserError(f"make_env must return a Gymnasium env, and for {env_id} it returned a {type(env).__name__}")
+    _skip_unread_screens(env)
     return Guarded(env, env_id)
 
 
@@ -55,6 +57,18 @@ def layers(env: gym.Env) -> Iterator[gym.Env]:
     while isinstance(env, gym.Wrapper):
         env = env.env
         yield env
+
+
+def _skip_unread_screens(env: gym.Env) -> None:
+    """AtariPreprocessing reads the screens it needs from the emulator, and ignores the game's own observations.
+
+    Making those takes a tenth of a step. If no other wrapper could look at them, let the game return its RAM instead.
+    """
+    kinds = [type(layer) for layer in layers(env)]
+    if gym.wrappers.AtariPreprocessing in kinds:
+        below = kinds[kinds.index(gym.wrappers.AtariPreprocessing) + 1 :]
+        if set(below) <= {gym.wrappers.OrderEnforcing, gym.wrappers.TimeLimit, ale_py.AtariEnv}:
+            vars(env.unwrapped)["_obs_type"] = "ram"
 
 
 def _is_users(layer: gym.Env) -> bool:

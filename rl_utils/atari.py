@@ -35,7 +35,13 @@ def make(env_id: str, render_mode: str | None = None, sticky_actions: float | No
         )
     sticky: dict[str, Any] = {} if sticky_actions is None else {"repeat_action_probability": sticky_actions}
     # The frame wrappers read the screen themselves, so ask for the cheapest observation of the screen's size.
-    options = {"render_mode": render_mode, "frameskip": 1, "obs_type": "grayscale", **sticky}
+    options = {
+        "render_mode": render_mode,
+        "frameskip": 1,
+        "obs_type": "grayscale",
+        "disable_env_checker": True,
+        **sticky,
+    }
     env = gym.make(env_id, **options)
     if env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP":
         return env

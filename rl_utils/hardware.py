@@ -1,6 +1,7 @@
 """Moving arrays to and from the device, and getting the most from it."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import nn
 
 from rl_utils._kernels.pixels import interleave_four
+from rl_utils.layers import use_quicker_layers
 
-__all__ = ["fastest_layout", "scale_pixels", "to_device", "to_device_together", "to_numpy"]
+__all__ = ["clip_grad_norm_", "fastest_layout", "scale_pixels", "to_device", "to_device_together", "to_numpy"]
 
 _ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
 
@@ -64,7 +66,9 @@ def _layout(device: torch.device) -> torch.memory_format:
 
 
 def fastest_layout(network: _Network, device: torch.device | str) -> _Network:
-    """Move a network to the device, with its convolutions in the memory layout that is right and fastest there."""
+    """Move a network to the device, in the memory layout and with the forms of its layers that are fastest there."""
+    if torch.device(device).type == "cpu":
+        use_quicker_layers(network)
     return network.to(memory_format=_layout(torch.device(device))).to(device)  # type: ignore[call-overload]
 
 
@@ -79,3 +83,19 @@ def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
     planes = frames.contiguous().numpy().reshape(batch, 4, height * width)
     interleave_four(planes, out.numpy().reshape(batch, height * width * 4))
     return out.permute(0, 3, 1, 2)
+
+
+def clip_grad_norm_(parameters: Iterable[torch.Tensor], max_norm: float) -> None:
+    """`nn.utils.clip_grad_norm_`: if the gradients together have a larger norm, scale them down to `max_norm`."""
+    parameters = list(parameters)
+    if not parameters[0].is_cpu:
+        nn.utils.clip_grad_norm_(parameters, max_norm)
+        return
+    # A CPU can read the norm without waiting, and so skip the scaling, which most updates do not need.
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    rows = (gradient.reshape(-1) for gradient in gradients)
+    norm = math.sqrt(sum(row.dot(row).item() for row in rows))
+    scale = max_norm / (norm + 1e-6)
+    if not scale >= 1:  # This is true for nan too, which must spread to be noticed.
+        for gradient in gradients:
+            gradient.mul_(scale)

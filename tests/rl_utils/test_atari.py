@@ -9,6 +9,7 @@ import pytest
 from helpers import PONG, dqn, il
 
 from rl_utils import atari
+from rl_utils._env_boundary import build_env
 from rl_utils.envs import Envs
 from rl_utils.evaluation import Games
 
@@ -119,3 +120,18 @@ def test_evaluation_ends_soon_although_the_policy_never_presses_fire(make_env):
     with Games(make_env, "BreakoutNoFrameskip-v4", 1, max_steps=1000) as games:
         assert games.play(lambda obs: calls.append(1) or [0]) == [0]
     assert len(calls) < 500
+
+
+def test_the_games_own_screens_are_skipped_only_if_no_wrapper_can_see_them():
+    seen = []
+
+    def make_env(env_id, spy=False):
+        env = atari.make(env_id)
+        if spy:
+            env = gym.wrappers.TransformObservation(env, lambda screen: seen.append(screen.shape) or screen, None)
+        return gym.wrappers.AtariPreprocessing(env)
+
+    envs = make_env(PONG), build_env(make_env, PONG), build_env(make_env, PONG, spy=True)
+    frames = [[env.reset(seed=0)[0], *(env.step(step % 6)[0] for step in range(30))] for env in envs]
+    assert np.array_equal(frames[0], frames[1]) and np.array_equal(frames[0], frames[2])
+    assert set(seen) == {(210, 160)} and envs[1].unwrapped.step(0)[0].shape == (128,)

@@ -128,7 +128,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(monkeypatch, c
 
 
 def test_non_finite_weights_are_never_saved(toy_pixels, monkeypatch, capsys):
-    monkeypatch.setattr(dqn.nn.utils, "clip_grad_norm_", lambda weights, _: next(weights).grad.fill_(np.nan))
+    monkeypatch.setattr(dqn, "clip_grad_norm_", lambda weights, _: next(weights).grad.fill_(np.nan))
     assert "weights are not finite" in refusal(capsys, train, dqn, "--total-timesteps", 24)
     assert not list(Path("run").glob("*.cleanrl_model"))
 
