@@ -3,11 +3,14 @@
 from contextlib import closing
 
 import numpy as np
+import pytest
 from helpers import PONG, dqn
 
 from benchmark._race import Contestant, Course, race
 from benchmark._recording import record
 from rl_utils.envs import Envs
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_recording_is_what_the_env_gave_and_is_reused():

@@ -94,6 +94,7 @@ def short_games(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
 
 
+@pytest.mark.slow
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     from benchmark import _race, buffers, gpu, storage, training
 
@@ -123,6 +124,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     assert all(part in output for part in ("Pick --compression", "Frames are exact", "| Rainbow's, tiles |"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_commands_in_a_scripts_header(name, short_games, capsys):
     if name == "il":
@@ -158,6 +160,7 @@ def test_rainbows_buffer_can_be_pasted_with_its_tree():
     assert rb.sample(4).rewards.flatten().tolist() == [1, 3, 3, 3]
 
 
+@pytest.mark.slow
 def test_each_dataloader_worker_draws_its_own_batches():
     space = Lamp.observation_space
     rb = dqn.CompressedReplayBuffer(200, space, Lamp.action_space, stack_axis=None, seed=0)
@@ -179,6 +182,7 @@ class Plain(np.ndarray):
         return torch.from_numpy(self[index])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(4), ids=["sb3", "dict", "dreamer", "mask"])
 def test_a_compressed_array_recipe_gives_the_plain_result_in_less_memory(number, monkeypatch, capsys):
     code = blocks("docs/compressed-array.md", "python")[number].replace("STEPS = 10_000", "STEPS = 150")
@@ -195,6 +199,7 @@ def test_a_compressed_array_recipe_gives_the_plain_result_in_less_memory(number,
     assert ours < theirs / 8
 
 
+@pytest.mark.slow
 def test_the_pasted_buffer_takes_the_place_of_sb3s_in_a_hand_written_loop(monkeypatch):
     pasted = paste(dqn, until="class QNetwork")
     loop = re.sub(r"from cleanrl_compressed.*\n", "", blocks("docs/recipes.md", "python")[0])
@@ -226,12 +231,14 @@ def edited(script, page):
     return import_script(Path("edited.py").resolve())
 
 
+@pytest.mark.slow
 def test_cql():
     main(edited(il, "docs/imitation.md"), *small(il), "--run-dir", "run")
     ((_, total),), ((_, td_loss),) = scalars("run", "losses/loss"), scalars("run", "losses/td_loss")
     assert td_loss > 0 and total - td_loss == pytest.approx(np.log(6), abs=0.1)
 
 
+@pytest.mark.slow
 def test_another_pixel_env():
     source = Path(dqn.__file__).read_text()
     old = source[source.index("def make_env") : source.index("class Batch")]
@@ -242,6 +249,7 @@ def test_another_pixel_env():
     assert scalars("run", "eval/mean_return")[0][1] > 7
 
 
+@pytest.mark.slow
 def test_the_new_algorithm(monkeypatch):
     Path("walk.py").write_text(blocks("docs/new-algorithm.md", "python")[0])
 

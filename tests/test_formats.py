@@ -17,6 +17,7 @@ from rl_utils.evaluation import Games
 pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").iterdir()), ids=lambda path: path.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_stored_run_resumes_with_its_buffer_and_plays(version, name, monkeypatch, capsys):
     shutil.copy(version / "pong.clips", ".")

@@ -13,6 +13,7 @@ from helpers import ROOT, SCRIPTS, dqn, il, ppo, python, small, weights
 import rl_utils
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout():
     for name in ("cleanrl_compressed", "rl_utils"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=shutil.ignore_patterns("__pycache__"))

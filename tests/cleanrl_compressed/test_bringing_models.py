@@ -15,6 +15,8 @@ from rl_utils import checkpoint, datasets
 from rl_utils.evaluation import Games
 from rl_utils.models import read_weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["dqn", "rainbow", "ppo", "ddpg", "rnnsac"])
 def test_init_model_starts_networks_and_targets_and_is_not_loaded_again(name, toy_pixels):

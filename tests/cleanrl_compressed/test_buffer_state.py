@@ -121,6 +121,7 @@ def test_a_checkpoint_grows_with_what_is_held(kind):
     assert Path("state.zip").stat().st_size < 20_000
 
 
+@pytest.mark.slow
 def test_a_renamed_attribute_resumes_and_a_renamed_key_is_refused(capsys):
     source = Path(ddpg.__file__).read_text()
     Path("attribute.py").write_text(source.replace("self._rewards", "self._payoffs"))

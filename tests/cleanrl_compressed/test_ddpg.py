@@ -21,6 +21,7 @@ def states(width):
     return gym.spaces.Box(-np.inf, np.inf, (width,), np.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", FAMILIES)
 @settings(max_examples=12)
 @given(capacity=st.integers(3, 60), n_envs=st.integers(1, 3), end_chance=st.sampled_from([0, 0.1, 0.5, 1]))
@@ -46,6 +47,7 @@ def test_every_transition_equals_what_was_added(compression, capacity, n_envs, e
                 assert field.numpy().tobytes() == np.array(want, np.float32).tobytes()
 
 
+@pytest.mark.slow
 def test_observations_take_at_most_55_percent_of_two_float32_copies():
     rng, rb = np.random.default_rng(0), ddpg.CompressedReplayBuffer(20_000, states(11), LOPSIDED)
     for _ in range(2000):  # over two laps of episodes as short as a random Hopper's
@@ -133,6 +135,7 @@ gym.register("Aim-v0", Aim)
 gym.register("UnboundedAim-v0", Aim, kwargs={"bounded": False})
 
 
+@pytest.mark.slow
 def test_it_learns():
     flags = "--env-id Aim-v0 --total-timesteps 500 --learning-starts 200 --buffer-size 500 --batch-size 64"
     run = train(ddpg, *flags.split(), "--eval-episodes", 1)
@@ -150,6 +153,7 @@ def test_without_mujoco_the_error_gives_the_install_command(monkeypatch, capsys)
     assert 'pip install "cleanrl-compressed[mujoco]"' in refusal(capsys, main, ddpg)
 
 
+@pytest.mark.slow
 def test_evaluation_is_noise_free_unless_asked():
     run = train(ddpg, "--eval-episodes", 1, "--exploration-noise", 0.9)
     arguments = run / "best.cleanrl_model", ddpg.make_env, "Pendulum-v1", 1
@@ -157,6 +161,7 @@ def test_evaluation_is_noise_free_unless_asked():
     assert ddpg.evaluate(*arguments, seed=1) != ddpg.evaluate(*arguments, seed=1, exploration_noise=0.5)
 
 
+@pytest.mark.slow
 def test_compression_does_not_change_the_weights():
     flags = "--env-id", "Humanoid-v5"  # wide enough to fill blocks
     assert weights(train(ddpg, *flags, run_dir="a")).equal(weights(train(ddpg, *flags, "--compression", "zstd3")))

@@ -11,6 +11,8 @@ from helpers import SCRIPTS, at_step, interrupted_at, main, scalars, train, weig
 from rl_utils import hardware
 from rl_utils.evaluation import Games
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["fake", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Short runs with several updates before and after the step at which they are stopped.
 RUNS = {

@@ -37,6 +37,7 @@ def test_loss_and_gradients_match_sb3():
     assert_same_gradients(q_network.parameters(), peer.q_net.parameters())
 
 
+@pytest.mark.slow
 def test_every_codec_gives_the_same_weights(toy_pixels):
     results = [weights(train(dqn, "--compression", c, "--n-step", 3, run_dir=f"r{i}")) for i, c in enumerate(FAMILIES)]
     assert all(result.equal(results[0]) for result in results)
@@ -50,6 +51,7 @@ def test_envs_explore_independently():
     assert np.bincount(actions) / 4000 == pytest.approx([0.7, 0.1, 0.1, 0.1], abs=0.02)
 
 
+@pytest.mark.slow
 def test_it_learns(toy_pixels):
     flags = (
         "--total-timesteps 600 --buffer-size 600 --batch-size 16 --train-frequency 2 --gamma 0.5 --learning-rate 5e-4"
@@ -58,6 +60,7 @@ def test_it_learns(toy_pixels):
     assert scalars(run, "eval/mean_return")[-1][1] >= 11  # of 12; chance gives 6
 
 
+@pytest.mark.slow
 def test_tiles_give_the_weights_of_no_compression_across_a_resume():
     flags = "--env-id", "BreakoutNoFrameskip-v4", "--compression"
     with interrupted_at(38):

@@ -27,6 +27,7 @@ def network(path=None):
     return load_model(q_network, path) if path else q_network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["none", "zstd-3", "tiles"])
 def test_samples_are_the_rows_of_the_files(compression):
     rows = datasets.Chunk._make(map(np.concatenate, zip(*map(whole, SOURCES), strict=True)))
@@ -119,6 +120,7 @@ def test_train_equals_a_naive_loop(frame_stack, fraction, fine_tunes):
     assert scalars(run, "charts/held_out_accuracy") == [(5, pytest.approx(after_epochs))]
 
 
+@pytest.mark.slow
 def test_accuracy_is_measured_after_each_epoch_on_the_held_out_rows(monkeypatch):
     data = il.CompressedDataset(list(map(datasets.read, SOURCES)), holdout_fraction=0.9, seed=0)
     rows = datasets.Chunk._make(map(np.concatenate, zip(*map(whole, SOURCES), strict=True)))
@@ -189,6 +191,7 @@ def test_a_saved_state_restores_the_draws_and_the_split_or_is_refused(capsys):
     assert np.array_equal(data.sample(200).indices, expected) and "counted twice" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_data_that_is_named_twice_trains_as_if_named_once():
     once = train(il, "--dataset", SOURCES[1], run_dir="once")
     assert weights(train(il, "--dataset", *sorted(SOURCES[1].glob("*.gz")))).equal(weights(once))
@@ -247,6 +250,7 @@ def test_an_sb3_expert_plays_on_sb3s_frames():
     assert np.array_equal(rows.actions, theirs.predict(rows.observations, deterministic=True)[0])
 
 
+@pytest.mark.slow
 def test_a_recording_with_only_the_settings_of_version_1_is_reused(capsys):
     origin = datasets.Origin(PONG, 6, None, "reset", True, 4, False, recipe="one")
     packed = datasets.pack(datasets.read(PONG_DATA))
@@ -255,6 +259,7 @@ def test_a_recording_with_only_the_settings_of_version_1_is_reused(capsys):
     assert "is reused" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sample", "flags", "expected"),
     [
@@ -270,6 +275,7 @@ def test_evaluation_uses_the_preprocessing_of_the_data(sample, flags, expected, 
     assert (env.unwrapped.spec.id, sticky, padding, "AtariPreprocessing" in str(env)) == expected
 
 
+@pytest.mark.slow
 def test_unpooled_frames_are_made_as_the_reader_makes_them():
     env = il.make_env("ALE/Pong-v5", max_pooled=False)
     env.reset(seed=0)

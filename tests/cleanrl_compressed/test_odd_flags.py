@@ -10,6 +10,8 @@ from rl_utils import cli
 from rl_utils._flag_types import flag_hints, flag_name, hint_parts
 from rl_utils.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 ODD = {int: [-1, 0, 10**12], float: [float("nan"), float("inf"), float("-inf"), -1.0, 0.0, 1e-300, 1e300]}
 # Flags that only count steps cost nothing when they are huge. Those that set a run's length would never end.
 LENGTHS = {"total_timesteps", "epochs", "updates_per_epoch"}

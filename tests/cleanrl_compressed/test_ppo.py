@@ -120,6 +120,7 @@ def test_actions_follow_the_policy():
     assert shares.tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
 
 
+@pytest.mark.slow
 def test_every_codec_gives_the_same_weights(toy_pixels):
     results = [weights(train(ppo, "--compression", name, run_dir=f"r{i}")) for i, name in enumerate(FAMILIES)]
     assert all(result.equal(results[0]) for result in results)
@@ -130,12 +131,14 @@ def test_the_learning_rate_anneals_by_rollout(toy_pixels):
     assert [rate for _, rate in scalars(run, "charts/learning_rate")] == pytest.approx([0.003, 0.002, 0.001])
 
 
+@pytest.mark.slow
 def test_it_learns(toy_pixels):
     flags = "--total-timesteps 1536 --num-envs 4 --num-steps 16 --update-epochs 3 --gamma 0.5 --clip-coef 0.3"
     run = train(ppo, *flags.split(), "--learning-rate", 1e-3, "--eval-episodes", 5)
     assert scalars(run, "eval/mean_return")[-1][1] >= 11  # of 12; chance gives 6
 
 
+@pytest.mark.slow
 def test_tiles_give_the_weights_of_no_compression_across_a_resume():
     flags = "--env-id", "BreakoutNoFrameskip-v4", "--compression"
     with interrupted_at(22):

@@ -116,6 +116,7 @@ def test_a_run_acts_with_noise_and_evaluates_without(toy_pixels, monkeypatch):
     assert modes == [(True, 0)] * 60 + [(False, 0.001)] * 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_envs", "n_step", "size"), [(1, 1, 7), (1, 3, 10), (3, 4, 23), (2, 5, 10), (1, 20, 50)])
 @pytest.mark.parametrize("compression", ["zstd-3", "tiles"])
 def test_windows_and_drawable_transitions_against_lists(n_envs, n_step, size, compression):
@@ -232,6 +233,7 @@ def test_the_preset_and_the_flags_that_beat_it(capsys):
     assert "--presetatari100ksets:--total-timesteps100000" in text and "--n-step20" in text
 
 
+@pytest.mark.slow
 def test_a_run_records_the_presets_values_and_its_model_needs_no_flags(toy_pixels, capsys):
     train(rainbow, "--preset", "atari100k", "--n-atoms", 11)
     saved = json.loads(Path("run/args.json").read_text())

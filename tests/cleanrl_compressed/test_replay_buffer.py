@@ -97,6 +97,7 @@ def test_short_and_long_episodes_in_a_small_ring(compression, layout):
     check_against_a_list(compression, layout, [1, 2, 1, 3, 40], 16, 1, 3, "zero", 0.1, steps=60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [*FAMILIES, "tiles"])
 @settings(max_examples=20)
 @given(
@@ -187,6 +188,7 @@ def test_memory_is_flat_over_laps_and_survives_a_file():
     assert loaded.sample(50).observations.equal(rb.sample(50).observations)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", *["fork"] * hasattr(os, "fork")])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_process_can_sample(method):

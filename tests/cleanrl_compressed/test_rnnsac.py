@@ -155,12 +155,14 @@ def test_evaluation_resets_the_state_between_episodes():
     assert rnnsac.evaluate(*arguments, num_envs=1) == rnnsac.evaluate(*arguments, num_envs=8)
 
 
+@pytest.mark.slow
 def test_stop_return_ends_the_run():
     run = train(rnnsac, "--total-timesteps", 5000, "--learning-starts", 5000, "--stop-return", 12)
     status = json.loads((run / "status.json").read_text())
     assert status["finished"] and 200 < status["step"] < 1000
 
 
+@pytest.mark.slow
 def test_compression_does_not_change_the_weights():
     flags = "--total-timesteps", 640, "--learning-starts", 600, "--num-envs", 1, "--buffer-size", 640  # fills a block
     assert weights(train(rnnsac, *flags, run_dir="a")).equal(weights(train(rnnsac, *flags, "--compression", "none")))
@@ -187,6 +189,7 @@ class Recall(gym.Env):
 gym.register("Recall-v0", Recall)
 
 
+@pytest.mark.slow
 def test_it_learns_to_remember():
     flags = "--env-id Recall-v0 --total-timesteps 900 --buffer-size 900 --batch-size 32 --sequence-length 3 --burn-in 0"
     assert scalars(train(rnnsac, *flags.split(), "--eval-episodes", 20), "eval/mean_return")[-1][1] == 1

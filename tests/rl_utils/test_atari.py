@@ -102,6 +102,7 @@ def sb3(raw):
     return WarpFrame(MaxAndSkipEnv(raw, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrapper", "chain"), [(atari.CleanRLFrames, gymnasium_0_29), (atari.SB3Frames, sb3)])
 def test_frames_equal_those_of_another_librarys_wrappers(wrapper, chain):
     ours = wrapper(atari.make("MsPacmanNoFrameskip-v4"))

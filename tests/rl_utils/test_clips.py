@@ -46,6 +46,7 @@ def test_the_encoder_stays_within_its_worst_case(size, gap):
     assert spans.encode(bytes(size), frame, 0, size, np.zeros(1000, np.uint8)) <= spans.worst_case(size)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(edits=EDITS, cut=st.integers(0, 30), offsets=st.lists(st.integers(0, 9), min_size=1, max_size=4))
 def test_the_decoder_stays_in_bounds_on_mutated_clips(edits, cut, offsets):

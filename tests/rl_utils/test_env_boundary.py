@@ -235,6 +235,7 @@ def test_a_users_state_across_episodes_gets_a_warning(steps, growth, capsys):
     assert ("could not be restored" in capsys.readouterr().err) == (found != expected) == bool(growth)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_one_line_and_the_checkpoint_stays_whole(capfd):
     def kill_a_worker():
         import multiprocessing

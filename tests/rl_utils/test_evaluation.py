@@ -43,6 +43,7 @@ def test_runs_with_neighbouring_seeds_share_no_env():
     assert len(np.unique(np.concatenate(starts), axis=0)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "ppo", "ddpg", "rnnsac"])
 def test_evaluating_does_not_change_training(name, toy_pixels):
     script = SCRIPTS[name]
@@ -51,6 +52,7 @@ def test_evaluating_does_not_change_training(name, toy_pixels):
     assert weights(evaluated).equal(weights(train(script, run_dir="b")))
 
 
+@pytest.mark.slow
 def test_a_run_folder_plays_its_best_model_and_a_file_plays_itself(capsys):
     run = train(ddpg, "--eval-episodes", 2, "--eval-frequency", 30, "--learning-rate", 0.01, "--seed", 3)
     scores = [score for _, score in scalars(run, "eval/mean_return")]
@@ -66,6 +68,7 @@ def video_frames(path):
     return next(reader)["size"], list(reader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "env_id", "size"), [(dqn, PONG, (160, 210)), (rnnsac, "CartPole-v1", (600, 400))])
 def test_video_needs_no_display(script, env_id, size):
     run = train(script, "--env-id", env_id, "--eval-episodes", 1, "--capture-video")
@@ -74,6 +77,7 @@ def test_video_needs_no_display(script, env_id, size):
     assert found == size and len(set(frames)) > 5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not any(map(ctypes.util.find_library, ("EGL", "OSMesa"))), reason="nothing here can render MuJoCo")
 def test_mujoco_video_needs_no_display_and_no_setting():
     run = train(ddpg, "--env-id", "InvertedPendulum-v5", "--eval-episodes", 1, "--capture-video")
@@ -81,6 +85,7 @@ def test_mujoco_video_needs_no_display_and_no_setting():
     assert size == (480, 480) and len(set(frames)) > 1 and np.frombuffer(frames[0], np.uint8).std() > 5
 
 
+@pytest.mark.slow
 def test_if_nothing_can_render_the_model_is_kept(monkeypatch, capsys):
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
     run = train(ddpg, "--env-id", "InvertedPendulum-v5", "--eval-episodes", 1, "--capture-video")
@@ -95,6 +100,7 @@ def test_evaluate_is_called_as_cleanrl_users_call_it(toy_pixels):
     assert len(video_frames(Path("videos/demo/replay.mp4"))[1]) == 12
 
 
+@pytest.mark.slow
 def test_watch_opens_a_window(monkeypatch, capsys):
     run, modes = train(rnnsac), []
     if sys.platform == "linux":

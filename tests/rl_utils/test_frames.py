@@ -162,6 +162,7 @@ def test_threads_read_together(compression):
     assert in_threads(lambda: all((ring.store.read(ring.keys) == plain).all() for _ in range(repeats))) == [True] * 3
 
 
+@pytest.mark.slow
 def test_threads_read_rows_together():
     rows, store = np.random.default_rng(0).integers(0, 9, (5000, 17)).astype(np.float32), RowStore(17, "zstd3")
     store.append(rows)

@@ -65,6 +65,7 @@ def sprites(shape, steps):
     return [np.stack(frames[step : step + 4], axis=shape.index(4)) for step in range(steps)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
 @fake_device.forked
 def test_an_update_sends_one_small_message_and_never_waits(shape):

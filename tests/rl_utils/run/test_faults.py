@@ -19,6 +19,7 @@ from rl_utils.models import load_model, save_model
 STATE = {"array": np.arange(9), "blobs": [b"", b"clip"], "tensor": torch.ones(2), 3: (1.5, None, "x", 2**100)}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="uses SIGKILL")
 def test_sigkill_in_the_middle_of_a_save():
     with interrupted_at(50):
@@ -35,6 +36,7 @@ def test_sigkill_in_the_middle_of_a_save():
     assert not list(Path("run").glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_files_whole(monkeypatch, capsys):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -47,6 +49,7 @@ def test_a_full_disk_leaves_the_earlier_files_whole(monkeypatch, capsys):
     assert weights(train(ddpg, *flags)).equal(weights(train(ddpg, run_dir="whole")))
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_or_truncation_goes_unnoticed():
     checkpoint.save("good.zip", STATE)
     data, good = Path("good.zip").read_bytes(), repr(checkpoint.load("good.zip"))
@@ -133,6 +136,7 @@ def test_non_finite_weights_are_never_saved(toy_pixels, monkeypatch, capsys):
     assert not list(Path("run").glob("*.cleanrl_model"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("membership", "folder", "files"),
     [
@@ -156,6 +160,7 @@ def test_a_buffer_that_will_outgrow_the_container_gets_a_warning(membership, fol
     )
 
 
+@pytest.mark.slow
 def test_the_package_works_where_numba_cannot_cache():
     """Permissions do not bind root, so a file stands wherever a cache folder would go."""
     shutil.copytree(ROOT / "rl_utils", "site/rl_utils", ignore=shutil.ignore_patterns("__pycache__"))

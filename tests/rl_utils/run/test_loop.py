@@ -91,6 +91,7 @@ def test_a_new_script_passes_only_what_it_names(monkeypatch):
     assert set(seen) == {None, 0.3}
 
 
+@pytest.mark.slow
 def test_the_folder_keeps_each_score_and_where_it_was_trained():
     with interrupted_at(70):
         train(ddpg, "--eval-episodes", 2, "--eval-frequency", 60)
@@ -166,6 +167,7 @@ def test_a_folder_with_only_its_model_is_not_started_afresh(capsys):
     assert weights("run").equal(before)
 
 
+@pytest.mark.slow
 def test_event_files_of_others_are_left_alone():
     (other_run,) = train(ddpg, run_dir="other").glob("events.*")
     with interrupted_at(50):
@@ -187,6 +189,7 @@ def test_what_the_first_release_logged_after_its_checkpoint_is_cut():
     assert not late.exists() and scalars("run", "charts/SPS")
 
 
+@pytest.mark.slow
 def test_a_run_on_the_old_cleanrl_frames_is_told_of_the_new(capsys):
     shutil.copytree(DATA / "formats/v1/dqn", "run")
     saved = json.loads(Path("run/args.json").read_text())

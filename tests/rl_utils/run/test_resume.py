@@ -46,6 +46,7 @@ CASES = {  # flags, and the step to stop at: after some updates, in mid-episode 
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_lone_copy_of_the_script_resumes_in_a_new_process_bit_for_bit(name, capsys):
     script, (flags, stop) = SCRIPTS[name], CASES[name]
@@ -64,6 +65,7 @@ def test_a_lone_copy_of_the_script_resumes_in_a_new_process_bit_for_bit(name, ca
     assert scalars(moved, "charts/episodic_return") == scalars(whole, "charts/episodic_return")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_env", "env_id", "asynchronous"),
     [
@@ -87,6 +89,7 @@ def test_envs_are_restored_in_later_games_and_lives(make_env, env_id, asynchrono
     assert "could not be restored" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_env_that_cannot_be_restored_starts_a_new_episode(monkeypatch, capsys):
     def unrepeatable(env_id):
         return gym.wrappers.TransformObservation(gym.make(env_id), lambda o: o * np.random.default_rng().random(), None)
@@ -103,6 +106,7 @@ def crash():
     raise OSError("the machine died")
 
 
+@pytest.mark.slow
 def test_after_a_crash_the_curve_has_no_doubled_steps():
     flags = "--checkpoint-frequency", 100, "--eval-frequency", 60, "--eval-episodes", 1
     whole = train(rnnsac, *flags, run_dir="whole")
@@ -115,6 +119,7 @@ def test_after_a_crash_the_curve_has_no_doubled_steps():
     assert Path("run/best.cleanrl_model").read_bytes() == (whole / "best.cleanrl_model").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_signal_abandons_an_evaluation_and_the_resumed_run_repeats_it(monkeypatch):
     flags = "--eval-frequency", 60, "--eval-episodes", 1
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^130$"):
@@ -123,6 +128,7 @@ def test_a_signal_abandons_an_evaluation_and_the_resumed_run_repeats_it(monkeypa
     assert [step for step, _ in scalars(train(ddpg, *flags), "eval/mean_return")] == [60, 120]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="uses process groups")
 def test_spawned_workers_outlive_a_signal_to_the_whole_group():
     flags = [*small(rnnsac), "--num-envs", "2", "--async-envs", "--run-dir", "run", "--checkpoint-frequency", "20"]
@@ -140,12 +146,14 @@ def test_spawned_workers_outlive_a_signal_to_the_whole_group():
     assert weights("run").equal(weights(train(rnnsac, "--num-envs", 2, "--total-timesteps", 600, run_dir="whole")))
 
 
+@pytest.mark.slow
 def test_a_finished_run_dir_is_left_alone(capsys):
     before = (train(ddpg) / "checkpoint.zip").stat().st_mtime_ns
     assert (train(ddpg) / "checkpoint.zip").stat().st_mtime_ns == before
     assert "is finished" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_processes_cannot_share_a_folder():
     second = []
     with at_step(10, lambda: second.append(python(ddpg.__file__, "--resume", "run", check=False))):
@@ -162,6 +170,7 @@ def test_runs_started_in_one_second_get_two_folders(monkeypatch, toy_pixels):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "tag"), [(dqn, "charts/epsilon"), (ppo, "charts/learning_rate")])
 @pytest.mark.parametrize("finish_first", [False, True])
 def test_extending_a_run_never_raises_its_schedule(script, tag, finish_first, toy_pixels):
@@ -176,6 +185,7 @@ def test_extending_a_run_never_raises_its_schedule(script, tag, finish_first, to
     assert steps[-1] == 160 and list(values) == sorted(values, reverse=True) and 0 < values[-1] < 0.1 * values[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -190,6 +200,7 @@ def test_fixed_flags_are_refused_by_name_even_at_their_default(flags, cause, cap
     assert Path("run/args.json").read_text() == saved
 
 
+@pytest.mark.slow
 def test_what_cannot_be_resumed_says_why(capsys):
     assert "there is no run in nowhere" in refusal(capsys, main, ddpg, "--resume", "nowhere")
     run = train(ddpg)
@@ -202,6 +213,7 @@ def test_what_cannot_be_resumed_says_why(capsys):
     assert "another run's files" in refusal(capsys, train, ddpg)
 
 
+@pytest.mark.slow
 def test_a_new_flag_takes_its_default_and_a_changed_script_gets_a_warning(capsys):
     with interrupted_at(50):
         train(ddpg)
@@ -215,6 +227,7 @@ def test_a_new_flag_takes_its_default_and_a_changed_script_gets_a_warning(capsys
     assert [path.read_text() for path in Path("run").glob("*.py.before-*")] == ["# as it was"]
 
 
+@pytest.mark.slow
 def test_imitation_refuses_other_data_on_resume(capsys):
     with interrupted_at(2):
         train(il)
@@ -240,6 +253,7 @@ def test_a_fork_resumes_its_own_state_by_adding_entries():
     assert state["seen"] == np.random.RandomState(1).random(10).tolist()
 
 
+@pytest.mark.slow
 def test_wandb_continues_under_the_same_id():
     import wandb
 

@@ -117,6 +117,7 @@ def test_a_sweep_may_share_its_folder_with_a_log_and_needs_no_ray_once_it_is_don
     assert "other trials" in refusal(capsys, sweep, ["rnnsac_pomdp", "--sweep-dir", "sweep", "--seeds", "2"])
 
 
+@pytest.mark.slow
 def test_a_living_trial_is_waited_for_and_a_killed_one_is_not(monkeypatch):
     monkeypatch.setattr(_heartbeat, "_INTERVAL", 0.01)
     monkeypatch.setattr(_heartbeat, "_SILENCE", 0.3)
