@@ -128,7 +128,7 @@ class Args(flags.RunArgs):
     algorithm = "DQN"
     free_on_resume = ("compile", "cudagraphs")
     env_flags = ("frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
-    library_frames: ClassVar = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
+    library_frames: ClassVar[dict] = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
 
     def check(self) -> None:
         super().check()

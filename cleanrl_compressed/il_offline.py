@@ -127,7 +127,7 @@ class Args(flags.RunArgs):
         *("mode", "difficulty", "full_action_space", "sticky_actions"),
         *("frame_stack", "padding", "max_pooled", "cleanrl_frames", "sb3_frames"),
     )
-    library_frames: ClassVar = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
+    library_frames: ClassVar[dict] = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
 
     def schedule(self) -> tuple[int, int]:
         """The updates in the whole run, and between evaluations."""

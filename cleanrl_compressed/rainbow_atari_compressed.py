@@ -173,7 +173,7 @@ class Args(flags.RunArgs):
     free_on_resume = ("compile", "cudagraphs")
     env_flags = ("frame_stack", "sticky_actions", "max_episode_steps")
     network_flags = ("encoder", "hidden_size", "n_atoms", "v_min", "v_max")
-    presets: ClassVar = {"atari100k": ATARI_100K}
+    presets: ClassVar[dict] = {"atari100k": ATARI_100K}
 
     def check(self) -> None:
         super().check()

@@ -66,7 +66,7 @@ def counting():
         _counts.pop()
 
 
-class _Backend(backend_registration._DummyBackendModule):
+class _Backend(getattr(backend_registration, "_DummyBackendModule", object)):
     """What `torch.get_device_module("fake")` returns."""
 
     def manual_seed_all(self, seed):
@@ -331,11 +331,10 @@ def forked(function):
 
     @functools.wraps(function)
     def in_child(*args, **kwargs):
-        if not hasattr(os, "fork"):
-            pytest.skip("the fake device needs fork")
-        importlib.import_module(
-            "torch._dynamo"
-        )  # A dispatch mode needs it. Here it is imported once, not in each child.
+        if not (hasattr(os, "fork") and hasattr(backend_registration, "_DummyBackendModule")):
+            pytest.skip("the fake device needs fork, and a torch whose devices can be written in Python")
+        # A dispatch mode needs this. Here it is imported once, and not in each child.
+        importlib.import_module("torch._dynamo")
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             try:
