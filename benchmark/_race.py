@@ -62,7 +62,7 @@ def race(course: Course, contestants: dict[str, Contestant], rounds: int) -> dic
             stack.callback(running[name].kill)
         for name, process in running.items():  # They all get ready at once, since nothing is timed yet.
             _listen(name, process)
-        timings = {}
+        timings: dict[str, Timing] = {}
         while len(timings) < len(running):
             for name, process in running.items():
                 if name not in timings:

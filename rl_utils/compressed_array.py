@@ -241,7 +241,7 @@ def _unfold(groups: np.ndarray, homes: np.ndarray, trees: np.ndarray) -> None:
     for group in range(len(homes)):
         home = homes[group]
         for tree in range(len(trees)):
-            place = min(np.uint32(trees[tree, home]), len(groups) - 1)
+            place: Any = min(np.uint32(trees[tree, home]), len(groups) - 1)
             first, second = _load(groups, 16 * place), _load(groups, 16 * place + 8)
             _store(trees, 4 * length * tree + 16 * group, first)
             _store(trees, 4 * length * tree + 16 * group + 8, second)
@@ -340,7 +340,8 @@ def _decode(
                     tile_count += np.uint64(new[item] != old[item])
             for index in range(tile_count):
                 item = changed_tiles[index]
-                at, place = max(corners[item], 0), min(np.uint32(-new[item]), len(tiles) - 1)
+                at = max(corners[item], 0)
+                place: Any = min(np.uint32(-new[item]), len(tiles) - 1)
                 for line in range(_TILE):
                     _store(target, at + line * width, _load(tiles, 8 * (_TILE * place + line)))
         for item in range(trees.shape[1]):
@@ -411,7 +412,8 @@ class TilePool:
             rows, columns = self._grids[0]
             self._grids.insert(0, (-(-rows // 2), -(-columns // 2)))
         items = {(0, 0, 0): -1}  # where a tree holds the square at each level, row and column
-        homes, corners = [], []
+        homes: list[int] = []
+        corners: list[int] = []
         # The last tiles of a row or column move inwards, overlapping their neighbours, so that all have one size.
         self._padded = max(height, _TILE), max(width, 8)
         for level, grid in enumerate(self._grids[:-1]):

@@ -27,7 +27,8 @@ class Wander(gym.Env):
 
     def _observe(self):
         space = self.observation_space
-        return self.np_random.uniform(space.low, space.high).astype(space.dtype)
+        # A network gives all plain noise about the same value, so the brightness varies too.
+        return (self.np_random.random() * self.np_random.uniform(space.low, space.high)).astype(space.dtype)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
