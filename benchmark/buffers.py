@@ -30,6 +30,7 @@ from rl_utils.compressed_array import CompressedArray
 
 _BATCH = 32
 _CLIPS, _TILES, _ON_ARRAYS, _PEER = "ours, zstd-3", "ours, tiles", "SB3 on CompressedArray", "sb3-extra-buffers"
+_RECIPE = "the same, without its copy"
 _PEER_STEPS = 10_000  # It takes 70 kB for each.
 _LAPS = 10
 _STILL = ("MsPacman", "Pong", "Breakout", "SpaceInvaders", "Seaquest")
@@ -53,7 +54,7 @@ class _Args:
 
 
 class _OnCompressedArrays(ReplayBuffer):
-    """SB3's buffer as in the manual's recipe."""
+    """SB3's buffer with its two arrays replaced, and no other change."""
 
     def __init__(self, size: int, observation_space: Any, action_space: Any) -> None:
         super().__init__(size, gym.spaces.Box(0, 1), action_space, "cpu")
@@ -64,6 +65,13 @@ class _OnCompressedArrays(ReplayBuffer):
     @property
     def nbytes(self) -> int:
         return sum(getattr(value, "nbytes", 0) for value in vars(self).values())
+
+
+class _Recipe(_OnCompressedArrays):
+    """The manual's recipe, which also spares SB3's second copy of a batch."""
+
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> torch.Tensor:
+        return super().to_torch(array, copy=False)
 
 
 class _Cpprb:
@@ -98,6 +106,7 @@ def _makers(spaces: tuple[Any, Any]) -> dict[str, Callable[[int], Any]]:
         **{f"ours, {name}": partial(ours, dqn, name) for name in ("tiles", "delta", "lz4-block", "zstd-3", "zstd3")},
         **{f"Rainbow's, {name}": partial(ours, rainbow, name) for name in ("tiles", "zstd-3")},
         _ON_ARRAYS: lambda size: _OnCompressedArrays(size, *spaces),
+        _RECIPE: lambda size: _Recipe(size, *spaces),
         "SB3": lambda size: ReplayBuffer(size, *spaces, "cpu"),
         "cpprb": _Cpprb,
         _PEER: lambda size: ExtraBuffer(size, *spaces, "cpu", compression_method="zstd-3"),
@@ -148,7 +157,8 @@ def _compare(game: str, steps: int, names: tuple[str, ...]) -> dict[str, _Result
 
 
 def _detail(args: _Args) -> str:
-    names = (_TILES, "ours, delta", "ours, lz4-block", _CLIPS, "ours, zstd3", _ON_ARRAYS, "SB3", "cpprb", _PEER)
+    ours = (_TILES, "ours, delta", "ours, lz4-block", _CLIPS, "ours, zstd3")
+    names = (*ours, _ON_ARRAYS, _RECIPE, "SB3", "cpprb", _PEER)
     results = in_new_process(_compare, args.games[0], 2 * args.steps, names)
     if args.plot:
         _plot(args.games[0], results, args.plot)
@@ -220,6 +230,7 @@ def _plot(game: str, results: dict[str, _Result], path: Path) -> None:
     peer = results[_PEER]
     points = {name: (max(result.resident, 1) / 1000, result.sample) for name, result in results.items()}
     points["sb3-extra-buffers, payload alone"] = (peer.reported or 1) / 1000, peer.sample
+    del points[_RECIPE]
     for name, point in points.items():
         ours = name.startswith("ours") or name == _ON_ARRAYS
         axes.scatter(*point, s=50, color="tab:green" if ours else "tab:gray")

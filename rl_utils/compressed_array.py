@@ -36,6 +36,7 @@ from typing import Any, NamedTuple
 
 import numba.extending
 import numpy as np
+from llvmlite import ir  # This comes with numba.
 from numpy.typing import ArrayLike, DTypeLike
 
 __all__ = ["CompressedArray", "TilePool"]
@@ -44,8 +45,9 @@ _VERSION = 1  # of the saved form
 _TILE = 6  # A tile has this many rows, and each is one 8-byte word.
 _TILE_INTS, _GROUP_INTS = 2 * _TILE, 4  # the width of an entry in each table, in int32s
 _HASH_MULTIPLIER = 0x2545F4914F6CDD1D
-_BATCH = 32  # frames that are unfolded together
+_BATCH = 32  # frames that are decoded together
 _LOG_LENGTH = 2**18  # a power of two
+_ONE_AXIS = (slice, int, np.integer)  # the parts of a basic index that take an axis
 _USED, _FREE, _WRITES, _MULTIPLIER = range(4)  # the fields of `_Table.state`
 
 
@@ -103,6 +105,20 @@ def _store(_: Any, array: Any, at: Any, word: Any) -> Any:
         return context.get_dummy_value()
 
     return numba.void(array, numba.int64, numba.uint64), generate
+
+
+@_intrinsic
+def _prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Have the processor start to fetch that byte, without waiting for it. A wrong address does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, int32 = _word_address(context, builder, signature, args), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(prefetch, [address, int32(0), int32(3), int32(1)])  # for reading, into all caches, as data
+        return context.get_dummy_value()
+
+    return numba.void(array, numba.int64), generate
 
 
 # ---- Kernels: finding and freeing entries. `words` is an entry's size in 8 bytes: 6 for a tile, 2 for a group. ----
@@ -229,22 +245,15 @@ def _has_room(table: _Table, count: int) -> bool:
 
 # ---- Kernels: frames to ids, and back ----
 #
-# They unfold a frame into a *tree*: an array of ids in which group g's quarters are items 4g to 4g + 3, top level
-# first. The last item is the frame's own id. `homes[g]` is the item that holds group g's id. `corners` has, for each
-# quarter of the lowest groups, the byte of the frame at which that tile starts, or -1 if it lies outside.
+# A frame's *tree* is an array of its ids, in which group g's quarters are items 4g to 4g + 3, top level first. The
+# last item is the frame's own id. `homes[g]` is the item that holds group g's id. `places` goes the other way: for an
+# item it has the number of its group, or the byte of the frame at which its tile starts, or -1 if it lies outside.
 
 
 @_helper
-def _unfold(groups: np.ndarray, homes: np.ndarray, trees: np.ndarray) -> None:
-    """Fill trees from their last items. Taking many together lets the processor wait for their entries at once."""
-    length = trees.shape[1]
-    for group in range(len(homes)):
-        home = homes[group]
-        for tree in range(len(trees)):
-            place: Any = min(np.uint32(trees[tree, home]), len(groups) - 1)
-            first, second = _load(groups, 16 * place), _load(groups, 16 * place + 8)
-            _store(trees, 4 * length * tree + 16 * group, first)
-            _store(trees, 4 * length * tree + 16 * group + 8, second)
+def _within(entries: np.ndarray, place: int) -> Any:
+    """A place that the table has. Thus a writer in another thread can spoil the frames, but not the process."""
+    return min(np.uint32(place), len(entries) - 1)
 
 
 @_kernel()
@@ -254,14 +263,17 @@ def _encode(
     """Store `frames` and fill `ids`. Returns how many frames there was room for.
 
     Each frame is compared with the one before, and the first with frame `like`. Only what differs is looked up.
+    `corners` are the `places` of the tiles.
     """
     tiles, groups = _Table(*tables[:6]), _Table(*tables[6:])
     _, height, width = frames.shape
-    tile, trees = np.empty(_TILE_INTS, np.int32), np.zeros((1, 4 * len(homes) + 1), np.int32)
-    tree, tile_ids = trees[0], trees[0, -1 - len(corners) :]
+    tile, tree = np.empty(_TILE_INTS, np.int32), np.zeros(4 * len(homes) + 1, np.int32)
+    tile_ids = tree[-1 - len(corners) :]
     if 0 < like < len(groups.counts) and groups.counts[like] > 0:
         tree[-1] = like
-        _unfold(groups.entries, homes, trees)
+        for group in range(len(homes)):
+            for quarter in range(4):
+                tree[4 * group + quarter] = groups.entries[_within(groups.entries, tree[homes[group]]), quarter]
 
     for frame in range(len(frames)):
         if not (_has_room(tiles, len(corners)) and _has_room(groups, len(homes))):
@@ -302,50 +314,62 @@ def _decoding_order(ids: np.ndarray) -> np.ndarray:
     return order
 
 
+@_helper
+def _descend(groups: np.ndarray, places: np.ndarray, changes: np.ndarray, below: np.ndarray) -> Any:
+    """From the squares that changed, list their quarters that did in `below`, and return how many those are.
+
+    A change is a row of four: the frame, the square's place, its new id, and its id in the frame before.
+    """
+    for index in range(len(changes)):  # The entries lie all over the table, so ask for them all before using any.
+        _prefetch(groups, 4 * _GROUP_INTS * changes[index, 2])
+    count = np.uint64(0)
+    for index in range(len(changes)):
+        frame, group = changes[index, 0], np.uint32(changes[index, 1])
+        new, old = _within(groups, changes[index, 2]), _within(groups, changes[index, 3])
+        for quarter in range(4):
+            # Each is written, and kept only by being counted. A branch here would often be mispredicted.
+            place, new_id, old_id = places[4 * group + quarter], groups[new, quarter], groups[old, quarter]
+            below[count, 0], below[count, 1], below[count, 2], below[count, 3] = frame, place, new_id, old_id
+            count += np.uint64((new_id != old_id) & (place >= 0))
+    return np.int64(count)
+
+
 @_kernel(nogil=True)
 def _decode(
-    tiles: np.ndarray, groups: np.ndarray, homes: np.ndarray, corners: np.ndarray, ids: np.ndarray, out: np.ndarray
+    tiles: np.ndarray, groups: np.ndarray, places: np.ndarray, levels: int, ids: np.ndarray, out: np.ndarray
 ) -> None:
-    """Fill `out` with frames. Each starts as a copy of the one decoded before, and gets only the tiles that differ.
-
-    Ids are clamped to the tables, so that a writer in another thread can spoil the frames but not the process.
-    """
+    """Fill `out` with frames. Each starts as a copy of the one decoded before, and gets only the tiles that differ."""
     _, height, width = out.shape
-    flat, order = out.reshape(len(out), height * width), _decoding_order(ids)
-    trees = np.zeros((_BATCH + 1, 4 * len(homes) + 1), np.int32)  # Row 0 is the last tree of the batch before.
-    lowest_homes, first_tile = homes[len(homes) - len(corners) // 4 :], 4 * len(homes) - len(corners)
-    changed_groups, changed_tiles = np.empty(len(corners), np.uint32), np.empty(len(corners), np.uint32)
-    source = np.zeros(height * width, np.uint8)
+    frames, order = out.reshape(len(out), height * width), _decoding_order(ids)
+    lists = np.empty((2, min(len(ids), _BATCH) * len(places) + 1, 4), np.int32)  # for this level and the next
+    before, id_before = np.zeros(height * width, np.uint8), 0
     for start in range(0, len(ids), _BATCH):
         batch = order[start : start + _BATCH]
-        for row in range(len(batch)):
-            trees[row + 1, -1] = ids[batch[row]]
-        _unfold(groups, homes, trees[1 : len(batch) + 1])
-        for row in range(len(batch)):
-            old, new, target = trees[row], trees[row + 1], flat[batch[row]]
-            for at in range(len(target)):
-                target[at] = source[at]
-            source = target
-            if new[-1] == old[-1]:
-                continue
-            # List the lowest groups that differ, then their tiles that do. A branch here would often be mispredicted.
-            group_count = tile_count = np.uint64(0)
-            for group in range(len(lowest_homes)):
-                changed_groups[group_count] = group
-                group_count += np.uint64(new[lowest_homes[group]] != old[lowest_homes[group]])
-            old, new = old[first_tile:], new[first_tile:]
-            for index in range(group_count):
-                for quarter in range(4):
-                    item = changed_tiles[tile_count] = np.uint32(4 * changed_groups[index] + quarter)
-                    tile_count += np.uint64(new[item] != old[item])
-            for index in range(tile_count):
-                item = changed_tiles[index]
-                at = max(corners[item], 0)
-                place: Any = min(np.uint32(-new[item]), len(tiles) - 1)
-                for line in range(_TILE):
-                    _store(target, at + line * width, _load(tiles, 8 * (_TILE * place + line)))
-        for item in range(trees.shape[1]):
-            trees[0, item] = trees[-1, item]
+        count = 0
+        for frame in batch:
+            change = lists[0, count]
+            change[0], change[1], change[2], change[3] = frame, 0, ids[frame], id_before
+            count += ids[frame] != id_before
+            id_before = ids[frame]
+        for level in range(levels):
+            count = _descend(groups, places, lists[level % 2, :count], lists[(level + 1) % 2])
+
+        # The changes are now tiles, in the order of their frames.
+        changes = lists[levels % 2, :count]
+        first = last = 0
+        for frame in batch:
+            while last < len(changes) and changes[last, 0] == frame:  # They arrive while the frame is being copied.
+                _prefetch(tiles, -4 * _TILE_INTS * changes[last, 2])
+                _prefetch(tiles, -4 * _TILE_INTS * (changes[last, 2] - 1) - 1)
+                last += 1
+            pixels = frames[frame]
+            for at in range(len(pixels)):
+                pixels[at] = before[at]
+            for index in range(first, last):
+                corner, tile = changes[index, 1], _within(tiles, -changes[index, 2])
+                for row in range(_TILE):
+                    _store(pixels, corner + row * width, _load(tiles, 8 * (_TILE * tile + row)))
+            before, first = pixels, last
 
 
 # ---- The tables, and the pool that owns them ----
@@ -426,7 +450,10 @@ class TilePool:
                         corners.append(top * self._padded[1] + left if inside else -1)
                 homes.append(items[level, y, x])
         homes[0] = 4 * len(homes)
-        self._homes, self._corners = np.array(homes, np.uint32), np.array(corners, np.int64)
+        self._homes, self._places = np.array(homes, np.uint32), np.full(4 * len(homes), -1, np.int32)
+        self._places[homes[1:]] = range(1, len(homes))
+        self._corners = self._places[-len(corners) :]
+        self._corners[:] = corners
 
     @property
     def nbytes(self) -> int:
@@ -460,7 +487,7 @@ class TilePool:
         """Fresh uint8 frames of shape (ids.size, height, width)."""
         out = np.empty((ids.size, *self._padded), np.uint8)
         flat = np.ascontiguousarray(ids, np.int32).ravel()
-        _decode(self._tiles.entries, self._groups.entries, self._homes, self._corners, flat, out)
+        _decode(self._tiles.entries, self._groups.entries, self._places, len(self._grids) - 1, flat, out)
         return out if self._padded == (self.height, self.width) else out[:, : self.height, : self.width].copy()
 
     def tensor(self, ids: np.ndarray, device: Any) -> Any:
@@ -642,8 +669,8 @@ class CompressedArray:
             raise ValueError(f"frame_axes must be two axes of {self.shape} other than the first, not {frame_axes}")
         self.frame_axes: tuple[int, int] = (axes[0], axes[1])
         height, width = self.shape[axes[0]], self.shape[axes[1]] * self.dtype.itemsize
-        if height <= 0 or width <= 0:
-            raise ValueError(f"the pictures of shape {self.shape} are empty")
+        if height <= 0 or width <= 0 or height * width > 2**30:
+            raise ValueError(f"the pictures of shape {self.shape} are empty, or larger than 1 GB each")
         if share is not None and not isinstance(share, CompressedArray):
             raise TypeError(f"share must be a CompressedArray, not a {type(share).__name__}")
         if share is not None and (share._pool.height, share._pool.width) != (height, width):
@@ -756,8 +783,9 @@ class CompressedArray:
         return tuple(self.shape[a] if a in self.frame_axes else size for a, size in enumerate(shape, -len(shape)))
 
     def _pictures_last(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        outside = [size for axis, size in enumerate(shape, -len(shape)) if axis not in self.frame_axes]
-        return (*outside, self.shape[self.frame_axes[0]], self.shape[self.frame_axes[1]])
+        rows, columns = self.frame_axes
+        outside = shape[:rows] + shape[rows + 1 : columns] + shape[columns:][1:]
+        return (*outside, self.shape[rows], self.shape[columns])
 
     @staticmethod
     def _move(array: np.ndarray, source: tuple[int, int], destination: tuple[int, int]) -> np.ndarray:
@@ -770,16 +798,17 @@ class CompressedArray:
         for part in parts:
             if part is None or part is Ellipsis:
                 widths.append(0)
-            elif isinstance(part, slice | int | np.integer) and not isinstance(part, bool):
+            elif isinstance(part, _ONE_AXIS) and not isinstance(part, bool):
                 widths.append(1)
             else:
                 basic, array = False, np.asarray(part)
-                widths.append(array.ndim if array.dtype == bool else 1)
+                widths.append(array.ndim if array.dtype.kind == "b" else 1)
         axis = -self.ndim
         for part, width in zip(parts, widths, strict=True):
             axis += self.ndim - sum(widths) if part is Ellipsis else width
-            takes_all = part is Ellipsis or (isinstance(part, slice) and part == slice(None))
-            if axis > self.frame_axes[0] and not takes_all:
+            if axis > self.frame_axes[0] and not (
+                part is Ellipsis or (isinstance(part, slice) and part == slice(None))
+            ):
                 return False, basic
         return True, basic
 

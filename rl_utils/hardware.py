@@ -18,11 +18,13 @@ _ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
 _Network = TypeVar("_Network", bound=nn.Module)
 
 
+def _on_host(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.float32) if array.dtype.type is np.float64 else array)
+
+
 def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
     """An array as a tensor on the device. float64 becomes float32 first, since MPS has none."""
-    if array.dtype == np.float64:
-        array = array.astype(np.float32)
-    tensor = torch.from_numpy(array)
+    tensor = _on_host(array)
     kind = (device if isinstance(device, torch.device) else torch.device(device)).type
     if kind == "cpu":
         return tensor
@@ -34,8 +36,8 @@ def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
 def to_device_together(device: torch.device, **arrays: Any) -> dict[str, Any]:
     """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
     if device.type == "cpu":
-        return {name: to_device(array, device) for name, array in arrays.items()}
-    on_host = {name: to_device(array, "cpu") for name, array in arrays.items() if isinstance(array, np.ndarray)}
+        return {name: _on_host(array) for name, array in arrays.items()}
+    on_host = {name: _on_host(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
     places, size = {}, 0
     for name, tensor in on_host.items():
         places[name] = slice(size, size + tensor.nbytes)
