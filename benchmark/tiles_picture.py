@@ -36,7 +36,7 @@ def _main(args: _Args) -> None:
     changed = [index for index, tile in enumerate(tiles[-1]) if tile != tiles[-2][index]]
     new = [index for index in changed if tiles[-1][index] not in known]
 
-    figure = Figure(figsize=(7.4, 4.1), layout="constrained")
+    figure = Figure(figsize=(7.4, 4.3), layout="constrained")
     left, right = figure.subplots(1, 2)
     for axes, frame in ((left, frames[-2]), (right, frames[-1])):
         axes.imshow(frame, cmap="gray", extent=(0, 84, 84, 0), interpolation="nearest")
@@ -47,8 +47,8 @@ def _main(args: _Args) -> None:
             colour = "red" if index in new else "gold"
             right.add_patch(Rectangle((x, y), _WIDTH, _HEIGHT, fill=False, color=colour, linewidth=1.6))
     left.set_title(f"A frame is {len(_CORNERS)} tiles of {_HEIGHT}x{_WIDTH}", fontsize=10)
-    title = f"In the next frame {len(changed)} differ. {len(changed) - len(new)} were seen before (yellow),"
-    right.set_title(f"{title}\nand {len(new)} must be stored (red)", fontsize=10)
+    counts = f"{len(changed) - len(new)} seen before (yellow), {len(new)} new (red)"
+    right.set_title(f"In the next frame {len(changed)} differ:\n{counts}", fontsize=10)
     figure.savefig(args.out, dpi=100)
 
 
