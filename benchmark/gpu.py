@@ -36,7 +36,7 @@ class _Args:
     algorithms: tuple[Literal["dqn", "ppo"], ...] = ("dqn", "ppo")
     """which scripts to time; give none to skip that"""
     rounds: flags.Length | None = None
-    """stretches of each run that are timed; by default 5, and 1 on a CPU"""
+    """stretches of each run that are timed; by default 5, and 3 on a CPU"""
     size: flags.BufferSize = 10_000
     """MsPacman transitions in the buffer whose memory and traffic are counted"""
     methods: tuple[str, ...] = _METHODS
@@ -115,7 +115,7 @@ def _speeds(algorithm: str, device: torch.device, args: _Args) -> list[list[str]
         if device.type == "cuda":
             contestants[f"{method}, captured"] = Contestant(plain | {"cudagraphs": True})
     contestants["SB3"] = Contestant({"device": str(device)}, sb3=True)
-    timings = race(COURSES[algorithm], contestants, args.rounds or (1 if device.type == "cpu" else 5))
+    timings = race(COURSES[algorithm], contestants, args.rounds or (3 if device.type == "cpu" else 5))
     rows = []
     for name, timing in timings.items():
         memory = "" if timing.device_bytes is None else f"{timing.device_bytes / 1e6:,.0f}"

@@ -226,7 +226,7 @@ class CompressedReplayBuffer:
         if isinstance(infos, list | tuple):
             terminated &= [not info.get("TimeLimit.truncated", False) for info in infos]
 
-        numbers = self._next_states.end + np.arange(n_envs)
+        numbers = np.arange(self._next_states.end, self._next_states.end + n_envs)
         slots = numbers % self.capacity
         self._actions[slots] = actions
         self._rewards[slots] = rewards
@@ -457,14 +457,14 @@ def train(args: Args) -> Path:
 
         def critic_step(batch: Batch) -> dict[str, torch.Tensor]:
             loss, q_values = critic_loss_function(critic, target_actor, target_critic, batch, args)
-            critic_optimizer.zero_grad()
+            critic.zero_grad()
             loss.backward()
             critic_optimizer.step()
             return {"losses/qf1_loss": loss, "losses/qf1_values": q_values.mean()}
 
         def actor_step(batch: Batch) -> dict[str, torch.Tensor]:
             loss = actor_loss_function(actor, critic, batch)
-            actor_optimizer.zero_grad()
+            actor.zero_grad()
             loss.backward(inputs=actor_weights)  # The gradient passes through the critic, whose weights need none.
             actor_optimizer.step()
             # The targets follow slowly, which keeps y steady: theta' = tau theta + (1 - tau) theta'.

@@ -122,7 +122,11 @@ class _RowRing(RowStore):
 
     def append(self, rows: ArrayLike) -> None:
         rows = np.asarray(rows, np.float32).reshape(-1, self._width)
-        self._ring[np.arange(self.end, self.end + len(rows)) % len(self._ring)] = rows
+        start = self.end % len(self._ring)
+        if start + len(rows) <= len(self._ring):
+            self._ring[start : start + len(rows)] = rows
+        else:
+            self._ring[np.arange(start, start + len(rows)) % len(self._ring)] = rows
         self.end += len(rows)
 
     def drop_before(self, number: int) -> None:

@@ -8,7 +8,6 @@ import os
 import re
 import runpy
 import shlex
-import shutil
 import sys
 import types
 from pathlib import Path
@@ -105,13 +104,12 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     timing = _race.Timing(np.ones(1), 0, 0, 0, None)
     for module in (training, gpu):
         monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))
-    shutil.copytree(ROOT / "benchmark/results", "benchmark/results")
     Path("buffer.hdf5").write_bytes(gzip.decompress(PONG_DATA.read_bytes()))
     Path("docs/images").mkdir(parents=True)
 
     for words in commands(block for page in PAGES for block in blocks(page, "bash")):
         run_documented(words)
-    for page in ("docs/datasets.md", "docs/models.md"):
+    for page in ("README.md", "docs/datasets.md", "docs/models.md"):
         exec(blocks(page, "python")[0], {})
 
     output = capsys.readouterr().out

@@ -118,7 +118,7 @@ def test_a_newer_args_file_is_refused(capsys):
 
 
 def test_members_may_pass_the_32_bit_limit(monkeypatch):
-    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)  # benchmark/storage.py does it at full size
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
     checkpoint.save("big.zip", {"blobs": [bytes(300)] * 3, "array": np.ones(300)})
     assert checkpoint.load("big.zip")["blobs"] == [bytes(300)] * 3
 
