@@ -34,6 +34,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from rl_utils import checkpoint, cli, datasets
 from rl_utils.evaluation import Games
+from rl_utils.report import __main__ as report
 from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
 
 FIRST = [ROOT / "README.md", ROOT / "docs/imitation.md"]  # the others use what these make
@@ -80,6 +81,8 @@ def run_documented(words):
         split = argv.index("--") if "--" in argv else len(argv)
         sweep = cli.parse(SweepArgs, argv[:split])
         assert len(plan(sweep, import_script(find_script(sweep.script)), argv[split + 1 :])) > 1
+    elif target == "rl_utils.report":
+        report._main(cli.parse(report._Args, argv))
     elif target.startswith("rl_utils."):
         importlib.import_module(f"{target}.__main__")._main(argv + SHRINK.get(target, "").split())
     elif target != "pytest":
