@@ -39,7 +39,7 @@ def make(env_id: str, render_mode: str | None = None, sticky_actions: float | No
         "render_mode": render_mode,
         "frameskip": 1,
         "obs_type": "grayscale",
-        "disable_env_checker": True,
+        "disable_env_checker": True,  # The checker reads the game's own screens, so they could not be skipped.
         **sticky,
     }
     env = gym.make(env_id, **options)

@@ -48,6 +48,7 @@ class ClipStore:
     caller's lock.
     """
 
+    # These are set on the class, so that a store which the first release pickled has them too.
     _layouts_checked = 0
     _slides_missed = 0
 

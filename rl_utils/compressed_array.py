@@ -806,9 +806,8 @@ class CompressedArray:
         axis = -self.ndim
         for part, width in zip(parts, widths, strict=True):
             axis += self.ndim - sum(widths) if part is Ellipsis else width
-            if axis > self.frame_axes[0] and not (
-                part is Ellipsis or (isinstance(part, slice) and part == slice(None))
-            ):
+            takes_all = part is Ellipsis or (isinstance(part, slice) and part == slice(None))
+            if axis > self.frame_axes[0] and not takes_all:
                 return False, basic
         return True, basic
 

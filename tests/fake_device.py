@@ -355,6 +355,11 @@ def forked(function):
     return in_child
 
 
+def run_on(device, check, *arguments):
+    """Calls `check(device, *arguments)`, in a forked process if the device is the fake one."""
+    (forked(check) if device == NAME else check)(device, *arguments)
+
+
 def _outcome(function, args, kwargs):
     try:
         with installed():

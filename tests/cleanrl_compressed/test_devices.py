@@ -26,10 +26,6 @@ RUNS = {
 CAPTURED = ["dqn", "rainbow", "ppo", "ddpg"]
 
 
-def on(device, check, *arguments):
-    (fake_device.forked(check) if device == "fake" else check)(device, *arguments)
-
-
 def run(name, *flags, run_dir="run"):
     return train(SCRIPTS[name], *RUNS[name][0].split(), *flags, run_dir=run_dir)
 
@@ -54,7 +50,7 @@ def check_moving_between_devices(device, name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_moves_between_devices_and_evaluates(name, device, toy_pixels, monkeypatch):
     monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 5)
-    on(device, check_moving_between_devices, name)
+    fake_device.run_on(device, check_moving_between_devices, name)
 
 
 def check_exact_resume(device, name):
@@ -66,7 +62,7 @@ def check_exact_resume(device, name):
 
 @pytest.mark.parametrize("name", ["rainbow", "ddpg"])
 def test_the_devices_own_generator_resumes(name, toy_pixels):
-    on("fake", check_exact_resume, name)
+    fake_device.run_on("fake", check_exact_resume, name)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +109,7 @@ def check_graphs(device, name):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CAPTURED)
 def test_replayed_graphs_give_the_plain_weights(name, device, toy_pixels):
-    on(device, check_graphs, name)
+    fake_device.run_on(device, check_graphs, name)
 
 
 @pytest.mark.parametrize("name", CAPTURED)

@@ -6,7 +6,6 @@ from helpers import (
     assert_same_gradients,
     copy_weights,
     dqn,
-    interrupted_at,
     make_toy_env,
     scalars,
     spaces,
@@ -58,11 +57,3 @@ def test_it_learns(toy_pixels):
     )
     run = train(dqn, *flags.split(), "--eval-episodes", 5)
     assert scalars(run, "eval/mean_return")[-1][1] >= 11  # of 12; chance gives 6
-
-
-@pytest.mark.slow
-def test_tiles_give_the_weights_of_no_compression_across_a_resume():
-    flags = "--env-id", "BreakoutNoFrameskip-v4", "--compression"
-    with interrupted_at(38):
-        train(dqn, *flags, "tiles")
-    assert weights(train(dqn, *flags, "tiles")).equal(weights(train(dqn, *flags, "none", run_dir="none")))

@@ -6,7 +6,6 @@ from helpers import (
     FAMILIES,
     assert_same_gradients,
     copy_weights,
-    interrupted_at,
     make_toy_env,
     ppo,
     scalars,
@@ -136,11 +135,3 @@ def test_it_learns(toy_pixels):
     flags = "--total-timesteps 1536 --num-envs 4 --num-steps 16 --update-epochs 3 --gamma 0.5 --clip-coef 0.3"
     run = train(ppo, *flags.split(), "--learning-rate", 1e-3, "--eval-episodes", 5)
     assert scalars(run, "eval/mean_return")[-1][1] >= 11  # of 12; chance gives 6
-
-
-@pytest.mark.slow
-def test_tiles_give_the_weights_of_no_compression_across_a_resume():
-    flags = "--env-id", "BreakoutNoFrameskip-v4", "--compression"
-    with interrupted_at(22):
-        train(ppo, *flags, "tiles")
-    assert weights(train(ppo, *flags, "tiles")).equal(weights(train(ppo, *flags, "none", run_dir="none")))

@@ -12,10 +12,6 @@ from rl_utils.compressed_array import CompressedArray
 from rl_utils.frames import frame_store
 
 
-def on(device, check, *arguments):
-    (fake_device.forked(check) if device == "fake" else check)(device, *arguments)
-
-
 def is_exact(tensor, expected, device):
     same_kind = (
         tensor.device.type == device and tensor.is_contiguous() and tensor.numpy(force=True).dtype == expected.dtype
@@ -47,12 +43,12 @@ def check_laps(device, shape, dtype):
     ("shape", "dtype"), [((6, 2, 4, 20, 27), np.uint8), ((6, 2, 17, 9, 3), np.float32), ((6, 2, 3, 3), np.int16)]
 )
 def test_frames_are_exact_after_many_laps_and_a_load(device, shape, dtype):
-    on(device, check_laps, shape, dtype)
+    fake_device.run_on(device, check_laps, shape, dtype)
 
 
 def test_a_device_that_has_fallen_behind_the_log_gets_the_whole_table(monkeypatch):
     monkeypatch.setattr(compressed_array, "_LOG_LENGTH", 128)
-    on("fake", check_laps, (6, 2, 4, 20, 27), np.uint8)
+    fake_device.run_on("fake", check_laps, (6, 2, 4, 20, 27), np.uint8)
 
 
 def sprites(shape, steps):

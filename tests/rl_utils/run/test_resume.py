@@ -66,6 +66,16 @@ def test_a_lone_copy_of_the_script_resumes_in_a_new_process_bit_for_bit(name, ca
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_tiles_give_the_weights_of_no_compression_across_a_resume(name):
+    script, (_, stop) = SCRIPTS[name], CASES[name]
+    flags = "--env-id", "BreakoutNoFrameskip-v4", "--compression"
+    with interrupted_at(stop):
+        train(script, *flags, "tiles")
+    assert weights(train(script, *flags, "tiles")).equal(weights(train(script, *flags, "none", run_dir="none")))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_env", "env_id", "asynchronous"),
     [
