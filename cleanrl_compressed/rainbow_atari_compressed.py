@@ -39,7 +39,7 @@ from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.frames import NO_KEY, frame_store
-from rl_utils.hardware import clip_grad_norm_, fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
+from rl_utils.hardware import clip_grad_norm_, encode_pixels, fastest_layout, to_device, to_device_together, to_numpy
 from rl_utils.layers import PatchConv2d
 from rl_utils.models import load_model, read_weights
 from rl_utils.run import Run
@@ -586,7 +586,6 @@ class QNetwork(nn.Module):
         super().__init__()
         shape = envs.single_observation_space.shape
         if encoder == "nature":
-            self._height, self._width = shape[1:]
             self.network = nn.Sequential(
                 nn.Conv2d(shape[0], 32, kernel_size=8, stride=4),
                 nn.ReLU(inplace=True),
@@ -597,12 +596,11 @@ class QNetwork(nn.Module):
                 nn.ReLU(inplace=True),
             )
         else:
-            # Two strides of 5 cover whole blocks of 25 pixels, so 75 of 84. What they never reach is cut off first.
-            self._height, self._width = (size // 25 * 25 for size in shape[1:])
+            # A PatchConv2d is an nn.Conv2d whose stride is its kernel size. Two of 5 reach only 75 of the 84 pixels.
             self.network = nn.Sequential(
-                nn.Conv2d(shape[0], 32, kernel_size=5, stride=5),
+                PatchConv2d(shape[0], 32, kernel_size=5),
                 nn.ReLU(inplace=True),
-                PatchConv2d(32, 64, kernel_size=5),  # This is nn.Conv2d with stride 5, computed faster.
+                PatchConv2d(32, 64, kernel_size=5),
                 nn.Flatten(),
                 nn.ReLU(inplace=True),
             )
@@ -626,7 +624,7 @@ class QNetwork(nn.Module):
         Dueling heads: p_i(s, a) = softmax over i of v_i(s) + a_i(s, a) - mean_a' a_i(s, a').
         Without the mean, any amount could move between the value v and the advantages a unnoticed.
         """
-        features = self.network(scale_pixels(frames[:, :, : self._height, : self._width]))
+        features = encode_pixels(self.network, frames)  # This is self.network(frames / 255), computed faster.
         value = self.value_head(features).unsqueeze(1)  # (batch, 1, atoms)
         advantages = self.advantage_head(features).unflatten(1, (-1, len(self.support)))  # (batch, actions, atoms)
         logits = value + advantages - advantages.mean(dim=1, keepdim=True)

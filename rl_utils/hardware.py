@@ -9,9 +9,17 @@ import torch
 from torch import nn
 
 from rl_utils._kernels.pixels import interleave_four
-from rl_utils.layers import use_quicker_layers
+from rl_utils.layers import _encode_patches, _runs_eagerly_on_cpu, _starts_with_patches, use_quicker_layers
 
-__all__ = ["clip_grad_norm_", "fastest_layout", "scale_pixels", "to_device", "to_device_together", "to_numpy"]
+__all__ = [
+    "clip_grad_norm_",
+    "encode_pixels",
+    "fastest_layout",
+    "scale_pixels",
+    "to_device",
+    "to_device_together",
+    "to_numpy",
+]
 
 _ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
 
@@ -85,6 +93,13 @@ def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
     planes = frames.contiguous().numpy().reshape(batch, 4, height * width)
     interleave_four(planes, out.numpy().reshape(batch, height * width * 4))
     return out.permute(0, 3, 1, 2)
+
+
+def encode_pixels(network: nn.Sequential, frames: torch.Tensor) -> torch.Tensor:
+    """`network(frames / 255)`, up to rounding. On a CPU, data-efficient Rainbow's layers take a shorter way."""
+    if _runs_eagerly_on_cpu(frames) and frames.dtype == torch.uint8 and _starts_with_patches(network):
+        return _encode_patches(network, frames)
+    return network(scale_pixels(frames))
 
 
 def clip_grad_norm_(parameters: Iterable[torch.Tensor], max_norm: float) -> None:

@@ -95,6 +95,8 @@ def test_the_data_efficient_encoder_equals_two_plain_convolutions():
     plain = F.conv2d(F.conv2d(frames / 255, first.weight, first.bias, 5).relu(), second.weight, second.bias, 5).relu()
     assert isinstance(second, PatchConv2d) and seen[0].shape == (3, 576)
     torch.testing.assert_close(seen[0], plain.flatten(1))
+    weights = list(network.network.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().mean(), weights) for x in (seen[0], plain)))
 
 
 def test_noise_is_factorised_in_training_and_off_in_evaluation():
