@@ -488,7 +488,7 @@ def train(args: Args) -> Path:
             "critic_optimizer": critic_optimizer,
             "buffer": rb,
         }
-        run.resume(state, model=(actor, critic), envs=envs, buffer=rb)
+        run.resume(state, model=(actor, critic), envs=envs, buffer=rb, updates_after=args.learning_starts)
 
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.

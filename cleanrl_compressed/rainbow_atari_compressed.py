@@ -792,7 +792,7 @@ def train(args: Args) -> Path:
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": rb}
-        run.resume(state, model=q_network, envs=envs, buffer=rb)
+        run.resume(state, model=q_network, envs=envs, buffer=rb, updates_after=args.learning_starts)
 
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.

@@ -590,7 +590,7 @@ def train(args: Args) -> Path:
             "memories": memories,
             "buffer": rb,
         }
-        run.resume(state, model=actor, envs=envs, buffer=rb)
+        run.resume(state, model=actor, envs=envs, buffer=rb, updates_after=args.learning_starts)
 
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.

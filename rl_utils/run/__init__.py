@@ -148,13 +148,21 @@ class Run:
         _playing.adopt_settings(self._args, model)
         return model.path
 
-    def resume(self, state: dict[str, Any], model: _Model, envs: Envs | None = None, buffer: Any = None) -> None:
+    def resume(
+        self,
+        state: dict[str, Any],
+        model: _Model,
+        envs: Envs | None = None,
+        buffer: Any = None,
+        updates_after: int = 0,
+    ) -> None:
         """Restore `state` in place if the folder holds a checkpoint, or else create the folder. Then logging starts.
 
         state: all that a checkpoint must hold besides the envs and generators (see `checkpoint.snapshot`).
         model: what a model file holds.
         envs: the envs that are stepped once an iteration. Without them, an iteration is one step.
         buffer: what the logs show the size of.
+        updates_after: how many steps come before the first update. They are too quick to tell the time left from.
         """
         self._model = model
         self._envs = envs
@@ -173,7 +181,8 @@ class Run:
         activity = f"resuming at step {self.step:,}" if self.step else "training"
         notice(f"{activity} on {self.device} in {self.dir}")
         self._metrics = metrics
-        self._monitor = self.closing(Monitor(metrics, buffer, self._recent_returns, self.step, self._total))
+        monitor = Monitor(metrics, buffer, self._recent_returns, self.step, self._total, updates_after)
+        self._monitor = self.closing(monitor)
         self._begun = True
 
     # ---- Between two iterations ----

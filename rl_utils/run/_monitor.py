@@ -18,20 +18,26 @@ from rl_utils.run._metrics import Metrics
 
 _STEPS_PER_POINT = 1000
 _SECONDS_PER_LINE = 10
+_SECONDS_OF_PACE = 10  # The speed that is shown is the mean over about this long.
 _FORECAST_FROM = 2000  # transitions: enough to outweigh the clips that are still open
 
 
 class Monitor:
-    def __init__(self, metrics: Metrics, buffer: Any, scores: deque[float], step: int, total: int) -> None:
+    def __init__(
+        self, metrics: Metrics, buffer: Any, scores: deque[float], step: int, total: int, updates_after: int
+    ) -> None:
         self._metrics, self._buffer, self._scores, self._total = metrics, buffer, scores, total
+        self._updates_after = updates_after if updates_after < total else 0
         self._sums: dict[str, Any] = {}
         self._counts: dict[str, int] = {}
-        self._step = self._point_step = self._shown_step = step
-        self._point_time = self._shown_time = time.perf_counter()
+        self._step = self._point_step = step
+        self._paused_seconds = 0.0
+        self._point_time = self._shown_time = self._clock()
+        self._pace = deque([(step, self._shown_time)])  # the step and the time at each recent showing
         self._forecast_due = hasattr(buffer, "capacity")
         self._bar = None
         if sys.stderr.isatty():
-            layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}<{remaining}] {desc}"
+            layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}] {desc}"
             self._bar = tqdm(total=total, initial=step, bar_format=layout, dynamic_ncols=True)
 
     def add(self, scalars: dict[str, Any]) -> None:
@@ -44,6 +50,8 @@ class Monitor:
             self._counts[tag] = self._counts.get(tag, 0) + 1
 
     def advance(self, step: int, games: list[tuple[float, int]]) -> None:
+        if self._step < self._updates_after <= step:  # From here on, the steps are slower.
+            self._pace = deque([(step, self._clock())])
         self._step = step
         if games:  # one point a step, so games that end together are averaged
             self._scores.extend(score for score, _ in games)
@@ -51,14 +59,14 @@ class Monitor:
             self._metrics.write(step, {"charts/episodic_return": score, "charts/episodic_length": length})
         if step // _STEPS_PER_POINT > self._point_step // _STEPS_PER_POINT:
             self.flush()
-        if time.perf_counter() - self._shown_time > (0.5 if self._bar else _SECONDS_PER_LINE) or step >= self._total:
+        if self._clock() - self._shown_time > (0.5 if self._bar else _SECONDS_PER_LINE) or step >= self._total:
             self._show()
 
     def flush(self) -> None:
         """Write the means since the last point. Raises if a loss among them was not finite."""
         if self._step == self._point_step:
             return
-        now = time.perf_counter()
+        now = self._clock()
         point = {tag: self._finite(tag, float(total) / self._counts[tag]) for tag, total in self._sums.items()}
         point["charts/SPS"] = (self._step - self._point_step) / (now - self._point_time)
         if sizes := self._sizes():
@@ -73,13 +81,14 @@ class Monitor:
         """Keeps evaluations and checkpoints out of the steps per second."""
         start = time.perf_counter()
         yield
-        pause = time.perf_counter() - start
-        self._point_time += pause
-        self._shown_time += pause
+        self._paused_seconds += time.perf_counter() - start
 
     def close(self) -> None:
         if self._bar:
             self._bar.close()
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._paused_seconds
 
     def _finite(self, tag: str, value: float) -> float:
         if tag.endswith("loss") and not math.isfinite(value):
@@ -105,20 +114,28 @@ class Monitor:
             notice(message)
 
     def _show(self) -> None:
-        now = time.perf_counter()
-        rate = (self._step - self._shown_step) / (now - self._shown_time)
-        parts = [f"{rate:,.0f} steps/s"]
+        now = self._clock()
+        while len(self._pace) > 1 and now - self._pace[1][1] >= _SECONDS_OF_PACE:
+            self._pace.popleft()
+        earlier_step, earlier_time = self._pace[0]
+        if earlier_step == self._step:  # Updates begin with the next step, so their pace is not known yet.
+            return
+        rate = (self._step - earlier_step) / (now - earlier_time)
+        self._pace.append((self._step, now))
+        self._shown_time = now
+
+        step = min(self._step, self._total)
+        if step < self._updates_after:
+            parts = [f"updates begin in {tqdm.format_interval((self._updates_after - step) / rate)}"]
+        else:
+            parts = [f"{tqdm.format_interval((self._total - step) / rate)} left"]
+        parts.append(f"{rate:,.0f} steps/s")
         if self._scores:
             parts.append(f"score {sum(self._scores) / len(self._scores):.1f}")
         if sizes := self._sizes():
             parts.append(f"buffer {format_bytes(sizes[0])} (uncompressed {format_bytes(sizes[1])})")
-        self._shown_step, self._shown_time = self._step, now
         if self._bar:
             self._bar.set_description_str(", ".join(parts), refresh=False)
-            self._bar.update(min(self._step, self._total) - self._bar.n)
+            self._bar.update(step - self._bar.n)
         else:
-            left = tqdm.format_interval(max(self._total - self._step, 0) / rate)
-            print(
-                f"step {min(self._step, self._total):,}/{self._total:,}: {', '.join(parts)}, {left} left at this rate",
-                flush=True,
-            )
+            print(f"step {step:,}/{self._total:,}: {', '.join(parts)}", flush=True)

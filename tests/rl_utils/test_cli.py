@@ -2,14 +2,17 @@ import dataclasses
 import io
 import json
 import os
+import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tyro
 from helpers import SCRIPTS, ddpg, dqn, il, interrupted_at, main, ppo, refusal, rnnsac, scalars, small, train
 
 from rl_utils import cli
+from rl_utils.run import _monitor
 
 
 @pytest.mark.parametrize(
@@ -122,6 +125,36 @@ def test_progress_shows_speed_score_and_sizes(terminal, toy_pixels, monkeypatch)
     assert ("\r" in screen.getvalue()) == terminal
     assert scalars(run, "buffer/uncompressed_megabytes") == [(60, pytest.approx(50 * 2 * 4 * 36 * 36 / 1e6))]
     assert scalars(run, "charts/SPS") and scalars(run, "buffer/megabytes")
+
+
+@pytest.mark.parametrize(
+    ("learning_starts", "expected"),
+    [
+        # A step takes one second without an update and six with one. The hour's evaluation at step 30 does not count.
+        (10, {11: "04:54 left", 31: "02:54 left", 60: "00:00 left"}),
+        (20, {11: "updates begin in 00:09", 21: "03:54 left"}),
+        (11, {12: "04:48 left"}),  # A line falls due on the very step at which the pace changes.
+        (60, {11: "00:49 left"}),  # There will be no update to wait for.
+    ],
+)
+def test_the_time_left_comes_from_steps_with_updates(learning_starts, expected, toy_pixels, monkeypatch, capsys):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    advance = _monitor.Monitor.advance
+
+    def timed_advance(monitor, step, games):
+        clock.now += 1 if step <= learning_starts else 6
+        advance(monitor, step, games)
+
+    def play(*_, **__):
+        clock.now += 3600
+        return [0.0]
+
+    monkeypatch.setattr(_monitor, "time", clock)
+    monkeypatch.setattr(_monitor.Monitor, "advance", timed_advance)
+    monkeypatch.setattr(dqn, "play", play)
+    train(dqn, "--learning-starts", learning_starts, "--eval-episodes", 1, "--eval-frequency", 30)
+    shown = {int(step): text for step, text in re.findall(r"step (\d+)/60: ([^,]+)", capsys.readouterr().out)}
+    assert {step: shown.get(step) for step in expected} == expected
 
 
 def test_no_save_model(toy_pixels):
