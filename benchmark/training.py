@@ -37,7 +37,7 @@ class _Args:
     """Training speed and memory beside Stable-Baselines3. Each run has a process of its own, and they take turns."""
 
     algorithms: tuple[Literal["dqn", "ppo", "ddpg", "rainbow", "atari100k"], ...] = ("dqn", "ppo", "ddpg")
-    """which scripts to measure; SB3 has no Rainbow, so that runs alone"""
+    """which scripts to measure; SB3 has no Rainbow, so that runs beside itself on tiles"""
     rounds: flags.Length = 5
     """stretches of each run that are timed; the table has the medians"""
     release: str | None = None
@@ -62,6 +62,8 @@ def _rows(algorithm: str, args: _Args, release: Path | None) -> list[list[str]]:
     if algorithm not in _WITHOUT_PEERS:
         contestants |= {str(args.release): Contestant(device, tree=release)} if release else {}
         contestants["SB3"] = Contestant(device, sb3=True)
+    else:
+        contestants["ours, tiles"] = Contestant(device | {"compression": "tiles"})
     timings, rows = race(COURSES[algorithm], contestants, args.rounds), []
     for name, timing in timings.items():
         against_sb3 = ratio(timing, timings["SB3"]) if "SB3" in timings and name != "SB3" else ""

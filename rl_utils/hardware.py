@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl_utils import _patch_encoder
 from rl_utils._kernels.pixels import interleave_four
-from rl_utils.layers import _encode_patches, _runs_eagerly_on_cpu, _starts_with_patches, use_quicker_layers
+from rl_utils.layers import use_quicker_layers
 
 __all__ = [
     "clip_grad_norm_",
@@ -82,11 +83,15 @@ def fastest_layout(network: _Network, device: torch.device | str) -> _Network:
     return network.to(memory_format=_layout(torch.device(device))).to(device)  # type: ignore[call-overload]
 
 
+def _numba_can_read(frames: torch.Tensor) -> bool:
+    exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()  # Neither can see into numba.
+    return not exporting and frames.is_cpu and frames.dtype == torch.uint8
+
+
 def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
     """`frames / 255` for (batch, channels, height, width), laid out as convolutions on its device prefer."""
     batch, channels, height, width = frames.shape
-    exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()  # neither can see into numba
-    if exporting or not (frames.is_cpu and frames.dtype == torch.uint8 and channels == 4):
+    if not (_numba_can_read(frames) and channels == 4):
         return frames.to(torch.float32, memory_format=_layout(frames.device)) / 255
     # On the CPU, torch's change of layout costs a tenth of a DQN update. One vectorised pass gives the same bits.
     out = torch.empty(batch, height, width, 4)
@@ -97,8 +102,8 @@ def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
 
 def encode_pixels(network: nn.Sequential, frames: torch.Tensor) -> torch.Tensor:
     """`network(frames / 255)`, up to rounding. On a CPU, data-efficient Rainbow's layers take a shorter way."""
-    if _runs_eagerly_on_cpu(frames) and frames.dtype == torch.uint8 and _starts_with_patches(network):
-        return _encode_patches(network, frames)
+    if _numba_can_read(frames) and _patch_encoder.fits(network):
+        return _patch_encoder.encode(network, frames)
     return network(scale_pixels(frames))
 
 

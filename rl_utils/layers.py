@@ -1,12 +1,8 @@
 """Layers that give the results of torch's own, up to rounding, and take less time on a CPU."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-from rl_utils._kernels.pixels import PATCH, cut_patches
 
 __all__ = ["PatchConv2d", "use_quicker_layers"]
 
@@ -76,32 +72,3 @@ class PatchConv2d(nn.Conv2d):
         patches = pixels.reshape(batch, rows, size, columns, size * channels).transpose(2, 3).flatten(3)
         kernels = self.weight.permute(0, 2, 3, 1).flatten(1)  # (out_channels, size * size * channels)
         return F.linear(patches, kernels, self.bias).permute(0, 3, 1, 2)
-
-
-def _starts_with_patches(network: nn.Sequential) -> bool:
-    """Are the first layers those of data-efficient Rainbow, and is no hook waiting for one of them to be called?"""
-    first_three = list(network)[:3]
-    if [type(layer) for layer in first_three] != [PatchConv2d, nn.ReLU, PatchConv2d]:
-        return False
-    hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in (network, *first_three))
-    return not hooked and first_three[0].kernel_size == first_three[2].kernel_size == (PATCH, PATCH)
-
-
-def _encode_patches(network: nn.Sequential, frames: torch.Tensor) -> torch.Tensor:
-    """`network(frames / 255)`. The pixels are put in an order that makes each convolution a product with no copy."""
-    first: Any
-    second: Any
-    first, _, second, *others = network
-    batch, channels, height, width = frames.shape
-    rows, columns = height // PATCH**2, width // PATCH**2
-    patches = torch.empty(batch * rows * columns * PATCH**2, channels * PATCH**2, dtype=first.weight.dtype)
-    cut_patches(frames.contiguous().numpy(), patches.numpy().reshape(-1))
-    # Scaling the weights gives the same product as scaling the pixels, and there are far fewer of them.
-    kernels = (first.weight / 255).flatten(1).t().contiguous()
-    hidden = (patches @ kernels).add_(first.bias).relu_()
-    # The patches of a block follow one another, so their outputs are the second layer's patch as they lie.
-    blocks = hidden.view(batch, rows, columns, PATCH**2 * first.out_channels)
-    x = F.linear(blocks, second.weight.permute(0, 2, 3, 1).flatten(1), second.bias).permute(0, 3, 1, 2)
-    for layer in others:
-        x = layer(x)
-    return x
