@@ -55,6 +55,7 @@ SHRINK = {
     "benchmark.storage": "--size 100",
     "benchmark.curves": "--window 0",
     "benchmark.training": "--rounds 1 --release None",
+    "benchmark.report": "--runs 2 --steps 4000",
     "benchmark.gpu": "--size 100 --rounds 1",
     "benchmark.tiles_picture": "--steps 100",
     "rl_utils.codec_table": "--steps 50",
