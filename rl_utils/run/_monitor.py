@@ -37,7 +37,7 @@ class Monitor:
         self._forecast_due = hasattr(buffer, "capacity")
         self._bar = None
         if sys.stderr.isatty():
-            layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}] {desc}"
+            layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,}: {desc}"
             self._bar = tqdm(total=total, initial=step, bar_format=layout, dynamic_ncols=True)
 
     def add(self, scalars: dict[str, Any]) -> None:
