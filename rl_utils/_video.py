@@ -26,20 +26,27 @@ def require_encoder() -> Any:
 
 
 def _render(env: gym.Env) -> np.ndarray:
-    if not (env.has_wrapper_attr("mujoco_renderer") and _headless() and "MUJOCO_GL" not in os.environ):
+    # The settings hold for this frame only. Left in the environment, a MuJoCo backend that does not work would break
+    # `import mujoco` in child processes, and SDL's dummy driver would pass for a display.
+    settings = _settings_without_display(env) if _headless() else {}
+    os.environ.update(settings)
+    try:
         return np.ascontiguousarray(env.render())
-    if env.get_wrapper_attr("mujoco_renderer").viewer is not None:
-        return np.ascontiguousarray(env.render())
-    # MuJoCo's default backend needs a display. Name another for the first frame only: left in the
-    # environment, a backend that does not work would break `import mujoco` in child processes.
+    finally:
+        for name in settings:
+            del os.environ[name]
+
+
+def _settings_without_display(env: gym.Env) -> dict[str, str]:
+    """The environment variables that keep pygame and MuJoCo from looking for a display, unless the user set them."""
+    if not env.has_wrapper_attr("mujoco_renderer"):
+        return {} if "SDL_VIDEODRIVER" in os.environ else {"SDL_VIDEODRIVER": "dummy"}
+    if "MUJOCO_GL" in os.environ or env.get_wrapper_attr("mujoco_renderer").viewer is not None:
+        return {}
     backends = [name for name, library in (("egl", "EGL"), ("osmesa", "OSMesa")) if ctypes.util.find_library(library)]
     if not backends:
         raise UserError("MuJoCo needs EGL or OSMesa to render with no display (Debian: apt install libosmesa6)")
-    try:
-        os.environ["MUJOCO_GL"] = backends[0]
-        return np.ascontiguousarray(env.render())
-    finally:
-        del os.environ["MUJOCO_GL"]
+    return {"MUJOCO_GL": backends[0]}
 
 
 class Recorder:

@@ -46,7 +46,8 @@ def _info(path: str, /) -> None:
         "size in memory": f"{format_bytes(data.nbytes)} ({data.nbytes / len(data):.0f} B a transition)",
         "uncompressed": format_bytes(2 * len(data) * data.clips.observation_nbytes),
     }
-    print("\n".join(f"{name + ':':17}{value}" for name, value in lines.items()))
+    width = max(map(len, lines)) + len(": ")
+    print("\n".join(f"{name + ':':{width}}{value}" for name, value in lines.items()))
 
 
 def _convert(source: str, target: Path, /, env_id: str | None = None) -> None:

@@ -69,6 +69,8 @@ def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder
     """Run the trials that have not ended. Returns the errors, by trial."""
     os.environ["TUNE_DISABLE_STRICT_METRIC_CHECKING"] = "1"  # A trial that was done already reports nothing.
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"  # Each run has its own TensorBoard file.
+    # At the end Tune looks for the files of those loggers, and would warn that each trial lacks them.
+    logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
     os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"  # The sweep's first process deals with signals.
     from ray import tune
 

@@ -1,4 +1,5 @@
 import ctypes.util
+import os
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import PONG, SCRIPTS, Lamp, ddpg, dqn, main, make_toy_env, refusal, rnnsac, scalars, train, weights
 
+from rl_utils import _video
 from rl_utils.envs import Envs
 from rl_utils.evaluation import Games
 
@@ -75,6 +77,17 @@ def test_video_needs_no_display(script, env_id, size):
     (path,) = (run / "videos").glob("*.mp4")
     found, frames = video_frames(path)
     assert found == size and len(set(frames)) > 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is always a display")
+def test_pygame_is_told_of_no_display_only_while_it_renders(monkeypatch):
+    drivers, cartpole = [], gym.make("CartPole-v1").unwrapped
+    picture = np.zeros((16, 16, 3), np.uint8)
+    monkeypatch.setattr(cartpole, "render", lambda: drivers.append(os.environ.get("SDL_VIDEODRIVER")) or picture)
+    recorder = _video.Recorder(Path("video.mp4"))
+    recorder.add_frame(cartpole)
+    recorder.close()
+    assert drivers == ["dummy"] and "SDL_VIDEODRIVER" not in os.environ
 
 
 @pytest.mark.slow

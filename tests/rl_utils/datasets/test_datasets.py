@@ -183,7 +183,7 @@ def test_a_fraction_is_spread_evenly(monkeypatch):
 def test_info(capsys):
     path = SAMPLES / "minari/v0.5.4_stacked"
     command(["info", str(path)])
-    lines = {k: v.strip() for k, v in (line.split(":", 1) for line in capsys.readouterr().out.splitlines())}
+    lines = {k: v.strip() for k, v in (line.split(": ", 1) for line in capsys.readouterr().out.splitlines())}
     assert (lines["format"], lines["transitions"], lines["env_id"]) == ("minari", "180", PONG)
     assert lines["episodes"].startswith("4,") and lines["uncompressed"] == "10.2MB"
     assert lines["scores"].startswith(f"mean {np.load(path / 'expected.npz')['rewards'].sum() / 4:.2f}")

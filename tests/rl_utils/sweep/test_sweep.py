@@ -116,7 +116,9 @@ def test_a_local_sweep_is_private_and_saves_when_all_its_processes_get_sigterm(m
     assert not any("dashboard/dashboard.py" in command for command in commands)
 
     Path("hurry").touch()
-    output = python("-m", "rl_utils.sweep", *words).stdout
+    resumed = python("-m", "rl_utils.sweep", *words)
+    output = resumed.stdout
+    assert "FileNotFoundError" not in output + resumed.stderr
     assert "seed=2: step 80," not in output and "seed=2: step 160," in output
     alone = [train(rnnsac, *FLAGS, "--seed", seed, run_dir=f"seed{seed}") for seed in (1, 2)]
     assert all(weights(f"sweep/trial-{index}").equal(weights(run)) for index, run in enumerate(alone))
