@@ -3,6 +3,7 @@ import os
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
