@@ -3,11 +3,13 @@
 import gzip
 import importlib
 import itertools
+import json
 import operator
 import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -110,6 +112,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
         monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))
     Path("buffer.hdf5").write_bytes(gzip.decompress(PONG_DATA.read_bytes()))
     Path("docs/images").mkdir(parents=True)
+    shutil.copytree(ROOT / "benchmark/results", "benchmark/results")
 
     for words in commands(block for page in PAGES for block in blocks(page, "bash")):
         run_documented(words)
@@ -141,6 +144,18 @@ def test_links_lead_somewhere_and_every_page_is_listed():
         for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)
     assert all(f"({page.relative_to(ROOT).as_posix()})" in PAGES[0].read_text(encoding="utf-8") for page in PAGES[1:])
+
+
+def test_rainbows_page_gives_the_final_score_of_every_kept_run():
+    page, folders = (ROOT / "docs/rainbow.md").read_text(encoding="utf-8"), ROOT / "benchmark/results/atari100k"
+    rows = {line.split(" | ")[0].removeprefix("| "): line.split(" | ") for line in page.splitlines()}
+    assert list(folders.iterdir())
+    for folder in folders.iterdir():
+        flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
+        step, score = status["evaluations"][-1]
+        assert (
+            step == 100_000 and rows[flags["env_id"].removesuffix("NoFrameskip-v4")][flags["seed"]] == f"{score:,.0f}"
+        )
 
 
 def test_ci_runs_the_readmes_test_command():
