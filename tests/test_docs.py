@@ -158,6 +158,13 @@ def test_rainbows_page_gives_the_final_score_of_every_kept_run():
         )
 
 
+def test_dqns_page_gives_the_last_and_the_best_score_of_the_kept_run():
+    page = (ROOT / "docs/dqn.md").read_text(encoding="utf-8")
+    evaluations = json.loads((ROOT / "benchmark/results/pong/status.json").read_text())["evaluations"]
+    for step, score in (evaluations[-1], max(evaluations, key=operator.itemgetter(1))):
+        assert f"at {step:,} steps | {score:.1f} ± " in page
+
+
 def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "bash")[0].splitlines()[1] in (ROOT / ".ci/run").read_text()
 
