@@ -108,8 +108,8 @@ def _datasets(args: _Args, folder: Path) -> str:
         q_network, rng = load_model(dqn.QNetwork(envs), find_model(str(args.model)).path), np.random.default_rng(0)
         return lambda obs: dqn.epsilon_greedy(q_network, obs, envs.single_action_space.n, 0.2, rng, "cpu")
 
-    if check_compression(args.compression) == "tiles":
-        raise UserError("tiles would store the repeated recording for free: measure datasets with a codec for clips")
+    if check_compression(args.compression) in ("tiles", "residuals", "auto"):
+        raise UserError("a pool would store the repeated recording for free: measure datasets with a codec for clips")
     recording = record("PongNoFrameskip-v4", min(args.size, 10_000), 1, expert if args.model else None)
     rows = []
     for size in (args.size // 10, args.size):

@@ -68,7 +68,7 @@ class Args(flags.RunArgs):
 
     # The replay buffer
     compression: str = "zstd-3"
-    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
     batch_size: flags.BatchSize = 32
@@ -197,7 +197,7 @@ class CompressedReplayBuffer:
         slot i             obs = frames 0-3, next_obs = frames 1-4
         slot i + n_envs    obs = frames 1-4, next_obs = frames 2-5
 
-    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
+    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
     """
 
     def __init__(

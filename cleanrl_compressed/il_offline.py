@@ -58,7 +58,7 @@ class Args(flags.RunArgs):
     holdout_fraction: flags.Fraction = 0.05
     """the share of the episodes that is kept out of training, to measure accuracy on"""
     compression: str = "zstd-3"
-    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
 
     # Recording an expert
     expert: str | None = None
@@ -217,7 +217,7 @@ class CompressedDataset:
         row i              keys = frames 0-3, next_keys = frames 1-4
         row i + 1          keys = frames 1-4, next_keys = frames 2-5
 
-    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
+    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
     """
 
     def __init__(

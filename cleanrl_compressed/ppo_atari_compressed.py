@@ -68,7 +68,7 @@ class Args(flags.RunArgs):
 
     # The rollout
     compression: str = "zstd-3"
-    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     num_steps: flags.Length = 128
     """steps that each env takes in one rollout"""
     gamma: flags.Fraction = 0.99
@@ -191,7 +191,7 @@ class CompressedRolloutBuffer:
         step t             obs = frames 0-3
         step t + 1         obs = frames 1-4
 
-    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
+    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
     """
 
     def __init__(

@@ -100,7 +100,7 @@ class Args(flags.RunArgs):
 
     # The replay buffer
     compression: str = "zstd-3"
-    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
     batch_size: flags.BatchSize = 32
@@ -301,7 +301,7 @@ class CompressedReplayBuffer:
         slot i             obs = frames 0-3, next_obs = frames 1-4
         slot i + n_envs    obs = frames 1-4, next_obs = frames 2-5
 
-    With compression="tiles" the store finds repeated frames by their content instead, behind the same calls.
+    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
 
     Transitions are numbered as they come, and number t lies in slot t % capacity. A sum tree holds p^alpha for each
     slot. That is 0, so the slot is never drawn, while it is empty and until its n-step window is complete.

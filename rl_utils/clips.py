@@ -243,7 +243,7 @@ class ClipStore:
             cure = f"give the buffer stack_axis={axis}, or use" if planes == 1 else "use"
             notice(
                 f"warning: clips cannot find the frames in stacks of shape {self.shape}, "
-                f"and store each frame {self.shape[axis] // planes} times: {cure} --compression tiles"
+                f"and store each frame {self.shape[axis] // planes} times: {cure} --compression auto"
             )
 
     def _encode(self, before: bytes, stack: bytes, first_byte: int) -> memoryview:

@@ -72,7 +72,7 @@ class RunArgs(_presets.WithPresets):
     seed: Seed = 1
     """the seed of every random stream"""
     compression: str = "zstd-3"
-    """none, tiles, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, igzip0, lz4-frame/5, rle"""
+    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     total_timesteps: PositiveInt | None = None
     """how many steps to train for; a larger value on resume extends the run"""
     num_envs: EnvCount = 1

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from rl_utils._kernels import queues, spans
 from rl_utils.codecs import Codec
+from rl_utils.compressed_array._pool import POOL_CODECS
 from rl_utils.errors import UserError
 
 __all__ = ["NumberQueue", "RowStore", "row_store"]
@@ -21,8 +22,8 @@ class RowStore:
     """Rows are numbered from 0 as they are appended, and keep their number when older ones are dropped."""
 
     def __init__(self, width: int, compression: str) -> None:
-        if str(compression).strip().lower() == "tiles":
-            raise UserError("compression 'tiles' is for pictures, and these are vectors: choose none or zstd3")
+        if str(compression).strip().lower() in POOL_CODECS:
+            raise UserError(f"compression {compression!r} is for pictures, and these are vectors: choose none or zstd3")
         self._codec = Codec(compression)
         self._width, self._row_bytes = width, 4 * width
         self._block_rows = max(_BLOCK_BYTES // self._row_bytes, _MIN_BLOCK_ROWS)

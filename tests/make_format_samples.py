@@ -1,6 +1,8 @@
 """Writes the files that test_formats.py opens. Run it for a new format version; never rewrite an old folder.
 
 OMP_NUM_THREADS=1 PYTHONPATH=. python tests/make_format_samples.py v2
+
+`save_residuals` writes `formats/frames_v2.pkl`.
 """
 
 import json
@@ -19,6 +21,7 @@ from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rnnsac, train
 from rl_utils import checkpoint, datasets
 from rl_utils._storage import archive
 from rl_utils.compressed_array import CompressedArray
+from rl_utils.frames import frame_store
 from rl_utils.sweep._plan import SweepArgs, plan
 from rl_utils.sweep._state import SweepFolder
 
@@ -101,6 +104,23 @@ def save_arrays(path):
     second = CompressedArray(first.shape, np.uint8, share=first)
     first[:], second[:] = pictures()
     path.write_bytes(pickle.dumps({"arrays": (first, second), "state": second.state_dict()}))
+
+
+def mixed_pictures():
+    """Colour pictures, of which some are shaded, one is noise and one is flat, and their depth in 16 bits."""
+    y, x = np.mgrid[:24, :27]
+    colour = np.array(
+        [[90 + plane * 9 + y + (x + step) ** 2 // 40 for plane in range(3)] for step in range(7)], np.uint8
+    )
+    colour[5], colour[6] = (np.arange(3 * 24 * 27).reshape(3, 24, 27) ** 3 // 7 % 256), 3
+    return colour, np.tile(colour[:, 0].astype(np.uint16) * 131, (1, 2, 2))
+
+
+def save_residuals(path):
+    colour, depth = (CompressedArray.from_array(part) for part in mixed_pictures())
+    store = frame_store(colour.shape[1:], np.uint8, "auto")
+    keys = [store.start(picture) for picture in colour]
+    path.write_bytes(pickle.dumps({"colour": colour, "depth": depth.state_dict(), "store": store, "keys": keys}))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from make_format_samples import buffer_checksum, pictures, sweep_folder
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.evaluation import Games
 
-pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").iterdir()), ids=lambda path: path.name)
+pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").glob("v*")), ids=lambda path: path.name)
 
 
 @pytest.mark.slow

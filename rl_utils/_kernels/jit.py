@@ -1,20 +1,15 @@
 """Numba helpers for the byte kernels."""
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from rl_utils.compressed_array._compiling import threaded_kernel
 
-def jit(function: Callable[..., Any]) -> Any:
-    """Compile on first use. Kernels release the GIL and start no threads, so they survive a fork."""
-    try:
-        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
-    except RuntimeError:  # a read-only install and home: numba has nowhere to cache
-        return numba.njit(nogil=True, error_model="numpy")(function)
+# Kernels are compiled on first use. They release the GIL and start no threads, so they survive a fork.
+jit = threaded_kernel
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:

@@ -37,7 +37,7 @@ class _Args:
     """stack this many observations first; an Atari id and a dataset give stacks already"""
     steps: Annotated[int, Rule("between 2 and 1,000,000", lambda steps: 2 <= steps <= 1_000_000)] = 10_000
     """at most this many observations"""
-    methods: tuple[str, ...] = ("none", "tiles", "delta", "lz4-block", "zstd-3", "zstd3", "igzip1")
+    methods: tuple[str, ...] = ("none", "tiles", "residuals", "auto", "delta", "lz4-block", "zstd-3", "zstd3", "igzip1")
     """the compression names to try"""
     seed: flags.Seed = 1
     """the seed of the env and of its random actions"""

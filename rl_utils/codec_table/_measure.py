@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_utils._stacks import find_slide
 from rl_utils.codec_table._sources import Steps
+from rl_utils.compressed_array._pool import POOL_CODECS
 from rl_utils.errors import UserError
 from rl_utils.frames import NO_KEY, frame_store
 from rl_utils.rows import RowStore
@@ -68,8 +69,8 @@ def measure(steps: Steps, methods: tuple[str, ...], limit: int) -> Measurement:
     example = head[0][0]
     slides = Counter(find_slide(before, after) for (before, _), (after, _) in pairwise(head))
     stack_axis = next((slide[0] for slide, _ in slides.most_common() if slide and slide[1] == 1), None)
-    if example.ndim == 1 and methods != ("tiles",):
-        methods = tuple(method for method in methods if method != "tiles")
+    if example.ndim == 1:  # Pools are for pictures. If nothing else was asked for, the row store will say so.
+        methods = tuple(method for method in methods if method not in POOL_CODECS) or methods
 
     def make(method: str) -> _Pictures | _Vectors:
         return _Vectors(example, method) if example.ndim == 1 else _Pictures(example, method, stack_axis)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from rl_utils._storage import archive
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.codecs import Codec
+from rl_utils.compressed_array._pool import POOL_CODECS
 from rl_utils.datasets._dataset import Chunk, Dataset, spans
 from rl_utils.datasets._io import open_seekable
 from rl_utils.datasets._origin import Origin
@@ -62,7 +63,7 @@ class Packed(Dataset):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write our own format: versioned, checksummed and lossless."""
-        if not isinstance(self.clips, ClipStore):  # a file holds clips, never tiles
+        if not isinstance(self.clips, ClipStore):  # A file holds clips, never a pool.
             pack(self).save(path)
             return
         content = {
@@ -84,8 +85,9 @@ class Packed(Dataset):
 
 
 def file_store(shape: tuple[int, ...], compression: str) -> ClipStore:
-    """A store that can be saved as a dataset. A file holds clips, so `tiles` gives the default codec."""
-    return ClipStore(shape, np.uint8, FILE_COMPRESSION if check_compression(compression) == "tiles" else compression)
+    """A store that can be saved as a dataset. A file holds clips, so a pool's name gives the default codec."""
+    is_pool = check_compression(compression) in POOL_CODECS
+    return ClipStore(shape, np.uint8, FILE_COMPRESSION if is_pool else compression)
 
 
 def load(path: Path) -> Packed:

@@ -22,7 +22,7 @@ class PackedSet:
         (self.observation_shape,) = shapes
         store = frame_store(self.observation_shape, np.uint8, compression)
         self.parts: list[Packed]
-        if isinstance(store, TileStore):  # Tiles are shared between parts, so they all go into one store.
+        if isinstance(store, TileStore):  # A pool shares frames between parts, so they all go into one store.
             self.parts = [pack_into(store, part, fraction) for part in parts]
         else:  # Clips share nothing, and a file of ours keeps the store that it was saved with.
             self.parts = [pack(part, compression, fraction) for part in parts]

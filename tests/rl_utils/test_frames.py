@@ -1,14 +1,17 @@
 import copy
+import itertools
 import pickle
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
+from array_helpers import CODECS, assert_counts, fails_at_line
 from helpers import FAMILIES
 
 from rl_utils import checkpoint
 from rl_utils.errors import UserError
-from rl_utils.frames import NO_KEY, TileStore, check_compression, frame_store
+from rl_utils.frames import _UNUSED, NO_KEY, TileStore, check_compression, frame_store
 from rl_utils.rows import RowStore
 
 LAYOUTS = {
@@ -70,8 +73,9 @@ def filled(compression, layout="gray", steps=150, capacity=100, **options):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("capacity", [1, 90])
-def test_tiles_give_what_clips_give(layout, capacity):
-    tiles, clips = (filled(name, layout, 400, capacity) for name in ("tiles", "zstd-3"))
+@pytest.mark.parametrize("codec", CODECS)
+def test_pools_give_what_clips_give(layout, capacity, codec):
+    tiles, clips = (filled(name, layout, 400, capacity) for name in (codec, "zstd-3"))
     assert tiles.is_exact() and clips.is_exact()
     assert tiles.follows == clips.follows and 0 < sum(tiles.follows) < 400
     batch = tiles.store.read_for("cpu", tiles.keys)
@@ -79,7 +83,7 @@ def test_tiles_give_what_clips_give(layout, capacity):
     assert tiles.store.read([]).shape == (0, *tiles.store.shape)
 
 
-@pytest.mark.parametrize("compression", ["tiles", "zstd-3", "none"])
+@pytest.mark.parametrize("compression", [*CODECS, "zstd-3", "none"])
 @pytest.mark.parametrize("way", ["pickle", "deepcopy", "checkpoint"])
 def test_a_saved_store_is_a_snapshot_that_goes_on(compression, way):
     ring, steps = filled(compression), list(episodes("gray", 300))[150:]
@@ -127,8 +131,8 @@ def test_keys_outside_a_tile_store_are_refused(key):
 def test_a_damaged_or_foreign_state_changes_nothing():
     ring = filled("tiles")
     state = ring.store.state_dict()
-    frames = state["frames"] | {"ids": state["frames"]["ids"][::-1]}
-    changes = {"lengths": state["lengths"] + 1}, {"open": [99]}, {"free": np.arange(3)}, {"frames": frames}
+    turned = state["frames"] | {"ids": state["frames"]["ids"][::-1]}
+    changes = {"lengths": state["lengths"] + 1}, {"open": [99]}, {"free": np.arange(3)}, {"frames": turned}
     for change in changes:
         with pytest.raises(UserError, match="damaged"):
             ring.store.load_state_dict(state | change)
@@ -139,9 +143,43 @@ def test_a_damaged_or_foreign_state_changes_nothing():
     assert ring.is_exact()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("codec", ["tiles", "residuals"])
+@pytest.mark.parametrize("change", ["start", "append", "release", "clear", "load"])
+def test_a_store_that_is_interrupted_at_any_line_keeps_its_frames(codec, change):
+    original, other = filled(codec, steps=16, capacity=99), filled(codec, steps=3, seed=1)
+    later, state = list(episodes("gray", 5, seed=2)), other.store.state_dict()
+    lone = original.store.start(later[0][0])  # a clip that goes with its first release
+    original.store.append(lone, later[0][1])
+    for line in itertools.count(1):
+        ring = copy.deepcopy(original)
+        store = ring.store
+        changes = {
+            "start": partial(store.start, later[1][0]),
+            "append": partial(store.append, ring.key, later[1][0]),
+            "release": partial(store.release, lone),
+            "clear": store.clear,
+            "load": partial(store.load_state_dict, state),
+        }
+        if not fails_at_line(line, KeyboardInterrupt, changes[change]):
+            break
+        if change == "clear" and not store._holds:
+            ring = Ring(store, 99)
+        elif change == "load" and store._holds == other.store._holds:
+            ring = copy.deepcopy(other)
+            ring.store = store
+        for step in later:
+            ring.add(*step)
+        assert ring.is_exact() and copy.deepcopy(ring).is_exact(), line
+        assert_counts(store._pool, store._ids[store._ids != _UNUSED])
+    assert line > 10
+
+
 def test_names():
     assert [check_compression(name) for name in (" Tiles", "zstd", "lz4-frame5")] == ["tiles", "zstd3", "lz4-frame/5"]
-    with pytest.raises(UserError, match=r"unknown compression 'tile'; choose from tiles, none, delta, zstd"):
+    with pytest.raises(
+        UserError, match=r"unknown compression 'tile'; choose from tiles, residuals, auto, none, delta, zstd"
+    ):
         check_compression("tile")
 
 
@@ -155,7 +193,7 @@ def in_threads(work, count=3):
     return results
 
 
-@pytest.mark.parametrize("compression", ["tiles", *FAMILIES])
+@pytest.mark.parametrize("compression", [*CODECS, *FAMILIES])
 def test_threads_read_together(compression):
     ring, repeats = filled(compression, noise=0.3), 100 if compression.startswith("zstd") else 5
     plain = np.array(ring.plain)

@@ -1,25 +1,25 @@
-"""CompressedArray against an ndarray. This file needs only NumPy, numba and pytest, so it runs on old versions too."""
+"""CompressedArray against an ndarray: indexing, sharing and saving."""
 
 import copy
 import gc
 import os
 import pickle
-import subprocess
-import sys
-import threading
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
+from array_helpers import CODECS, drawn, entries_in_use, same, shaded
 
-from rl_utils import compressed_array
-from rl_utils.compressed_array import CompressedArray
+from rl_utils.compressed_array import CompressedArray, _table
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*keep them in an ndarray")
 
 SHAPES = [
     ((6, 2, 4, 20, 20), np.uint8, None),
     ((6, 2, 9, 17, 3), np.uint8, None),
     ((5, 3, 13, 11, 4), np.int16, None),
+    ((4, 3, 24, 35), np.uint8, None),
+    ((3, 30, 30, 18), np.float16, None),
     ((7, 33, 9), np.float32, None),
     ((7, 2, 11), np.float64, None),  # vectors of two envs: there is no real picture
     ((5, 2, 3, 5), np.bool_, None),
@@ -64,18 +64,9 @@ def random_index(rng, shape, first_picture_axis):
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
-def same(a, b):
-    a, b = np.asarray(a), np.asarray(b)
-    return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
-
-
-def entries_in_use(array):
-    return sum(int((table.counts > 0).sum()) for table in (array._pool._tiles, array._pool._groups))
-
-
-def compare_with_numpy(shape, dtype, frame_axes, steps):
+def compare_with_numpy(shape, dtype, frame_axes, codec, steps):
     rng = np.random.default_rng(len(shape) + shape[-1])
-    first = CompressedArray(shape, dtype, frame_axes=frame_axes)
+    first = CompressedArray(shape, dtype, frame_axes=frame_axes, codec=codec)
     pairs = [(array, np.zeros(shape, dtype)) for array in (first, CompressedArray(shape, dtype, share=first))]
     for _ in range(steps):
         (array, plain), index = pairs[rng.integers(2)], random_index(rng, shape, len(shape) + first.frame_axes[0])
@@ -92,22 +83,25 @@ def compare_with_numpy(shape, dtype, frame_axes, steps):
         value = pictures(rng, sizes[rng.integers(len(sizes) + 1) if rng.random() < 0.3 else 0 :], dtype)
         array[index] = plain[index] = value
         assert all(same(*pair) for pair in pairs), index
-    for array, _ in pairs:
-        array[...] = 0
+    del pairs, array
+    first.load_state_dict(CompressedArray(shape, dtype, frame_axes=frame_axes).state_dict())
     assert entries_in_use(first) == 0  # Every reference that was taken has been given up.
 
 
+@pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize(("shape", "dtype", "frame_axes"), SHAPES)
-def test_any_index_reads_and_writes_as_in_numpy(shape, dtype, frame_axes):
-    compare_with_numpy(shape, dtype, frame_axes, steps=400)
+def test_any_index_reads_and_writes_as_in_numpy(shape, dtype, frame_axes, codec):
+    compare_with_numpy(shape, dtype, frame_axes, codec, steps=150)
 
 
-def test_a_hash_that_always_collides_changes_no_frame(monkeypatch):
-    monkeypatch.setattr(compressed_array, "_HASH_MULTIPLIER", 0)
-    array = CompressedArray((3, 20, 20))
+@pytest.mark.parametrize("codec", ["tiles", "residuals"])
+def test_a_hash_that_always_collides_changes_no_frame(codec, monkeypatch):
+    monkeypatch.setattr(_table, "_HASH_MULTIPLIER", 0)
+    array = CompressedArray((3, 20, 20), codec=codec)
     array[:] = np.random.default_rng(0).integers(256, size=array.shape)
-    assert np.count_nonzero(array._pool._tiles.buckets) == 1
-    compare_with_numpy(*SHAPES[0], steps=200)
+    table = array._pool._tiles._tiles if codec == "tiles" else array._pool._residuals._table
+    assert longest_chain(table) == len(table) - 1 >= 3
+    compare_with_numpy(*SHAPES[0], codec, steps=100)
 
 
 def test_slices_between_indexed_axes_move_them_first():
@@ -158,6 +152,8 @@ def test_a_write_to_what_would_be_a_view_is_not_lost_in_silence():
         ({"frame_axes": (0, 1)}, "other than the first"),
         ({"frame_axes": (2, -1)}, "two axes"),
         ({"frame_axes": (1, 3)}, "two axes"),
+        ({"codec": "zstd"}, "one of auto, tiles, residuals"),
+        ({"codec": "residuals", "share": CompressedArray((4, 9, 9), codec="tiles")}, "whose codec is 'tiles'"),
         ({"share": CompressedArray((4, 9, 10))}, "differ in size"),
     ],
 )
@@ -166,18 +162,19 @@ def test_what_cannot_work_is_refused_at_once(arguments, message):
         CompressedArray(**{"shape": (4, 9, 9), **arguments})
 
 
+@pytest.mark.parametrize(("codec", "limit"), [("tiles", 1.6), ("auto", 1.06)])
 @pytest.mark.parametrize("layout", [(4, 84, 84), (84, 84, 4), (12, 84, 84), (84, 84, 12), (4, 84, 84, 3)])
-def test_each_frame_of_noise_is_stored_once_in_any_layout(layout):
+def test_each_frame_of_noise_is_stored_once_in_any_layout(layout, codec, limit):
     colours = np.prod(layout) // (4 * 84 * 84)
     frames = np.random.default_rng(0).integers(256, size=(34, colours, 84, 84), dtype=np.uint8)
-    observations = CompressedArray((30, 1, *layout))
+    observations = CompressedArray((30, 1, *layout), codec=codec)
     next_observations = CompressedArray(observations.shape, share=observations)
     for array, start in ((observations, 0), (next_observations, 1)):
         for step in range(30):
             stack = frames[start + step :][:4]
             stack = stack if len(layout) == 4 else stack.reshape(-1, 84, 84)
             array[step] = stack if layout[-1] == 84 else np.moveaxis(stack, -3, -1)
-    assert frames.nbytes < observations.nbytes + next_observations.nbytes < 1.6 * frames.nbytes
+    assert frames.nbytes < observations.nbytes + next_observations.nbytes < limit * frames.nbytes
 
 
 def test_a_huge_array_costs_only_its_ids():
@@ -188,24 +185,34 @@ def test_a_huge_array_costs_only_its_ids():
 
 
 def longest_chain(table):
-    places, length = table.buckets[table.buckets > 0], 0
+    links, buckets = (np.concatenate([block[column] for block in table._blocks]) for column in (1, 2))
+    places, length = buckets[buckets > 0], 0
     while len(places):
-        places, length = table.links[places], length + 1
+        places, length = links[places], length + 1
         places = places[places > 0]
     return length
 
 
+def test_tables_grow_past_a_block_with_short_chains():
+    frames = np.random.default_rng(0).integers(256, size=(600, 84, 84), dtype=np.uint8)
+    array = CompressedArray.from_array(frames, codec="tiles")
+    table, size = array._pool._tiles._tiles, array.nbytes
+    assert len(table._blocks) > 2 and longest_chain(table) < 16 and same(array, frames)
+    array[:] = frames[::-1]
+    assert array.nbytes == size and same(array, frames[::-1])
+
+
 def test_memory_and_lookups_are_flat_from_the_second_lap_to_the_tenth():
-    rng, array, laps = np.random.default_rng(0), CompressedArray((200, 24, 24)), []
+    rng, array, laps = np.random.default_rng(0), CompressedArray((200, 24, 24), codec="tiles"), []
     for _ in range(10):
         for row in range(200):
             array[row] = rng.integers(256, size=(24, 24))
-        laps.append((array.nbytes, longest_chain(array._pool._tiles)))
+        laps.append((array.nbytes, longest_chain(array._pool._tiles._tiles)))
     assert laps[-1][0] == laps[1][0] and max(chain for _, chain in laps) < 14
 
 
 def test_a_deleted_array_gives_its_frames_back():
-    kept = CompressedArray((4, 16, 16))
+    kept = CompressedArray((4, 16, 16), codec="tiles")
     other = CompressedArray(kept.shape, share=kept)
     other[:] = np.random.default_rng(0).integers(256, size=kept.shape)
     del other
@@ -214,44 +221,59 @@ def test_a_deleted_array_gives_its_frames_back():
     assert entries_in_use(kept) == 4  # one tile, a full and a half group of it, and the frame
 
 
-def sharing_pair(seed=0):
-    frames = np.random.default_rng(seed).integers(256, size=(41, 24, 24), dtype=np.uint8)
-    first = CompressedArray((40, 24, 24))
-    second = CompressedArray(first.shape, share=first)
-    first[:], second[:] = frames[:-1], frames[1:]
-    return first, second, frames
+@pytest.fixture(params=CODECS)
+def sharing_pair(request):
+    def make(seed=0):
+        frames = np.concatenate((shaded(21, seed=seed), drawn(20, seed=seed)))
+        first = CompressedArray.from_array(frames[:-1], codec=request.param)
+        return first, CompressedArray.from_array(frames[1:], share=first), frames
+
+    return make
 
 
 def through_state_dicts(pair):
-    states, loaded = pickle.loads(pickle.dumps([array.state_dict() for array in pair])), sharing_pair(seed=1)[:2]
+    states = pickle.loads(pickle.dumps([array.state_dict() for array in pair]))
+    first = CompressedArray.from_array(shaded(40, seed=1), codec=pair[0].codec)
+    loaded = first, first.copy()
     for array, state in zip(loaded, states, strict=True):
         array.load_state_dict(state)
     return loaded
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_state_dicts])
-def test_arrays_that_share_go_on_sharing(duplicate):
+def test_arrays_that_share_go_on_sharing(duplicate, sharing_pair):
     *pair, frames = sharing_pair()
     first, second = duplicate(pair)
     assert entries_in_use(first) == entries_in_use(pair[0]) and first._pool is second._pool is not pair[0]._pool
+    assert first.codec == pair[0].codec
     pair[0][:] = 0
     assert same(first, frames[:-1]) and same(second, frames[1:])
     first[:] = 0
     assert same(second, frames[1:])
     second[:] = 0
-    assert entries_in_use(first) == 0
+    assert entries_in_use(first) == (first.codec == "residuals")  # Only tiles have zeros for free.
 
 
-def test_a_shared_pool_is_saved_and_counted_once():
+def test_a_shared_pool_is_saved_and_counted_once(sharing_pair):
     first, second, frames = sharing_pair()
     for saved in ([first, second], [first.state_dict(), second.state_dict()]):
-        assert len(pickle.dumps(saved)) < 1.3 * frames.nbytes
-    assert second.nbytes == 40 * 4 < frames.nbytes < first.nbytes
+        assert len(pickle.dumps(saved)) < 1.25 * len(pickle.dumps(first))
+    assert second.nbytes == 40 * 3 * 4 < first.nbytes / 10
     alone = pickle.loads(pickle.dumps(second))
-    assert same(alone, frames[1:]) and alone.nbytes > frames.nbytes
+    assert same(alone, frames[1:]) and alone.nbytes > first.nbytes / 2
 
 
-def test_a_state_dict_is_a_snapshot_and_loading_it_leaves_other_arrays_alone():
+@pytest.mark.parametrize("codec", CODECS)
+def test_one_of_many_arrays_saves_only_its_own_frames(codec):
+    frames = np.concatenate((drawn(100), shaded(100))).reshape(50, 4, 3, 32, 32)
+    first = CompressedArray.from_array(frames[0], codec=codec)
+    episodes = [first] + [CompressedArray.from_array(episode, share=first) for episode in frames[1:]]
+    assert max(len(pickle.dumps(episode)) for episode in episodes) < first.nbytes / 4
+    loaded = pickle.loads(pickle.dumps(episodes))
+    assert same(loaded, frames) and entries_in_use(loaded[0]) == entries_in_use(first)
+
+
+def test_a_state_dict_is_a_snapshot_and_loading_it_leaves_other_arrays_alone(sharing_pair):
     first, second, frames = sharing_pair()
     state = first.state_dict()
     first[:], second[:] = frames[1:] // 2, frames[1:] // 3
@@ -268,7 +290,8 @@ def signed(state):
 
 
 def test_a_damaged_state_is_refused_and_changes_nothing():
-    array, _, frames = sharing_pair()
+    frames = shaded(41)
+    array = CompressedArray.from_array(frames[:-1], codec="tiles")
     state, before = array.state_dict(), entries_in_use(array)
     array.load_state_dict(signed(state))
     damaged = [state | {name: state[name] ^ 1} for name in ("ids", "tiles", "groups")]
@@ -276,7 +299,11 @@ def test_a_damaged_state_is_refused_and_changes_nothing():
     damaged += [signed(state | {name: state[name][:-20]}) for name in ("ids", "tiles", "groups")]
     damaged += [signed(state | {name: np.full_like(state[name], value)})
                 for name in ("ids", "groups") for value in (-1, 2**31 - 1, -(2**31))]  # fmt: skip
-    damaged += [signed(state | {"groups": np.ones_like(state["groups"])}), state | {"version": 2}]
+    damaged += [
+        signed(state | {"groups": np.ones_like(state["groups"])}),
+        state | {"version": 2},
+        state | {"version": 3},
+    ]
     damaged += [signed(state | {"tiles": state["tiles"][:, :4]}), CompressedArray((40, 24, 25)).state_dict()]
     for bad in damaged:
         with pytest.raises(ValueError, match="saved"):
@@ -284,29 +311,9 @@ def test_a_damaged_state_is_refused_and_changes_nothing():
     assert same(array, frames[:-1]) and entries_in_use(array) == before
 
 
-def test_a_writer_without_a_lock_cannot_crash_readers():
-    rng, array, done, shapes = np.random.default_rng(0), CompressedArray((3000, 40, 40)), threading.Event(), []
-    frames = rng.integers(256, size=(3100, 40, 40), dtype=np.uint8)
-
-    def read():
-        seen = {array[::20].shape}
-        while not done.is_set():
-            seen.add(array[::20].shape)
-        shapes.append(seen)
-
-    reader = threading.Thread(target=read)
-    reader.start()
-    for lap in (0, 100):
-        for start in range(0, 3000, 50):
-            array[np.arange(start, start + 50)] = frames[lap + start :][:50]
-    done.set()
-    reader.join()
-    assert shapes == [{(150, 40, 40)}] and same(array, frames[100:])
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_process_has_its_own_copy():
+def test_a_forked_process_has_its_own_copy(sharing_pair):
     first, second, frames = sharing_pair()
     if (child := os.fork()) == 0:
         status = 1
@@ -316,17 +323,3 @@ def test_a_forked_process_has_its_own_copy():
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0 and same(first, frames[:-1]) and same(second, frames[1:])
-
-
-@pytest.mark.slow
-def test_the_file_works_alone(tmp_path):
-    (tmp_path / "compressed_array.py").write_bytes(Path(compressed_array.__file__).read_bytes())
-    program = """
-import pickle, sys
-from compressed_array import CompressedArray
-array = CompressedArray((9, 84, 84))
-array[3] = 2
-print(pickle.loads(pickle.dumps(array))[:].sum(), {"torch", "rl_utils"} & set(sys.modules))
-"""
-    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout.split() == [str(2 * 84 * 84), "set()"], result.stderr

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from rl_utils import compressed_array
-from rl_utils.compressed_array import CompressedArray
+from rl_utils.compressed_array import CompressedArray, _table
 from rl_utils.frames import frame_store
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has pictures of only")
 
 
 def is_exact(tensor, expected, device):
@@ -19,8 +20,8 @@ def is_exact(tensor, expected, device):
     return same_kind and np.array_equal(tensor.numpy(force=True), expected)
 
 
-def check_laps(device, shape, dtype):
-    rng, array, plain = np.random.default_rng(0), CompressedArray(shape, dtype), np.zeros(shape, dtype)
+def check_laps(device, shape, dtype, codec="tiles"):
+    rng, array, plain = np.random.default_rng(0), CompressedArray(shape, dtype, codec=codec), np.zeros(shape, dtype)
     for step in range(60):  # Noise frees every entry each lap, so ids are reused all the time.
         array[step % 6] = plain[step % 6] = rng.integers(256, size=shape[1:])
         if step == 30:
@@ -46,8 +47,13 @@ def test_frames_are_exact_after_many_laps_and_a_load(device, shape, dtype):
     fake_device.run_on(device, check_laps, shape, dtype)
 
 
+@pytest.mark.parametrize("device", ["fake", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_residuals_reach_a_device_too(device):
+    fake_device.run_on(device, check_laps, (6, 2, 30, 27, 3), np.uint8, "auto")
+
+
 def test_a_device_that_has_fallen_behind_the_log_gets_the_whole_table(monkeypatch):
-    monkeypatch.setattr(compressed_array, "_LOG_LENGTH", 128)
+    monkeypatch.setattr(_table, "_LOG_LENGTH", 128)
     fake_device.run_on("fake", check_laps, (6, 2, 4, 20, 27), np.uint8)
 
 

@@ -1,0 +1,27 @@
+"""An array of pictures that replaces `np.zeros(...)` in a replay buffer, and takes a fraction of its memory.
+
+    observations = CompressedArray((1_000_000, n_envs, 4, 84, 84), np.uint8)
+    next_observations = CompressedArray(observations.shape, np.uint8, share=observations)
+
+You may copy this folder alone into another project, under any name. It needs NumPy and numba, and torch only for
+`tensor()`. To use it, read only `_array.py`. From the top down:
+
+    _array, _indexing, _pixels    The array holds one id for each *frame*, which is one colour plane of a picture,
+                                  and gives those ids NumPy's indexing.
+    _family                       The arrays that share a pool. It keeps them right through threads and interrupts.
+    _pool, _choice                A *pool* turns frames into ids and back, with whichever of these two suits each:
+        _tiles                        for pictures made of repeated parts, such as Atari's;
+        _residuals                    for rendered scenes and cameras.
+    _table, _memory, _compiling   What the compiled kernels of both are built on.
+"""
+
+from ._array import CompressedArray
+from ._family import Family as _Family
+from ._threads import get_num_threads, set_num_threads
+from ._tiles import TilePool
+
+__all__ = ["CompressedArray", "TilePool", "get_num_threads", "set_num_threads"]
+
+# Pickles know these two classes by their names here, so that the files behind them are free to change.
+CompressedArray.__module__ = _Family.__module__ = __name__
+_Family.__qualname__ = "_Family"

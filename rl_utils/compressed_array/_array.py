@@ -1,0 +1,390 @@
+"""CompressedArray: frame ids behind NumPy's interface."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import _indexing, _pixels
+from ._family import Family
+from ._indexing import Axes, Index, Shape, with_picture
+from ._pool import CodecName
+
+_WARN_BYTES = 256_000_000  # decoded at once
+_PIECE_BYTES = 2**24  # that are converted at a time
+
+
+class CompressedArray:
+    """Like `np.zeros(shape, dtype)`, for arrays of pictures. Reading gives a copy, as an ndarray.
+
+    share: another CompressedArray with pictures of the same size. What both hold is then stored once.
+    frame_axes: the two axes of a picture. By default they are the last two, or the two before a short last axis,
+        as in (84, 84, 3). A wrong guess costs memory and time, never correctness.
+    codec: "tiles" for pictures made of repeated parts, "residuals" for renders and cameras, or "auto", which
+        chooses for each frame. An array that shares has the codec of the one that it shares with.
+
+    An index that takes whole pictures, with all the axes after them, is fast. Any other works too, slowly.
+
+    Where NumPy would give a view, the copy is read-only, so that a write to it cannot be lost. If NumPy says
+    "read-only", assign to the array itself:
+
+        a[i] += 1             ->  a[i] = a[i] + 1
+        a[i][j] = x           ->  a[i, j] = x
+        np.copyto(a[i], x)    ->  a[i] = x
+
+    `reshape`, `swapaxes`, `transpose` and `lazy[...]` do give views, which decode nothing and can be written to.
+
+    Threads need no lock: a read gets each picture as it was before a write or after it. So does a read that follows
+    a write which was stopped by Ctrl-C or by a MemoryError.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    frame_axes: Axes
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike = np.uint8,
+        *,
+        share: "CompressedArray | None" = None,
+        frame_axes: tuple[int, int] | None = None,
+        codec: CodecName = "auto",
+    ) -> None:
+        if getattr(shape, "ndim", 1) > 1:
+            raise TypeError(
+                "the first argument is a shape: to compress an array, use CompressedArray.from_array(array)"
+            )
+        if share is not None and not isinstance(share, CompressedArray):
+            raise TypeError(
+                f"share must be a CompressedArray, not a {type(share).__name__}: "
+                "only compressed arrays share frames, so convert that one with CompressedArray.from_array first"
+            )
+        shape, dtype = tuple(int(size) for size in np.atleast_1d(shape)), np.dtype(dtype)
+        if len(shape) < 3:
+            raise ValueError(f"shape {shape} has no picture after its first axis: keep it in an ndarray")
+        if dtype.kind not in "buifc":
+            raise ValueError(f"pictures are made of numbers, not of {dtype}")
+        if frame_axes is None and share is not None and share.shape == shape:
+            frame_axes = share.frame_axes
+        frame_axes = _indexing.find_frame_axes(shape, frame_axes)
+        rows, columns = shape[frame_axes[0]], shape[frame_axes[1]]
+        frame = rows, columns * dtype.itemsize
+        if min(frame) <= 0 or math.prod(frame) > 2**30:
+            raise ValueError(f"the pictures of shape {shape} are empty, or larger than 1 GB each")
+        if share is not None and (share._pool.height, share._pool.width) != frame:
+            raise ValueError(f"shape {shape} of {dtype} cannot share with {share!r}: their pictures differ in size")
+        if share is not None and codec not in ("auto", share.codec):
+            raise ValueError(f"an array with codec {codec!r} cannot share with one whose codec is {share.codec!r}")
+        self._start(Family(*frame, dtype.str, codec) if share is None else share._family, shape, dtype, frame_axes)
+        if min(rows, columns) < 6 or (dtype.itemsize > 1 and math.prod(frame) < 4096):
+            warnings.warn(
+                f"{self!r} has pictures of only {rows}x{columns}. If these are vectors, as in (steps, envs, features), "
+                "keep them in an ndarray: here they can take several times its memory.",
+                stacklevel=2,
+            )
+
+    @classmethod
+    def from_array(
+        cls,
+        ndarray: ArrayLike,
+        share: "CompressedArray | None" = None,
+        *,
+        frame_axes: tuple[int, int] | None = None,
+        codec: CodecName = "auto",
+    ) -> "CompressedArray":
+        """A compressed copy. It is read piece by piece, so a memory map or an HDF5 dataset is never loaded whole."""
+        source: Any = ndarray if isinstance(getattr(ndarray, "dtype", None), np.dtype) else np.asarray(ndarray)
+        array = cls(source.shape, source.dtype, share=share, frame_axes=frame_axes, codec=codec)
+        for rows in array._pieces():
+            array[rows] = source[rows]
+        return array
+
+    def _start(self, family: Family, shape: Shape, dtype: np.dtype, frame_axes: Axes) -> None:
+        self._family, self._pool = family, family.pool
+        self.shape, self.dtype, self.frame_axes = shape, dtype, frame_axes
+        self._picture = shape[frame_axes[0]], shape[frame_axes[1]]
+        self._owner, self._ids = family.new_ids(with_picture(shape, frame_axes, (1, 1)))
+        self._stand_in: np.ndarray | None = None
+
+    # ---- What it is ----
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"CompressedArray({self.shape}, {self.dtype})"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def codec(self) -> CodecName:
+        return self._pool.codec
+
+    @property
+    def nbytes(self) -> int:
+        """The memory in use. Of arrays that share, the oldest counts the pool, so that their sum is right.
+
+        A view counts the same as the array that it is a view of.
+        """
+        return self._family.nbytes(self._owner)
+
+    # ---- Reading ----
+
+    def __getitem__(self, index: Any) -> Any:
+        classified = _indexing.classify(index, len(self.shape), self.frame_axes)
+        result = self._read(classified)
+        if classified.is_basic:
+            result.setflags(write=False)  # NumPy would give a view here. Let `a[i][j] = x` fail, not vanish.
+        if result.ndim == 0 and not any(part is Ellipsis for part in classified.parts):
+            return result[()]
+        return result
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a CompressedArray cannot be read without a copy")
+        decoded = self._read(_EVERYTHING)
+        decoded.setflags(write=bool(copy))  # Unless it is asked for a copy, NumPy would give the array itself.
+        return np.asarray(decoded, dtype)
+
+    def __eq__(self, other: object) -> Any:
+        return self._read(_EVERYTHING) == other
+
+    def __ne__(self, other: object) -> Any:
+        return self._read(_EVERYTHING) != other
+
+    __hash__ = object.__hash__
+
+    def take(
+        self, indices: ArrayLike, axis: int | None = None, out: np.ndarray | None = None, mode: str = "raise"
+    ) -> Any:
+        """As `ndarray.take`. Only what is taken is decoded."""
+        if mode not in ("raise", "wrap", "clip"):
+            raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+        if isinstance(indices, np.ndarray):
+            indices = indices.astype(np.intp, casting="same_kind")
+        chosen = np.array(indices, np.intp)
+        length = self.size if axis is None else self.shape[axis]
+        if mode != "raise":
+            chosen = np.array(chosen % length if mode == "wrap" else chosen.clip(0, length - 1))
+        if axis is not None:
+            taken = self[(slice(None),) * (axis % self.ndim) + (chosen,)]
+        elif ((chosen < -length) | (chosen >= length)).any():
+            raise IndexError(f"an index is out of bounds for an array of size {length}")
+        else:
+            taken = self[np.unravel_index(chosen % length, self.shape)]
+        if out is None:
+            return taken
+        np.copyto(out, taken)
+        return out
+
+    def tensor(self, index: Any, device: Any = "cpu") -> Any:
+        """A copy of `self[index]` as a torch tensor. An accelerator keeps a copy of the tiles, and decodes them."""
+        import torch
+
+        classified = _indexing.classify(index, len(self.shape), self.frame_axes)
+        if not classified.is_whole or torch.device(device).type == "cpu":
+            return torch.from_numpy(self._read(classified)).to(device)
+        ids = self._family.snapshot(lambda: self._ids[classified.parts])
+        self._warn_if_large(ids.size * math.prod(self._picture), stacklevel=3)
+        planes_last = self._planes_last(ids)
+        frames = self._pool.tensor(planes_last, device, channels=(1, *planes_last.shape)[-3])
+        frames = frames.view(torch.from_numpy(np.empty(0, self.dtype)).dtype)
+        return frames.view(*planes_last.shape[:-2], *self._picture).movedim((-2, -1), self.frame_axes).contiguous()
+
+    def _read(self, index: Index) -> np.ndarray:
+        """A fresh, writable array."""
+        if not index.is_whole:
+            self._warn_if_large(math.prod(_indexing.selected_shape(self.shape, index)), stacklevel=4)
+            return _pixels.read(self._family, self._ids, self.shape, self.frame_axes, self.dtype, index)
+        ids = self._family.snapshot(lambda: self._ids[index.parts])
+        shape = with_picture(ids.shape, self.frame_axes, self._picture)
+        self._warn_if_large(math.prod(shape), stacklevel=4)
+        rows, columns = self.frame_axes
+        if rows == -2:
+            frames = self._pool.read(ids, channels=self.shape[-3])
+        elif columns == rows + 1 and columns < -1 and (channels := math.prod(shape[columns + 1 :])) > 1:
+            frames = self._pool.read_channels_last(ids, channels, self.itemsize)
+        else:
+            planes_last = self._planes_last(ids)
+            planes = self._pool.read(planes_last).view(self.dtype).reshape(*planes_last.shape[:-2], *self._picture)
+            return np.ascontiguousarray(np.moveaxis(planes, (-2, -1), self.frame_axes))
+        return np.ndarray(shape, self.dtype, frames)
+
+    def _planes_last(self, array: np.ndarray) -> np.ndarray:
+        return array if self.frame_axes == (-2, -1) else np.moveaxis(array, self.frame_axes, (-2, -1))
+
+    def _warn_if_large(self, items: int, stacklevel: int) -> None:
+        if items * self.dtype.itemsize > _WARN_BYTES:
+            warnings.warn(
+                f"this decodes {items * self.itemsize / 1e6:,.0f} MB of {self!r} at once. To avoid that, read only the "
+                "rows that you need, as in a[rows], or cut the array without decoding it, as in a.lazy[i:j].",
+                stacklevel=stacklevel,
+            )
+
+    # ---- Writing ----
+
+    def __setitem__(self, index: Any, value: ArrayLike) -> None:
+        classified = _indexing.classify(index, len(self.shape), self.frame_axes)
+        if not classified.is_whole:
+            values = _indexing.broadcast(value, _indexing.selected_shape(self.shape, classified), self.dtype)
+            _pixels.write(self._family, self._ids, self.shape, self.frame_axes, classified, values)
+            return
+        shape = with_picture(self._ids[classified.parts].shape, self.frame_axes, self._picture)
+        add = self._sharing(value) if self._can_share(value, shape) else self._encoding(value, shape)
+        self._family.write(self._ids, lambda: (classified.parts, add()), may_repeat=not classified.is_basic)
+
+    def fill(self, value: Any) -> None:
+        self[...] = np.reshape(np.asarray(value, self.dtype), ())
+
+    def _encoding(self, value: ArrayLike, shape: Shape) -> Callable[[], np.ndarray]:
+        """Check a value, and return the function that stores it and gives its ids."""
+        pictures = _indexing.broadcast(value, shape, self.dtype)
+        if 0 in pictures.strides:  # Encode a picture once, however often it is broadcast.
+            pictures = _indexing.unbroadcast(pictures, keep=self.frame_axes)
+        planes = np.ascontiguousarray(self._planes_last(pictures))
+        frames = planes.view(np.uint8).reshape(-1, self._pool.height, self._pool.width)
+        # The planes along the last axis outside the picture may be colours, unless that is the array's first axis.
+        channels = planes.shape[-3] if planes.ndim > 2 and len(self.shape) > 3 else 1
+        ids_shape = with_picture(pictures.shape, self.frame_axes, (1, 1))
+        return lambda: self._pool.add(frames, channels).reshape(ids_shape)
+
+    def _can_share(self, value: Any, shape: Shape) -> bool:
+        if not isinstance(value, CompressedArray) or value._family is not self._family:
+            return False
+        return (value.shape, value.dtype, value.frame_axes) == (shape, self.dtype, self.frame_axes)
+
+    def _sharing(self, value: Any) -> Callable[[], np.ndarray]:
+        """As `_encoding`, for a value whose frames are in the pool already."""
+
+        def add() -> np.ndarray:
+            ids = value._ids.copy()
+            self._pool.retain(ids)
+            return ids
+
+        return add
+
+    # ---- Views and copies, none of which decodes the whole array ----
+
+    @property
+    def lazy(self) -> "_LazyIndexer":
+        """`a.lazy[i:j]` is a view, as NumPy's `a[i:j]` is. It takes slices and integers that leave pictures whole."""
+        return _LazyIndexer(self._slice)
+
+    def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
+        """As `ndarray.reshape`. A shape that cuts up the pictures gives a decoded ndarray, which is read-only."""
+        new = np.empty(self.shape, np.dtype([])).reshape(*shape).shape  # NumPy checks it, and works out a -1.
+        axes = _indexing.axes_after_reshape(self.shape, self.frame_axes, new) if order in ("C", None) else None
+        if axes is None:
+            return self.__array__(copy=copy).reshape(new, order=order)
+        stand_in = self._laid_out().reshape(with_picture(new, axes, self._laid_out_picture()))
+        ids_shape = with_picture(new, axes, (1, 1))
+        if not copy and (self.size == 0 or np.may_share_memory(stand_in, self._laid_out())):
+            return self._view(self._ids.reshape(ids_shape), stand_in, axes)
+        if copy is False:
+            raise ValueError(f"{self!r} cannot be reshaped to {new} without a copy")
+        return self.copy().reshape(new)  # NumPy would copy here too.
+
+    def transpose(self, *axes: Any) -> Any:
+        """As `ndarray.transpose`. An order that turns the pictures gives a decoded ndarray, which is read-only."""
+        order = list(np.empty(range(self.ndim), np.dtype([])).transpose(*axes).shape)  # Axis i has length i here.
+        frame_axes = _indexing.axes_after_transpose(self.frame_axes, order)
+        if frame_axes is None:
+            return self.__array__().transpose(order)
+        return self._view(self._ids.transpose(order), self._laid_out().transpose(order), frame_axes)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Any:
+        return self.transpose(np.empty(range(self.ndim), np.dtype([])).swapaxes(axis1, axis2).shape)
+
+    def copy(self) -> "CompressedArray":
+        """An independent array that shares its frames with this one, and so costs only its ids."""
+        other = object.__new__(type(self))
+        other._start(self._family, self.shape, self.dtype, self.frame_axes)
+        other[...] = self
+        return other
+
+    __copy__ = copy
+
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "CompressedArray":
+        """A CompressedArray of these values, cast as NumPy casts them."""
+        if np.dtype(dtype) == self.dtype:
+            return self.copy() if copy else self
+        other = CompressedArray(self.shape, dtype, frame_axes=self.frame_axes, codec=self.codec)
+        for rows in other._pieces():
+            other[rows] = self[rows]
+        return other
+
+    def _slice(self, index: Any) -> "CompressedArray":
+        parts, is_whole, is_basic = _indexing.classify(index, len(self.shape), self.frame_axes)
+        if not (is_whole and is_basic) or self._ids[parts].ndim <= -self.frame_axes[0]:
+            raise IndexError("lazy[...] takes slices and integers that leave whole pictures, and an axis before them")
+        return self._view(self._ids[parts], self._laid_out()[parts], self.frame_axes)
+
+    def _view(self, ids: np.ndarray, stand_in: np.ndarray, frame_axes: Axes) -> "CompressedArray":
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _ids=ids, _stand_in=stand_in, frame_axes=frame_axes)
+        view.shape = with_picture(ids.shape, frame_axes, self._picture)
+        return view
+
+    def _laid_out(self) -> np.ndarray:
+        """An ndarray that is laid out as the plain array would be, with tiny pictures. Its items are never written.
+
+        Whether a reshape is a view or a copy depends on that layout, and NumPy is left to say which.
+        """
+        if self._stand_in is None:
+            self._stand_in = np.empty(with_picture(self.shape, self.frame_axes, self._laid_out_picture()), bool)
+        return self._stand_in
+
+    def _laid_out_picture(self) -> tuple[int, int]:
+        return min(self._picture[0], 2), min(self._picture[1], 2)
+
+    def _pieces(self) -> Iterator[slice]:
+        length = max(_PIECE_BYTES // max(math.prod(self.shape[1:]) * self.itemsize, 1), 1)
+        return (slice(start, start + length) for start in range(0, len(self), length))
+
+    # ---- Saving ----
+
+    def state_dict(self) -> dict[str, Any]:
+        """A compressed snapshot. Arrays that share, saved together, also share what their snapshots have in common."""
+        return {"array": self._description(), **self._family.save(self._ids)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the saved contents. Arrays that share with this one keep theirs, and go on sharing."""
+        if state.get("array") != self._description():
+            raise ValueError(f"the saved array is {state.get('array')}, but this one is {self._description()}")
+        self._family.write(self._ids, lambda: (..., self._pool.restore(state, self._ids.shape)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"family": self._family, **self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        array = state["array"]
+        self._start(state["family"], array["shape"], np.dtype(array["dtype"]), array["frame_axes"])
+        self.load_state_dict(state)
+
+    def _description(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dtype": self.dtype.str, "frame_axes": self.frame_axes}
+
+
+_EVERYTHING = Index((...,), is_whole=True, is_basic=True)
+
+
+class _LazyIndexer:
+    def __init__(self, slice_: Callable[[Any], CompressedArray]) -> None:
+        self._slice = slice_
+
+    def __getitem__(self, index: Any) -> CompressedArray:
+        return self._slice(index)

@@ -1,0 +1,146 @@
+"""The arrays that share a pool, and the rules that keep their frames whole through threads, interrupts and failures.
+
+A write has three steps. It adds the new frames; it puts their ids into the array, with one assignment; and only then
+does it release the old frames. Wherever it stops, each slot names a whole frame, old or new. The counts of references
+may then be off, so the next write first counts them afresh from the ids, much as a database recovers from its journal.
+
+A read starts with a *snapshot* of the ids that it wants, and then decodes them with no lock held. A write that comes
+meanwhile takes references for that snapshot before it releases anything, so the reader's frames stay.
+"""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ._memory import lazy_zeros
+from ._pool import CodecName, Pool
+
+_MANY_ARRAYS = 8
+
+
+class Owner:
+    """Stands for one array and its views. Their frames are released once the last of them has dropped it."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        self.nbytes = ids.nbytes
+
+
+class Family:
+    """It is pickled empty, and each array then restores its own frames into it. The defaults serve older pickles."""
+
+    def __init__(self, height: int, width: int, dtype: str = "u1", codec: CodecName = "tiles") -> None:
+        self.pool = Pool(height, width, dtype, codec)
+        # Each member is an Owner or a snapshot, with the ids whose references it holds. The key is its weakref's id.
+        self._members: OrderedDict[int, tuple[weakref.ref, np.ndarray]] = OrderedDict()
+        self._departed: list[weakref.ref] = []
+        self._snapshots: list[weakref.ref] = []  # those that were taken since the last write
+        self._unfinished = False
+        self.renew_locks()
+        _FAMILIES.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Family, (self.pool.height, self.pool.width, self.pool.dtype.str, self.pool.codec)
+
+    def renew_locks(self) -> None:
+        self._writing = threading.RLock()  # held for a whole write
+        self._assigning = threading.RLock()  # held only while ids are assigned or copied, so readers hardly wait
+
+    def new_ids(self, shape: tuple[int, ...]) -> tuple[Owner, np.ndarray]:
+        """The ids of a new array, all 0, and the owner that keeps their frames."""
+        ids = np.zeros(shape, np.int32)
+        owner = Owner(ids)
+        with self._writing:
+            self._join(owner, ids)
+        return owner, ids
+
+    def nbytes(self, owner: Owner) -> int:
+        """An array's share of the memory. The oldest counts the pool."""
+        with self._writing:
+            oldest = next(member for ref, _ in self._members.values() if isinstance(member := ref(), Owner))
+            return owner.nbytes + (self.pool.nbytes if oldest is owner else 0)
+
+    def snapshot(self, select: Callable[[], np.ndarray]) -> np.ndarray:
+        """A copy of some of a member's ids. Their frames stay in the pool for as long as the copy is alive."""
+        with self._assigning:
+            ids = np.array(select(), order="C")
+            self._snapshots = [ref for ref in self._snapshots if ref() is not None] + [weakref.ref(ids)]
+        return ids
+
+    def write(self, ids: np.ndarray, add: Callable[[], tuple[Any, np.ndarray]], may_repeat: bool = False) -> None:
+        """Assign to a member's ids. `add` returns the index and the new ids, each of which holds one reference.
+
+        The new ids may be broadcast. With `may_repeat`, the index may name a slot twice, and the last value counts.
+        """
+        with self._writing:
+            if self._unfinished:
+                self._recount()
+            self._unfinished = True
+            self._release_departed()
+
+            index, new = add()
+            old = np.array(ids[index])
+            with self._assigning:
+                ids[index] = new
+                self._keep_snapshots()
+
+            if may_repeat:
+                is_last = _last_mentions(ids.shape, index, old.shape)
+                self.pool.retain(ids[index][is_last])
+                self.pool.release(new)
+                old = old[is_last]
+            elif new.size != old.size:
+                self.pool.retain(ids[index])
+                self.pool.release(new)
+            self.pool.release(old)
+            self._unfinished = False
+
+    def save(self, ids: np.ndarray) -> dict[str, Any]:
+        """With one array for each episode, each snapshot must not cost as much as the whole pool."""
+        with self._writing:
+            return self.pool.save(ids, alone=len(self._members) > _MANY_ARRAYS)
+
+    def _join(self, member: Any, ids: np.ndarray) -> None:
+        ref = weakref.ref(member, self._departed.append)  # A member may die at any moment, so that is only noted.
+        self._members[id(ref)] = ref, ids
+
+    def _release_departed(self) -> None:
+        while self._departed:
+            if departed := self._members.pop(id(self._departed.pop()), None):
+                self.pool.release(departed[1])
+
+    def _keep_snapshots(self) -> None:
+        for ref in self._snapshots:
+            if (snapshot := ref()) is not None:
+                self._join(snapshot, snapshot.copy())
+                self.pool.retain(snapshot)
+        self._snapshots = []
+
+    def _recount(self) -> None:
+        with self._assigning:
+            self._keep_snapshots()
+        self._members = OrderedDict((key, held) for key, held in self._members.items() if held[0]() is not None)
+        self.pool.recount(np.concatenate([ids.reshape(-1) for _, ids in self._members.values()]))
+
+
+def _last_mentions(shape: tuple[int, ...], index: Any, selected_shape: tuple[int, ...]) -> np.ndarray:
+    """A mask that has each slot which the index names just once. Number the mentions, and see which of them last."""
+    slots = lazy_zeros(shape, np.int64)  # Only the pages that the index touches cost anything.
+    numbers = np.arange(np.prod(selected_shape, dtype=int)).reshape(selected_shape)
+    slots[index] = numbers
+    return slots[index] == numbers
+
+
+def _after_fork() -> None:
+    """A thread that held a lock does not exist in the child. To the child, its write is one that was interrupted."""
+    for family in _FAMILIES:
+        family.renew_locks()
+
+
+_FAMILIES: weakref.WeakSet[Family] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,153 @@
+"""Memory by its address, for the kernels. Nothing here checks any bounds: the calling kernel must.
+
+A *word* is 8 bytes, held in a uint64 with the first byte lowest. Addresses are int64, and need not be aligned.
+"""
+
+import functools
+import math
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numba.extending
+import numpy as np
+from llvmlite import ir  # This comes with numba.
+from numba import int64, uint64, void
+from numba.core import cgutils
+from numpy.typing import DTypeLike
+
+_BYTE, _INT32, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+SPAN = 32  # bytes that the widest instructions take at once
+_EIGHT_BYTES, _SPAN = ir.VectorType(_BYTE, 8), ir.VectorType(_BYTE, SPAN)
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros that take no memory until written, and return it when freed, which malloc's often do not."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        return np.ndarray(shape, dtype, mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} more bytes for compressed pictures") from error
+
+
+def _instruction(signature: Any) -> Callable[..., Any]:
+    """Turns a function that writes LLVM instructions into one that kernels can call, with that signature."""
+
+    def decorate(write: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            result = write(builder, *arguments)
+            return context.get_dummy_value() if result is None else result
+
+        @functools.wraps(write)  # Numba reads the names of the arguments from this function.
+        def declare(*_: Any) -> Any:
+            return signature, generate
+
+        return numba.extending.intrinsic(declare)
+
+    return decorate
+
+
+def _pointer(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.inttoptr(address, kind.as_pointer())
+
+
+@_instruction(uint64(int64))
+def load_word(builder: Any, address: Any) -> Any:
+    return builder.load(_pointer(builder, address, _WORD), align=1)
+
+
+@_instruction(void(int64, uint64))
+def store_word(builder: Any, address: Any, word: Any) -> None:
+    builder.store(word, _pointer(builder, address, _WORD), align=1)
+
+
+@_instruction(int64(int64))
+def load_int32(builder: Any, address: Any) -> Any:
+    return builder.sext(builder.load(_pointer(builder, address, _INT32), align=1), _WORD)
+
+
+@_instruction(void(int64, int64))
+def store_int32(builder: Any, address: Any, number: Any) -> None:
+    builder.store(builder.trunc(number, _INT32), _pointer(builder, address, _INT32), align=1)
+
+
+@_instruction(int64(int64))
+def load_byte(builder: Any, address: Any) -> Any:
+    return builder.zext(builder.load(_pointer(builder, address, _BYTE)), _WORD)
+
+
+@_instruction(void(int64, int64))
+def store_byte(builder: Any, address: Any, number: Any) -> None:
+    builder.store(builder.trunc(number, _BYTE), _pointer(builder, address, _BYTE))
+
+
+@_instruction(void(int64, int64, int64))
+def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
+    cgutils.raw_memcpy(builder, _pointer(builder, target, _BYTE), _pointer(builder, source, _BYTE), count, 1)
+
+
+@_instruction(void(int64))
+def prefetch(builder: Any, address: Any) -> None:
+    """Have the processor start to fetch that byte, without waiting for it. A wrong address does no harm."""
+    pointer = _pointer(builder, address, _BYTE)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+    builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])  # for reading, into all caches, as data
+
+
+@_instruction(uint64(uint64, uint64))
+def add_bytes(builder: Any, first: Any, second: Any) -> Any:
+    """Eight sums at once, each modulo 256."""
+    total = builder.add(builder.bitcast(first, _EIGHT_BYTES), builder.bitcast(second, _EIGHT_BYTES))
+    return builder.bitcast(total, _WORD)
+
+
+@_instruction(uint64(uint64, uint64))
+def subtract_bytes(builder: Any, first: Any, second: Any) -> Any:
+    """Eight differences at once, each modulo 256."""
+    difference = builder.sub(builder.bitcast(first, _EIGHT_BYTES), builder.bitcast(second, _EIGHT_BYTES))
+    return builder.bitcast(difference, _WORD)
+
+
+@_instruction(int64(uint64))
+def nonzero_bytes(builder: Any, word: Any) -> Any:
+    """A mask whose bit i tells whether byte i is not zero."""
+    differs = builder.icmp_unsigned("!=", builder.bitcast(word, _EIGHT_BYTES), _EIGHT_BYTES(None))
+    return builder.zext(builder.bitcast(differs, _BYTE), _WORD)
+
+
+@_instruction(int64(uint64))
+def count_bits(builder: Any, word: Any) -> Any:
+    return builder.ctpop(word)
+
+
+@_instruction(void(int64, int64, int64, int64, int64))
+def combine_spans(builder: Any, target: Any, first: Any, second: Any, third: Any, fourth: Any) -> None:
+    """target = first + second + third - fourth, for the SPAN bytes at each of these addresses, modulo 256."""
+    a, b, c, d = (builder.load(_pointer(builder, at, _SPAN), align=1) for at in (first, second, third, fourth))
+    builder.store(builder.add(builder.sub(builder.add(a, c), d), b), _pointer(builder, target, _SPAN), align=1)
+
+
+@_instruction(int64(int64, int64))
+def accumulate_span(builder: Any, address: Any, start: Any) -> Any:
+    """Replace each of SPAN bytes by the sum of `start`, itself and those before it, modulo 256. Returns the last."""
+    pointer, indices = _pointer(builder, address, _SPAN), ir.VectorType(_INT32, SPAN)
+    sums = builder.load(pointer, align=1)
+    for distance in (1, 2, 4, 8, 16):  # Each step doubles the number of bytes that are in each sum.
+        shifted = indices([byte - distance if byte >= distance else SPAN for byte in range(SPAN)])
+        sums = builder.add(sums, builder.shuffle_vector(sums, _SPAN(None), shifted))
+    starts = builder.insert_element(_SPAN(None), builder.trunc(start, _BYTE), _INT32(0))
+    builder.store(builder.add(sums, builder.shuffle_vector(starts, starts, indices(None))), pointer, align=1)
+    return builder.add(start, builder.zext(builder.extract_element(sums, _INT32(SPAN - 1)), _WORD))
+
+
+def _address_of(_: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, _WORD)
+
+    return int64(array), generate
+
+
+address_of: Any = numba.extending.intrinsic(_address_of)
+"""The address of an array's first item. Use it only on a kernel's arguments: numba frees an array that the kernel
+made itself after the last line that names it, whoever still has its address."""

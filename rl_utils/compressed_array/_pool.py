@@ -1,0 +1,206 @@
+"""Tiles and residuals behind one set of ids. An id from 0 up is the tile pool's, and -n is the residual pool's place n.
+
+Id 0 is a frame of zeros, which needs no reference.
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import _tiles
+from ._choice import Chooser
+from ._interleaving import interleave
+from ._residuals import ResidualPool
+from ._threads import for_each, get_num_threads
+from ._tiles import TilePool
+
+CodecName = Literal["auto", "tiles", "residuals"]
+POOL_CODECS = ("auto", "tiles", "residuals")
+
+_VERSION = 2  # of the saved form. Frames that are all in tiles are saved in the tile pool's own form, version 1.
+_PIECE_BYTES = 400_000  # Frames are decoded in pieces that fit in the processor's cache.
+_BYTES_FOR_A_THREAD = {"tiles": 8_000_000, "residuals": 800_000}  # Each takes about a millisecond to decode.
+
+
+def _colours(channels: int) -> int:
+    """How many planes in a row may be the colours of one picture, given the length of the axis that holds them."""
+    return 3 if channels % 3 == 0 else 4 if channels % 4 == 0 else 1
+
+
+class Pool:
+    """Frames of `height` rows by `width` bytes. Their `dtype` only guides the compression.
+
+    Each id that `add` or `restore` returns holds one reference to its frame, which `release` gives up. One thread at
+    a time may change the pool, while others read frames that are not being released. If a change does not finish,
+    every frame stays as it was, but `recount` must come before the next change.
+    """
+
+    def __init__(self, height: int, width: int, dtype: DTypeLike, codec: CodecName) -> None:
+        if codec not in POOL_CODECS:
+            raise ValueError(f"codec must be one of {', '.join(POOL_CODECS)}, not {codec!r}")
+        self.height, self.width, self.dtype, self.codec = height, width, np.dtype(dtype), codec
+        self._tiles = TilePool(height, width)
+        self._residuals = ResidualPool(height, width, self.dtype.itemsize)
+        self._chooser = Chooser(self._tiles, self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return self._tiles.nbytes + self._residuals.nbytes
+
+    def add(self, frames: np.ndarray, channels: int = 1, like: int = 0) -> np.ndarray:
+        """The ids of contiguous uint8 frames (count, height, width), which came from an axis of length `channels`.
+
+        Naming a frame that they are `like` only saves time.
+        """
+        if self.codec == "tiles":
+            return self._tiles.add(frames, like)
+        frames, colours = frames.view(), _colours(channels)
+        frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
+        length = colours * max(min(64, 4_000_000 // (self.height * self.width)), 1)
+        if len(frames) <= length:
+            return self._add_piece(frames, colours, like)
+        starts = range(0, len(frames), length)
+        return np.concatenate([self._add_piece(frames[start : start + length], colours, like) for start in starts])
+
+    def retain(self, ids: np.ndarray) -> None:
+        """Take one more reference for each id."""
+        tile_ids, places = self._split(ids)
+        self._tiles.retain(tile_ids)
+        if places is not None:
+            self._residuals.retain(places)
+
+    def release(self, ids: np.ndarray) -> None:
+        tile_ids, places = self._split(ids)
+        self._tiles.release(tile_ids)
+        if places is not None:
+            self._residuals.release(places)
+
+    def recount(self, ids: np.ndarray) -> None:
+        """Take these ids to be all the references that there are, and free the rest."""
+        tile_ids, places = self._split(ids)
+        self._tiles.recount(tile_ids)
+        if places is not None:
+            self._residuals.recount(places)
+
+    def read(self, ids: np.ndarray, channels: int = 1) -> np.ndarray:
+        """Fresh uint8 frames (ids.size, height, width), which belong on an axis of length `channels`."""
+        out = np.empty((ids.size, self.height, self.width), np.uint8)
+        ids = ids.ravel()
+        threads = self._threads_for(ids) if out.nbytes > _BYTES_FOR_A_THREAD["residuals"] else 1
+        if threads == 1:
+            self._decode(ids, out)
+        elif self._has_residuals(ids):
+            colours = _colours(channels) if ids.size % _colours(channels) == 0 else 1
+            pictures = out.reshape(-1, colours, self.height * self.width)
+            self._read_in_pieces(ids.reshape(-1, colours), pictures.__setitem__)
+        else:
+            parts = [slice(len(ids) * part // threads, len(ids) * (part + 1) // threads) for part in range(threads)]
+            for_each(lambda part: self._tiles.decode(ids[part], out[part]), parts, threads)
+        return out
+
+    def read_channels_last(self, ids: np.ndarray, channels: int, itemsize: int) -> np.ndarray:
+        """Fresh uint8 pictures, one for each `channels` ids, whose pixels of `itemsize` bytes lie side by side."""
+        out = np.empty((ids.size // channels, channels * self.height * self.width), np.uint8)
+        self._read_in_pieces(ids.reshape(-1, channels), lambda rows, planes: interleave(planes, out, rows, itemsize))
+        return out
+
+    def tensor(self, ids: np.ndarray, device: Any, channels: int = 1) -> Any:
+        """`read`, as a tensor on a torch device. The device decodes tiles itself, and residuals are sent decoded."""
+        if not self._has_residuals(ids):
+            return self._tiles.tensor(ids, device)
+        import torch
+
+        return torch.from_numpy(self.read(ids, channels)).to(device)
+
+    def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:
+        """A snapshot of these frames. `TilePool.save` explains `alone`."""
+        if not self._has_residuals(ids):
+            return self._tiles.save(ids, alone)
+        is_residual = ids < 0
+        return {
+            "version": _VERSION,
+            "frame": (self.height, self.width),
+            "is_residual": is_residual,
+            "tiles": self._tiles.save(ids[~is_residual], alone),
+            "residuals": self._residuals.save(-ids[is_residual]),
+            "checksum": _tiles.checksum(is_residual),
+        }
+
+    def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
+        """Add the frames of a snapshot, and return their new ids, of this shape. A damaged one changes nothing."""
+        if state.get("version") not in (_tiles.VERSION, _VERSION):
+            raise ValueError(f"the saved frames are damaged or newer: version {state.get('version')}, not {_VERSION}")
+        if state.get("frame") != (self.height, self.width):
+            raise ValueError(f"the saved frames are {state.get('frame')} bytes, not {(self.height, self.width)}")
+        damaged = ValueError("the saved frames are damaged")
+        if state["version"] == _tiles.VERSION:
+            if np.shape(state.get("ids", ())) != shape:
+                raise damaged
+            return self._tiles.restore(state)
+
+        is_residual, tiles, residuals = np.asarray(state.get("is_residual")), state.get("tiles"), state.get("residuals")
+        if (is_residual.shape, is_residual.dtype) != (shape, bool) or _tiles.checksum(is_residual) != state.get(
+            "checksum"
+        ):
+            raise damaged
+        if not (isinstance(tiles, dict) and isinstance(residuals, dict)):
+            raise damaged
+        self._residuals.check(residuals)
+        if (np.shape(tiles.get("ids", ())), residuals["places"].shape) != (
+            ((~is_residual).sum(),),
+            (is_residual.sum(),),
+        ):
+            raise damaged
+        ids = np.empty(shape, np.int32)
+        ids[~is_residual] = self._tiles.restore(tiles)
+        ids[is_residual] = -self._residuals.restore(residuals)
+        return ids
+
+    def _add_piece(self, frames: np.ndarray, colours: int, like: int) -> np.ndarray:
+        for_tiles = self.codec == "auto" and self._chooser.for_tiles(frames)
+        if for_tiles is True:
+            return self._tiles.add(frames, like)
+        if for_tiles is False:
+            return -self._residuals.add(frames, colours)
+        ids, others = np.empty(len(frames), np.int32), frames[~for_tiles]
+        others.setflags(write=False)
+        ids[for_tiles] = self._tiles.add(frames[for_tiles], like)
+        ids[~for_tiles] = -self._residuals.add(others, colours)
+        return ids
+
+    def _has_residuals(self, ids: np.ndarray) -> bool:
+        return self._residuals.was_used and ids.min(initial=0) < 0
+
+    def _split(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The tile pool's ids and the residual pool's places, each with 0 for the other's."""
+        if not self._residuals.was_used:
+            return ids, None
+        ids = np.reshape(ids, -1)
+        return np.maximum(ids, 0), np.maximum(-ids, 0)
+
+    def _decode(self, ids: np.ndarray, out: np.ndarray) -> None:
+        has_residuals = self._has_residuals(ids)
+        if not has_residuals or ids.max() >= 0:
+            self._tiles.decode(ids, out)
+        if has_residuals:
+            self._residuals.decode(-ids, out)
+
+    def _threads_for(self, ids: np.ndarray) -> int:
+        enough = _BYTES_FOR_A_THREAD["residuals" if self._has_residuals(ids) else "tiles"]
+        return max(min(get_num_threads(), ids.size * self.height * self.width // enough), 1)
+
+    def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
+        """Decode rows of ids, and hand each piece to `put(rows, planes)`, with planes as (rows, channels, bytes)."""
+        count, channels = pictures.shape
+        length = max(_PIECE_BYTES // (channels * self.height * self.width), 1)
+        # In this order, stacks that have frames in common mostly fall into one piece, where those are decoded once.
+        order = pictures[:, -1].argsort() if count > length else np.arange(count)
+
+        def read_piece(start: int) -> None:
+            rows = order[start : start + length]
+            planes = np.empty((len(rows) * channels, self.height, self.width), np.uint8)
+            self._decode(pictures[rows].reshape(-1), planes)
+            put(rows, planes.reshape(len(rows), channels, -1))
+
+        for_each(read_piece, range(0, count, length), self._threads_for(pictures))
