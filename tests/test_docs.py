@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from array_helpers import shaded
 from helpers import (
     PONG_DATA,
     ROOT,
@@ -58,6 +59,7 @@ SHRINK = {
     "benchmark.curves": "--window 0",
     "benchmark.training": "--rounds 1 --release None",
     "benchmark.report": "--runs 2 --steps 4000",
+    "benchmark.pictures": "--steps 40 --kinds ball-still sensor-noise depth-uint16 --video None",
     "benchmark.gpu": "--size 100 --rounds 1",
     "benchmark.tiles_picture": "--steps 100",
     "rl_utils.codec_table": "--steps 50",
@@ -101,12 +103,20 @@ def short_games(monkeypatch):
 
 @pytest.mark.slow
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
-    from benchmark import _race, buffers, gpu, storage, training
+    from benchmark import _race, buffers, gpu, pictures, storage, training
 
     # The benchmarks' measuring, without repetitions or processes. tests/test_benchmark.py runs a real race.
-    for module in (buffers, storage):
+    for module in (buffers, pictures, storage):
         monkeypatch.setattr(module, "in_new_process", operator.call)
     monkeypatch.setattr(buffers.time_sampling, "__defaults__", (1, 1))
+    # Rendering needs the `dmc` extra and EGL, so made-up pictures stand in for dm_control's.
+    monkeypatch.setattr(
+        pictures,
+        "render",
+        lambda task, count, depth=False: (
+            np.moveaxis(shaded(count), 1, -1) / np.float32(99) if depth else np.moveaxis(shaded(count), 1, -1).copy()
+        ),
+    )
     timing = _race.Timing(np.ones(1), 0, 0, 0, None)
     for module in (training, gpu):
         monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))
@@ -121,7 +131,8 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
 
     output = capsys.readouterr().out
     assert all(
-        part in output for part in ("| rle-old |", "| ours, zstd-3 |", "| DQN |", "| Dopamine |", "(50, 4, 84, 84)")
+        part in output
+        for part in ("| rle-old |", "| ours, zstd-3 |", "| DQN |", "| Dopamine |", "| TorchRL |", "(50, 4, 84, 84)")
     )
     assert len(hub.repos) == 2 and len(datasets.read("buffer.clips")) == 160
     assert checkpoint.load("runs/pendulum/checkpoint.zip")["step"] == 30

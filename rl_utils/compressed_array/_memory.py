@@ -141,6 +141,22 @@ def accumulate_span(builder: Any, address: Any, start: Any) -> Any:
     return builder.add(start, builder.zext(builder.extract_element(sums, _INT32(SPAN - 1)), _WORD))
 
 
+@_instruction(int64(int64, int64))
+def bits_between(builder: Any, first: Any, second: Any) -> Any:
+    """About how many bits the differences of two spans take: 4 for each that is not zero, and 1 for each doubling."""
+    a, b = (builder.load(_pointer(builder, at, _SPAN), align=1) for at in (first, second))
+    up, down = builder.sub(a, b), builder.sub(b, a)
+    sizes = builder.select(builder.icmp_unsigned("<", up, down), up, down)
+    bits = builder.select(builder.icmp_unsigned("!=", sizes, _SPAN(None)), _SPAN([4] * SPAN), _SPAN(None))
+    for limit in (1, 3, 7, 15, 31):
+        bits = builder.add(bits, builder.zext(builder.icmp_unsigned(">", sizes, _SPAN([limit] * SPAN)), _SPAN))
+    wide = ir.VectorType(_INT32, SPAN)
+    total = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(_INT32, [wide]), f"llvm.vector.reduce.add.v{SPAN}i32"
+    )
+    return builder.zext(builder.call(total, [builder.zext(bits, wide)]), _WORD)
+
+
 def _address_of(_: Any, array: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, _WORD)

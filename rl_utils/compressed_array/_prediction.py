@@ -22,6 +22,7 @@ from ._memory import (
     SPAN,
     accumulate_span,
     add_bytes,
+    bits_between,
     combine_spans,
     copy_bytes,
     count_bits,
@@ -35,7 +36,6 @@ from ._memory import (
 
 _REFERENCE, _ABOVE, _LEFT, _BLANK = 1, 2, 4, 8
 _CHANGE_OF_FILTER = 4  # about how many bits that costs
-_ONES = np.uint64(0x0101010101010101)
 _NONE, _ALL = np.uint64(0), np.uint64(2**64 - 1)
 
 Layout = tuple[int, int, int]  # a frame's height, its width in pixels, and its layers
@@ -47,8 +47,8 @@ def sheet_bytes(height: int, width: int, layers: int) -> int:
 
 
 def streams_bytes(height: int, width: int, layers: int) -> int:
-    """The scratch that `encode` and `decode` need: for a layer's three streams, and for its residuals."""
-    return 4 * (height + 1) * (width + SPAN)
+    """The scratch that `encode` and `decode` need: for a layer's three streams, for its residuals, and for trials."""
+    return 4 * (height + 1) * (width + SPAN) + 4 * (width + 3 * SPAN)
 
 
 def worst_case(height: int, width: int, layers: int) -> int:
@@ -129,17 +129,6 @@ def from_sheet(layout: Layout, sheet: int, frame: int) -> None:
 
 
 @helper
-def bits_for(residuals: np.uint64) -> int:
-    """About how many bits a word of residuals takes: 3 for each that is not zero, and 1 for each binary digit."""
-    negative = ((residuals >> np.uint64(7)) & _ONES) * np.uint64(255)
-    digits = subtract_bytes(residuals ^ negative, negative)  # their sizes, without the sign
-    digits |= (digits >> np.uint64(1)) & (_ONES * np.uint64(127))  # Set every bit below the highest.
-    digits |= (digits >> np.uint64(2)) & (_ONES * np.uint64(63))
-    digits |= (digits >> np.uint64(4)) & (_ONES * np.uint64(15))
-    return 3 * count_bits(digits & _ONES) + count_bits(digits)
-
-
-@helper
 def _predicted(filter_: int, pixels: int, reference: int, stride: int) -> np.uint64:
     """What REFERENCE and ABOVE predict for a word, given its addresses in the sheet and in the reference."""
     uses_reference = _ALL if filter_ & _REFERENCE else _NONE
@@ -149,9 +138,9 @@ def _predicted(filter_: int, pixels: int, reference: int, stride: int) -> np.uin
 
 
 @helper
-def _filter_row(layout: Layout, filter_: int, pixels: int, reference: int, out: int) -> int:
-    """Write a row's residuals to `out`, and return about how many bits they take."""
-    stride, bits, before = _stride(layout), 0, _NONE
+def _filter_row(layout: Layout, filter_: int, pixels: int, reference: int, out: int) -> bool:
+    """Write a row's residuals to `out`, and return whether they are all zero."""
+    stride, any_bits, before = _stride(layout), _NONE, _NONE
     for at in range(0, stride, 8):
         left_over = subtract_bytes(load_word(pixels + at), _predicted(filter_, pixels + at, reference + at, stride))
         residuals = left_over
@@ -161,24 +150,47 @@ def _filter_row(layout: Layout, filter_: int, pixels: int, reference: int, out: 
         if at + 8 == stride:  # The padding may decode to anything.
             residuals &= _ALL >> np.uint64(8 * (stride - layout[1]))
         store_word(out + at, residuals)
-        bits += bits_for(residuals)
-    return bits
+        any_bits |= residuals
+    return any_bits == 0
 
 
 @helper
-def _best_filter(layout: Layout, last_filter: int, pixels: int, reference: int, scratch: int) -> int:
-    best, fewest_bits = last_filter, _filter_row(layout, last_filter, pixels, reference, scratch)
+def _best_filter(layout: Layout, last_filter: int, pixels: int, reference: int, zeros: int, scratch: int) -> int:
+    """The filter that leaves the fewest bits, by an estimate that works on whole spans."""
+    width, stride = layout[1], _stride(layout)
+    # What the four filters without LEFT leave goes into four lines of the scratch, with zeros before and after each.
+    step, first = width + 2 * SPAN, scratch + SPAN
+    for at in range(0, width, SPAN):
+        row, same = pixels + at, reference + at
+        combine_spans(first + at, row, zeros, zeros, zeros)
+        combine_spans(first + _REFERENCE * step + at, row, zeros, zeros, same)
+        combine_spans(first + _ABOVE * step + at, row, zeros, zeros, row - stride)
+        combine_spans(first + 3 * step + at, first + _ABOVE * step + at, same - stride, zeros, same)
+    for line in range(first, first + 4 * step, step):
+        store_byte(line - 1, 0)
+        copy_bytes(line + width, zeros, SPAN)
+
+    best, fewest_bits = 0, 2**62
     for filter_ in range(8):
-        if fewest_bits > _CHANGE_OF_FILTER and filter_ != last_filter:
-            bits = _filter_row(layout, filter_, pixels, reference, scratch) + _CHANGE_OF_FILTER
-            if bits < fewest_bits:
-                best, fewest_bits = filter_, bits
+        line = first + (filter_ & ~_LEFT) * step
+        bits = 0 if filter_ == last_filter else _CHANGE_OF_FILTER
+        for at in range(line, line + width, SPAN):
+            bits += bits_between(at, at - 1 if filter_ & _LEFT else zeros)
+        if bits < fewest_bits:
+            best, fewest_bits = filter_, bits
     return best
 
 
 @helper
 def encode(
-    layout: Layout, encoding: np.ndarray, histogram: np.ndarray, sheet: int, reference: int, streams: int, out: int
+    layout: Layout,
+    encoding: np.ndarray,
+    histogram: np.ndarray,
+    sheet: int,
+    reference: int,
+    zeros: int,
+    streams: int,
+    out: int,
 ) -> tuple[int, bool]:
     """Code a sheet against a reference sheet. Returns the address after the code, and whether any row used that."""
     height, _, layers = layout
@@ -189,8 +201,8 @@ def encode(
         next_mask, next_value, last_filter = masks, values, 0
         for row in range(height):
             offset = (1 + layer * height + row) * stride
-            filter_ = _best_filter(layout, last_filter & ~_BLANK, sheet + offset, reference + offset, residuals)
-            if _filter_row(layout, filter_, sheet + offset, reference + offset, residuals) == 0:
+            filter_ = _best_filter(layout, last_filter & ~_BLANK, sheet + offset, reference + offset, zeros, residuals)
+            if _filter_row(layout, filter_, sheet + offset, reference + offset, residuals):
                 filter_ |= _BLANK
             else:
                 for at in range(residuals, residuals + stride, 8):

@@ -11,6 +11,7 @@ from ._compiling import helper, kernel, threaded_kernel
 from ._memory import (
     SPAN,
     address_of,
+    bits_between,
     combine_spans,
     copy_bytes,
     load_byte,
@@ -21,7 +22,7 @@ from ._memory import (
     store_word,
     subtract_bytes,
 )
-from ._prediction import Layout, bits_for
+from ._prediction import Layout
 from ._table import (
     USED,
     count_at,
@@ -42,7 +43,7 @@ REFERENCE = 5  # the place of the reference sheet that the frame is coded agains
 BASE = 6  # the place of the frame that was subtracted from this one first, or 0
 IS_REFERENCE = 7  # 1 if the bytes are a reference sheet, and not a frame
 
-_SAMPLED_WORDS = 200  # that are compared to choose a reference
+_SAMPLED_SPANS = 100  # that are compared to choose a reference
 
 
 def scratch_bytes(layout: Layout) -> int:
@@ -174,8 +175,8 @@ def look_up(table: np.ndarray, frames: np.ndarray, hashes: np.ndarray, places: n
 def _roughness(frame: int, width: int, size: int) -> int:
     """About how many bits a sample of the frame takes, once the row above is subtracted."""
     bits = 0
-    for at in range(frame + width, frame + size - 7, max(size // _SAMPLED_WORDS, 8) | 1):
-        bits += bits_for(subtract_bytes(load_word(at), load_word(at - width)))
+    for at in range(frame + width, frame + size - SPAN + 1, max(size // _SAMPLED_SPANS, SPAN) | 1):
+        bits += bits_between(at, at - width)
     return bits
 
 
@@ -198,13 +199,13 @@ def lay_out(layout: Layout, scratch: np.ndarray, frames: np.ndarray, row: int, b
 
 @kernel
 def nearest(table: np.ndarray, layout: Layout, scratch: np.ndarray, candidates: np.ndarray) -> int:
-    """The place of the candidate that differs least from the sheet, judged on a sample of its words. 0 if none."""
+    """The place of the candidate that differs least from the sheet, judged on a sample of its spans. 0 if none."""
     sheet, size = address_of(scratch), _sheet_bytes(*layout)
     best, fewest_bits = 0, 2**62
     for place in candidates[::-1]:  # The last was used last, and is often the best again, which cuts the others short.
         reference, bits = _bytes_of(table, place), 0
-        for at in range(0, size - 7, max(size // _SAMPLED_WORDS, 8) | 1):
-            bits += bits_for(subtract_bytes(load_word(sheet + at), load_word(reference + at)))
+        for at in range(0, size - SPAN + 1, max(size // _SAMPLED_SPANS, SPAN) | 1):
+            bits += bits_between(sheet + at, reference + at)
             if bits >= fewest_bits:
                 break
         if bits < fewest_bits:
@@ -220,7 +221,9 @@ def encode(
     sheet, zeros, _, streams = _parts(layout, scratch)
     against = address_of(np.frombuffer(reference, np.uint8)) if len(reference) else zeros
     histogram = np.empty(256, np.int64)
-    end, uses_reference = _prediction.encode(layout, encoding, histogram, sheet, against, streams, address_of(out))
+    end, uses_reference = _prediction.encode(
+        layout, encoding, histogram, sheet, against, zeros, streams, address_of(out)
+    )
     return end - address_of(out), uses_reference
 
 

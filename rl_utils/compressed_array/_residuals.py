@@ -21,6 +21,7 @@ import numpy as np
 
 from . import _huffman, _prediction
 from . import _residual_kernels as kernels
+from ._memory import lazy_zeros
 from ._residual_kernels import BASE, IS_REFERENCE, REFERENCE
 from ._table import Table
 
@@ -45,6 +46,8 @@ class ResidualPool:
         self._layout = height, width // itemsize, itemsize
         self._sheet_bytes = _prediction.sheet_bytes(*self._layout)
         self._table = Table(kernels.WORDS, key_words=1)
+        self._scratch = lazy_zeros((kernels.scratch_bytes(self._layout),), np.uint8)
+        self._code = lazy_zeros((_prediction.worst_case(*self._layout),), np.uint8)
         self._entry = np.zeros(2 * kernels.WORDS, np.int32)
         # The bytes at each place. Reading uses their addresses in the table, and never touches these objects,
         # so a forked process goes on sharing their pages.
@@ -67,7 +70,6 @@ class ResidualPool:
         hashes, places = self._find(frames)
         new_rows = np.flatnonzero(places == 0).tolist()
         if new_rows:
-            scratch = self._scratch()
             added: dict[int, int] = {}  # the row of each hash that was added here, since a frame may come twice
             bases: set[int] = set()
             for row in sorted(new_rows, key=lambda row: (row // planes, row % planes != 1)):  # Green goes first.
@@ -76,11 +78,11 @@ class ResidualPool:
                     places[row] = places[twin]
                     continue
                 green = row - row % planes + 1
-                if not kernels.lay_out(self._layout, scratch, frames, row, green if green in bases else row):
+                if not kernels.lay_out(self._layout, self._scratch, frames, row, green if green in bases else row):
                     green = row
                     if row % planes == 1:
                         bases.add(row)
-                places[row] = self._add_sheet(scratch, frames[row], hashes.item(row), base=places.item(green))
+                places[row] = self._add_sheet(frames[row], hashes.item(row), base=places.item(green))
         self.retain(places)
         return places
 
@@ -107,7 +109,8 @@ class ResidualPool:
 
     def decode(self, places: np.ndarray, out: np.ndarray) -> None:
         """Fill the contiguous `out[i]` with the frame at `places[i]`. A row whose place is below 1 is left alone."""
-        kernels.decode(self._table.state, self._layout, _huffman.tables()[1], self._scratch(), places, out)
+        scratch = np.zeros(len(self._scratch), np.uint8)  # Each reader needs its own.
+        kernels.decode(self._table.state, self._layout, _huffman.tables()[1], scratch, places, out)
 
     def save(self, places: np.ndarray) -> dict[str, Any]:
         """A snapshot of these frames. It shares their bytes with the pool, and so costs little memory."""
@@ -182,9 +185,6 @@ class ResidualPool:
         if not sound:
             raise damaged
 
-    def _scratch(self) -> np.ndarray:
-        return np.zeros(kernels.scratch_bytes(self._layout), np.uint8)
-
     def _find(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The frames' hashes, and the places of those that are here already, with 0 for the others."""
         hashes, places = np.empty(len(frames), np.uint64), np.empty(len(frames), np.int32)
@@ -195,25 +195,25 @@ class ResidualPool:
         places[found[(held != frames[found]).any(axis=(1, 2))]] = 0
         return hashes.view(np.int64), places
 
-    def _add_sheet(self, scratch: np.ndarray, frame: np.ndarray, hash_: int, base: int) -> int:
-        """Store the frame whose sheet is laid out in `scratch`, and return its place."""
+    def _add_sheet(self, frame: np.ndarray, hash_: int, base: int) -> int:
+        """Store the frame whose sheet is laid out in the scratch, and return its place."""
         candidates = np.array(list(self._candidates), np.int64)
-        code, reference = self._encode(scratch, kernels.nearest(self._table.state, self._layout, scratch, candidates))
+        code, reference = self._encode(kernels.nearest(self._table.state, self._layout, self._scratch, candidates))
         self._watch_for_vectors(len(code) > 0.95 * frame.size)
         if self._earns_a_reference(len(code), frame.size):
-            new = self._find_or_add(scratch[: self._sheet_bytes].tobytes(), hash_, is_reference=True)
-            code, reference = self._encode(scratch, new)[0], new
+            new = self._find_or_add(self._scratch[: self._sheet_bytes].tobytes(), hash_, is_reference=True)
+            code, reference = self._encode(new)[0], new
         if len(code) >= frame.size:
             return self._find_or_add(frame.tobytes(), hash_)
         if reference:
             self._offer(reference)
-        return self._find_or_add(code, hash_, reference, base)
+        return self._find_or_add(code.tobytes(), hash_, reference, base)
 
-    def _encode(self, scratch: np.ndarray, reference: int) -> tuple[bytes, int]:
+    def _encode(self, reference: int) -> tuple[np.ndarray, int]:
         """The sheet's code, and the reference that it needs: the one given, or 0 if that was of no use."""
-        out = np.empty(_prediction.worst_case(*self._layout), np.uint8)
-        size, is_used = kernels.encode(self._layout, _huffman.tables()[0], scratch, self._data[reference], out)
-        return out[:size].tobytes(), reference if is_used else 0
+        encoding, against = _huffman.tables()[0], self._data[reference]
+        size, is_used = kernels.encode(self._layout, encoding, self._scratch, against, self._code)
+        return self._code[:size], reference if is_used else 0
 
     def _watch_for_vectors(self, gained_nothing: bool) -> None:
         """The states of many envs, (envs, features), can have a picture's shape. They show by not compressing."""

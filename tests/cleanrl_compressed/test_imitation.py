@@ -28,7 +28,7 @@ def network(path=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compression", ["none", "zstd-3", "tiles"])
+@pytest.mark.parametrize("compression", ["none", "zstd-3", "tiles", "residuals", "auto"])
 def test_samples_are_the_rows_of_the_files(compression):
     rows = datasets.Chunk._make(map(np.concatenate, zip(*map(whole, SOURCES), strict=True)))
     data = il.CompressedDataset(list(map(datasets.read, SOURCES)), compression=compression, gamma=0.5, seed=0)

@@ -23,7 +23,7 @@ from benchmark import _sb3
 SPACES = gym.spaces.Box(0, 255, (4, 7, 5), np.uint8), gym.spaces.Discrete(1000)
 
 
-@pytest.mark.parametrize("compression", [*FAMILIES, "tiles"])
+@pytest.mark.parametrize("compression", [*FAMILIES, "tiles", "residuals", "auto"])
 def test_an_epoch_is_sb3s_rollout_with_each_transition_once(compression):
     rng, options = np.random.default_rng(0), {"n_envs": 3, "gamma": 0.9, "gae_lambda": 0.8}
     ours = ppo.CompressedRolloutBuffer(50, *SPACES, "cpu", compression=compression, **options)

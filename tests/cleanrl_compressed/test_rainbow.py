@@ -209,7 +209,9 @@ def test_copies_of_a_buffer_go_on_alike():
 def test_every_codec_and_a_resumed_run_give_the_same_weights(toy_pixels):
     flags = "--num-envs", 2, "--encoder", "data-efficient"
     expected = weights(train(rainbow, *flags, "--compression", "none", run_dir="none"))
-    for index, codec in enumerate(["tiles", "delta", "zstd-3", "gzip1", "igzip0", "lz4-frame", "lz4-block", "rle"]):
+    for index, codec in enumerate(
+        ["tiles", "residuals", "auto", "delta", "zstd-3", "gzip1", "igzip0", "lz4-frame", "lz4-block", "rle"]
+    ):
         with interrupted_at(30 + 2 * index):
             train(rainbow, *flags, "--compression", codec, run_dir=codec)
         main(rainbow, "--resume", codec)

@@ -91,14 +91,14 @@ def check_against_a_list(compression, layout, lengths, capacity, n_envs, n_step,
                 assert batch.observations.numpy().dtype == (np.float32 if dtype == np.float64 else dtype)
 
 
-@pytest.mark.parametrize("compression", [*FAMILIES, "tiles"])
+@pytest.mark.parametrize("compression", [*FAMILIES, "tiles", "residuals", "auto"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_short_and_long_episodes_in_a_small_ring(compression, layout):
     check_against_a_list(compression, layout, [1, 2, 1, 3, 40], 16, 1, 3, "zero", 0.1, steps=60)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compression", [*FAMILIES, "tiles"])
+@pytest.mark.parametrize("compression", [*FAMILIES, "tiles", "residuals", "auto"])
 @settings(max_examples=20)
 @given(
     layout=st.sampled_from(LAYOUTS),

@@ -15,7 +15,7 @@ def press_the_lit_side(obs):
     return (obs[:, -1, 0, -1] > 0).astype(int)
 
 
-@pytest.mark.parametrize("compression", ["none", "zstd-3", "tiles"])
+@pytest.mark.parametrize("compression", ["none", "zstd-3", "tiles", "auto"])
 def test_rows_are_what_the_env_gave(compression):
     make_env = partial(make_toy_env, frame_stack=2)
     datasets.record_policy(make_env, "lamp", press_the_lit_side, 49, "a.clips", compression=compression, num_envs=2)
