@@ -76,6 +76,21 @@ def _train_ours(script: Any, args: Any, clock: _Clock) -> None:
         script.train(args)
 
 
+def _leave_out(trick: str, script: Any) -> None:
+    """Put plain torch in the place of one of the things that make the scripts faster."""
+    if trick == "PatchEncoder":
+        script.PatchEncoder = torch.nn.Sequential
+    elif trick == "scale_pixels":
+        script.scale_pixels = lambda frames: frames.to(torch.float32, memory_format=torch.channels_last) / 255
+    elif trick == "channels last":
+        script.scale_pixels = lambda frames: frames / 255
+        script.fastest_layout = lambda network, device: network.to(device)
+    elif trick == "flushing denormals":
+        mock.patch.object(torch, "set_flush_denormal").start()
+    else:
+        raise ValueError(f"there is no trick called {trick}")
+
+
 def _train_sb3(algorithm: str, args: Any, clock: _Clock) -> None:
     from benchmark import _sb3  # here, so that its imports count against its memory and not ours
 
@@ -92,6 +107,8 @@ def _device_bytes(device: torch.device) -> int | None:
 
 def _main(job: dict[str, Any]) -> None:
     script = importlib.import_module(f"cleanrl_compressed.{job['script']}")
+    if job["without"]:
+        _leave_out(job["without"], script)
     args = script.Args(**job["flags"], eval_episodes=0)
     warm_up, length, turn = (job[name] // args.num_envs for name in ("warm_up", "round", "turn"))
     clock = _Clock(warm_up, turn, total=warm_up + job["rounds"] * length)

@@ -34,6 +34,7 @@ class Contestant(NamedTuple):
     flags: dict[str, Any]  # beside the course's
     sb3: bool = False  # run SB3 with the script's settings, instead of the script
     tree: Path = ROOT  # where the script and rl_utils are imported from
+    without: str = ""  # a trick to leave out
 
 
 class Timing(NamedTuple):
@@ -50,6 +51,7 @@ def race(course: Course, contestants: dict[str, Contestant], rounds: int) -> dic
         running = {}
         for name, contestant in contestants.items():
             job = course._asdict() | {"flags": course.flags | contestant.flags, "sb3": contestant.sb3, "rounds": rounds}
+            job["without"] = contestant.without
             running[name] = subprocess.Popen(
                 [sys.executable, "-m", "benchmark._contestant", json.dumps(job)],
                 cwd=folder,

@@ -25,7 +25,7 @@ from benchmark._recording import Recording, record
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed import rainbow_atari_compressed as rainbow
 from rl_utils import cli
-from rl_utils._terminal import short_errors
+from rl_utils._display.terminal import short_errors
 from rl_utils.compressed_array import CompressedArray
 
 _BATCH = 32

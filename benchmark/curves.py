@@ -10,8 +10,9 @@ import numpy as np
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rl_utils import _plots, cli
-from rl_utils._terminal import short_errors
+from rl_utils import cli
+from rl_utils._display import plots
+from rl_utils._display.terminal import short_errors
 from rl_utils.errors import UserError
 
 
@@ -31,14 +32,14 @@ class _Args:
     """training episodes in the running mean; 0 draws evaluations only"""
 
 
-def _read(label: str, folder: str) -> _plots.RunCurve:
+def _read(label: str, folder: str) -> plots.RunCurve:
     events = EventAccumulator(folder, size_guidance={"scalars": 0}).Reload()  # A size of 0 keeps every point.
 
     def rows(tag: str) -> np.ndarray:
         logged = events.Scalars(tag) if tag in events.Tags()["scalars"] else []
         return np.reshape([(event.step, event.value) for event in logged], (-1, 2))
 
-    curve = _plots.RunCurve(label, rows("charts/episodic_return"), rows("eval/mean_return"))
+    curve = plots.RunCurve(label, rows("charts/episodic_return"), rows("eval/mean_return"))
     if len(curve.training) == len(curve.evaluations) == 0:
         raise UserError(f"{folder} has no TensorBoard events with scores")
     return curve
@@ -48,7 +49,7 @@ def _main(args: _Args) -> None:
     runs = [_read(*run.split("=", 1)) for run in args.runs]
     pairs = (line.rsplit("=", 1) for line in args.reference)
     references = {label: float(score) for label, score in pairs}
-    _plots.single_runs(runs, [args.out], window=args.window, references=references, title=args.title)
+    plots.single_runs(runs, [args.out], window=args.window, references=references, title=args.title)
 
 
 if __name__ == "__main__":

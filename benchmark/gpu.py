@@ -17,11 +17,12 @@ from benchmark._race import Contestant, race, ratio
 from benchmark._recording import Recording, record
 from benchmark.training import COURSES
 from cleanrl_compressed.dqn_atari_compressed import CompressedReplayBuffer
-from rl_utils import _machine, cli, flags
-from rl_utils._flag_types import check_values
-from rl_utils._terminal import short_errors
+from rl_utils import cli, flags
+from rl_utils._display.terminal import short_errors
 from rl_utils.compressed_array import TilePool
 from rl_utils.errors import UserError
+from rl_utils.flags._types import check_values
+from rl_utils.hardware import _machine
 
 _METHODS = ("none", "zstd-3", "tiles")
 _BATCH, _TRAIN_FREQUENCY, _UPDATES_COUNTED = 32, 4, 100

@@ -20,10 +20,11 @@ from PIL import Image
 
 from benchmark._common import hardware, in_new_process, resident, settled_resident, table, time_sampling
 from benchmark._scenes import SIZE, render
-from rl_utils import _machine, cli, compressed_array
-from rl_utils._terminal import short_errors
+from rl_utils import cli, compressed_array
+from rl_utils._display.terminal import short_errors
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.frames import NO_KEY, frame_store
+from rl_utils.hardware import _machine
 
 _STACK, _N_STEP, _BATCH, _LAPS = 3, 3, 256, 10  # The first three are DrQ-v2's.
 _TASKS = ("cartpole-swingup", "cheetah-run", "walker-walk")
@@ -124,11 +125,8 @@ class _Clips(_Contestant):
         self._keys = np.zeros((size, 2), np.int64)
 
     def add(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> None:
-        if self._store.is_full(self._key):
-            self._store.close(self._key)
-            self._key = self._store.start(obs)
-        self._keys[row] = self._key, self._store.append(self._key, next_obs)
-        self._key = self._keys[row, 1]
+        key, self._key, _ = self._store.add(self._key, obs, next_obs, ended=False)
+        self._keys[row] = key, self._key
 
     def read(self, rows: np.ndarray) -> Any:
         return self._store.read([self._keys[rows, 0], self._keys[rows + _N_STEP - 1, 1]])
@@ -247,7 +245,7 @@ def _compare(kind: str, args: _Args) -> list[list[str]]:
         raise AssertionError("the array did not give back what it was given")
     two_threads = filled["auto, two threads"] = _Arrays(1, frames[:_STACK])
     vars(two_threads).update(vars(ours), threads=2)
-    _machine.tune(deterministic=True)  # Freed memory is kept from here on, as it is in a training run.
+    _machine.keep_freed_memory()  # A training run does so too.
     times = time_sampling(filled, _BATCH, rounds=9, batches=2)
     speeds = {
         name: [f"{micros / 1000:.1f}", f"{times['zstd 3, each frame'] / micros:.2f}"] for name, micros in times.items()
@@ -267,7 +265,7 @@ def _sizes(args: _Args) -> str:
 
 def _layouts(args: _Args) -> str:
     frames, rows = _frames(args.tasks[0], args), []
-    _machine.tune(deterministic=True)
+    _machine.keep_freed_memory()
     for codec in ("tiles", "residuals"):
         arrays = {str(last): _Arrays(args.steps, frames[:_STACK], codec, last) for last in (False, True)}
         for contestant in arrays.values():

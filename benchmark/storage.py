@@ -21,7 +21,7 @@ from benchmark._recording import Recording, record
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed.il_offline import CompressedDataset
 from rl_utils import checkpoint, cli, datasets
-from rl_utils._terminal import short_errors
+from rl_utils._display.terminal import short_errors
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.frames import check_compression

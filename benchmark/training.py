@@ -16,9 +16,9 @@ import numpy as np
 from benchmark._common import hardware, table
 from benchmark._race import ROOT, Contestant, Course, race, ratio
 from rl_utils import cli, flags
-from rl_utils._flag_types import check_values
-from rl_utils._terminal import short_errors
+from rl_utils._display.terminal import short_errors
 from rl_utils.errors import UserError
+from rl_utils.flags._types import check_values
 
 # Epsilon is where 90% of a DQN run has it.
 _DQN_FLAGS = {"buffer_size": 100_000, "learning_starts": 1000, "start_e": 0.01}

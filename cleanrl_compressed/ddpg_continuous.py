@@ -23,7 +23,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from rl_utils import cli, flags
-from rl_utils.buffer_state import BufferState
+from rl_utils.buffer_state import SavedBuffer
 from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
@@ -32,15 +32,17 @@ from rl_utils.hardware import to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.rows import NumberQueue, RowStore, row_store
 from rl_utils.run import Run
+from rl_utils.transitions import episode_ends
 
 
 @dataclass(kw_only=True)
-class Args(flags.RunArgs):
+class Args(flags.SpeedArgs):
     """Deep deterministic policy gradient for continuous actions."""
 
-    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
-    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
-    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
+    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
+    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
+    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs,
+    # --compile, --cudagraphs).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -56,8 +58,6 @@ class Args(flags.RunArgs):
     """the Gymnasium id of the env"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
-    async_envs: flags.AutoSwitch = False
-    """step each env in a process of its own; None does so if there are more cores than envs"""
 
     # The replay buffer
     compression: str = "none"
@@ -92,20 +92,10 @@ class Args(flags.RunArgs):
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
     """episodes in each evaluation; 0 turns evaluation off"""
-    eval_num_envs: flags.EnvCount = 5
-    """how many of those episodes are played side by side"""
     eval_exploration_noise: flags.NonNegativeFloat = 0.0
     """the noise on actions in evaluations"""
 
-    # Speed
-    compile: bool = False
-    """compile the losses with torch.compile (tested on a CPU, never yet on a real GPU)"""
-    cudagraphs: bool = False
-    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
-
-    # These are not flags. They tell rl_utils the algorithm's name, and which flags may change on resume.
-    algorithm = "DDPG"
-    free_on_resume = ("compile", "cudagraphs")
+    algorithm = "DDPG"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
 
     def check(self) -> None:
         super().check()
@@ -140,7 +130,7 @@ class Batch(NamedTuple):
     indices: np.ndarray  # (batch,): the slots, for `get`
 
 
-class CompressedReplayBuffer:
+class CompressedReplayBuffer(SavedBuffer):
     """A ring of transitions that stores each state once. It can replace SB3's or CleanRL's ReplayBuffer.
 
     Layout: transitions are numbered as they come, the envs taking turns. The action, reward and termination of
@@ -152,6 +142,8 @@ class CompressedReplayBuffer:
         _next_states   s1   s2   s4   s5
         _first_states  s0        s3         and `_firsts` lists their numbers, 0 and 2
     """
+
+    _settings = ("capacity", "_n_envs", "_shape")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -190,12 +182,6 @@ class CompressedReplayBuffer:
         return self._next_states.nbytes + self._first_states.nbytes + self._firsts.nbytes
 
     @property
-    def nbytes(self) -> int:
-        """All the memory that the held transitions take. Slots not yet written cost none."""
-        columns = self._state().columns.values()
-        return self.observation_nbytes + sum(column[: len(self)].nbytes for column in columns)
-
-    @property
     def uncompressed_nbytes(self) -> int:
         floats = 2 * math.prod(self._shape) + self._actions.shape[1] + 1  # two states, an action and a reward
         return len(self) * (4 * floats + 1)
@@ -220,11 +206,8 @@ class CompressedReplayBuffer:
         next_obs = np.asarray(next_obs, np.float32).reshape(n_envs, *self._shape)
         actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
-        terminated = np.array(dones, bool).reshape(n_envs)
         # A time limit ends the episode but not the task, so it must not be stored as a termination.
-        # SB3 reports one as done, with a note in the env's info.
-        if isinstance(infos, list | tuple):
-            terminated &= [not info.get("TimeLimit.truncated", False) for info in infos]
+        terminated, _ = episode_ends(n_envs, dones, truncations, infos)
 
         numbers = np.arange(self._next_states.end, self._next_states.end + n_envs)
         slots = numbers % self.capacity
@@ -276,27 +259,6 @@ class CompressedReplayBuffer:
             rewards=self._rewards[slots].reshape(-1, 1),
         )
         return Batch(**tensors, indices=slots)
-
-    def _state(self) -> BufferState:
-        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
-        return BufferState(
-            settings={"capacity": self.capacity, "_n_envs": self._n_envs, "_shape": self._shape},
-            columns={"_actions": self._actions, "_rewards": self._rewards, "_terminated": self._terminated},
-            objects={"_next_states": self._next_states, "_first_states": self._first_states, "_rng": self._rng},
-            values={"_firsts": np.asarray(self._firsts), "_newest_states": self._newest_states},
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state().save(rows=len(self))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        values = self._state().load(state)
-        self._firsts = NumberQueue(values["_firsts"])
-        self._newest_states = values["_newest_states"]
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """A buffer that release 0.1 pickled has `_firsts` as a plain array."""
-        vars(self).update(attributes, _firsts=NumberQueue(attributes["_firsts"]))
 
 
 class Actor(nn.Module):
@@ -361,6 +323,12 @@ def noisy_actions(
     return (actions + (noise * half_range).astype(np.float32)).clip(space.low, space.high)
 
 
+def play_games(games: Games, actor: nn.Module, noise_scale: float, device: torch.device | str) -> list[float]:
+    """The score of each episode."""
+    space = games.single_action_space
+    return games.play(lambda obs: noisy_actions(actor, obs, space, noise_scale, games.rng, device))
+
+
 def evaluate(
     model_path: str | Path,
     make_env: Callable[..., gym.Env],
@@ -374,25 +342,16 @@ def evaluate(
     exploration_noise: float = 0.0,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole episodes played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    """The scores of episodes played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
         actor, _ = load_model(tuple(network(games) for network in Model), model_path, device)
-        space = games.single_action_space
-        return games.play(lambda obs: noisy_actions(actor, obs, space, exploration_noise, games.rng, device))
+        return play_games(games, actor, exploration_noise, device)
 
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
-    return evaluate(
-        model_path,
-        env_maker(args),
-        args.env_id,
-        args.eval_episodes,
-        exploration_noise=args.eval_exploration_noise,
-        num_envs=args.eval_num_envs,
-        seed=args.seed,
-        **output,
-    )
+    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
+    noise, options = args.eval_exploration_noise, args.game_options() | output
+    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, exploration_noise=noise, **options)
 
 
 def critic_loss(
@@ -428,7 +387,7 @@ def actor_loss(actor: nn.Module, critic: nn.Module, batch: Batch) -> torch.Tenso
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args) as run:
+    with Run(args, script=__file__) as run:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
@@ -493,8 +452,8 @@ def train(args: Args) -> Path:
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
-                with run.evaluating() as (model_path, output):
-                    run.record(play(args, model_path, **output))
+                with run.evaluation_games(env_maker(args)) as games:
+                    run.record(play_games(games, actor, args.eval_exploration_noise, run.device))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:

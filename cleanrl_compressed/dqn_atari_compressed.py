@@ -8,12 +8,11 @@ Paper: Mnih et al. (2015), Human-level control through deep reinforcement learni
 """
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -23,23 +22,25 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from rl_utils import atari, cli, flags
-from rl_utils.buffer_state import BufferState
+from rl_utils.buffer_state import SavedBuffer
 from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.evaluation import Games
 from rl_utils.frames import NO_KEY, frame_store
-from rl_utils.hardware import clip_grad_norm_, fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
+from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
+from rl_utils.transitions import action_column, episode_ends
 
 
 @dataclass(kw_only=True)
-class Args(flags.RunArgs):
+class Args(flags.RecordingArgs, flags.SpeedArgs):
     """Deep Q-learning on Atari, with a losslessly compressed replay buffer."""
 
-    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
-    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
-    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
+    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
+    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
+    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*), recording (--save-dataset, --dataset-steps)
+    # and speed (--async-envs, --eval-num-envs, --compile, --cudagraphs).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -55,15 +56,13 @@ class Args(flags.RunArgs):
     """the Gymnasium id of the env"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
-    async_envs: flags.AutoSwitch = False
-    """step each env in a process of its own; None does so if there are more cores than envs"""
-    frame_stack: flags.FrameStack = 4
+    frame_stack: flags.ForEnv[flags.FrameStack] = 4
     """how many frames make one observation"""
-    sticky_actions: flags.StickyActions = None
+    sticky_actions: flags.ForEnv[flags.StickyActions] = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
-    cleanrl_frames: bool = False
+    cleanrl_frames: flags.CleanRLFrames[bool] = False
     """make frames as CleanRL's scripts do, to play a model trained there"""
-    sb3_frames: bool = False
+    sb3_frames: flags.SB3Frames[bool] = False
     """make and pad frames as SB3 does; a model from an SB3 .zip turns this on"""
 
     # The replay buffer
@@ -83,8 +82,8 @@ class Args(flags.RunArgs):
     """Adam's step size"""
     adam_eps: flags.PositiveFloat = 1e-8
     """the term that Adam adds to its denominator"""
-    max_grad_norm: flags.PositiveFloat = 10.0
-    """gradients are scaled down to this norm"""
+    max_grad_norm: flags.PositiveFloat | None = 10.0
+    """gradients are scaled down to this norm; None leaves them as they are"""
     learning_starts: flags.NonNegativeInt = 100_000
     """steps before the first update"""
     train_frequency: flags.PositiveInt = 4
@@ -109,33 +108,16 @@ class Args(flags.RunArgs):
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
     """whole games in each evaluation; 0 turns evaluation off"""
-    eval_num_envs: flags.EnvCount = 5
-    """how many of those games are played side by side"""
     eval_epsilon: flags.Fraction = 0.01
-    """epsilon in evaluations"""
-    save_dataset: str | None = None
-    """with --evaluate, also record the model's play to this file, for imitation"""
-    dataset_steps: flags.BufferSize = 100_000
-    """transitions in that recording"""
+    """the chance of a random action in evaluations"""
 
-    # Speed
-    compile: bool = False
-    """compile the loss with torch.compile (tested on a CPU, never yet on a real GPU)"""
-    cudagraphs: bool = False
-    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
-
-    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
-    algorithm = "DQN"
-    free_on_resume = ("compile", "cudagraphs")
-    env_flags = ("frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
-    library_frames: ClassVar[dict] = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
+    algorithm = "DQN"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
 
     def check(self) -> None:
         super().check()
         self.require_at_most("num_envs", "buffer_size")
         self.require_at_most("batch_size", "buffer_size")
         self.require_at_most("end_e", "start_e")
-        self.require_with("save_dataset", "evaluate")
         self.warn_unless_reached("learning_starts")
 
 
@@ -186,19 +168,15 @@ class Batch(NamedTuple):
     indices: np.ndarray  # (batch,): the slots, for `get`
 
 
-class CompressedReplayBuffer:
+class CompressedReplayBuffer(SavedBuffer):
     """A ring of transitions whose frames are stored compressed. It can replace SB3's or CleanRL's ReplayBuffer.
 
     Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
     The envs take turns, so the step after slot i is in slot i + n_envs. A slot holds no pixels, only two keys
-    into a frame store. The store keeps consecutive steps of an episode as a clip, in which each frame occurs once:
-
-        frames of a clip   0 1 2 3 4 5 ...
-        slot i             obs = frames 0-3, next_obs = frames 1-4
-        slot i + n_envs    obs = frames 1-4, next_obs = frames 2-5
-
-    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
+    into a frame store, which keeps each frame once, however many stacks it is in.
     """
+
+    _settings = ("capacity", "_n_envs", "_n_step", "_gamma")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -224,10 +202,8 @@ class CompressedReplayBuffer:
         self._rng = np.random.default_rng(seed)
         self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
 
-        action_size = math.prod(action_space.shape or ())
-        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
         self._keys = np.zeros((self.capacity, 2), np.int64)  # where the store holds obs and next_obs
-        self._actions = np.zeros((self.capacity, action_size), action_dtype)
+        self._actions = action_column((self.capacity,), action_space)
         self._rewards = np.zeros(self.capacity, np.float32)
         self._terminated = np.zeros(self.capacity, bool)
         self._has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
@@ -236,12 +212,6 @@ class CompressedReplayBuffer:
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
-
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the held transitions take. Slots not yet written cost none."""
-        columns = self._state().columns.values()
-        return self._clips.nbytes + sum(column[: len(self)].nbytes for column in columns)
 
     @property
     def uncompressed_nbytes(self) -> int:
@@ -264,39 +234,24 @@ class CompressedReplayBuffer:
         next_obs = self._clips.check(next_obs, n_envs)
         actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
-        dones = np.asarray(dones).reshape(n_envs)
-        truncations = np.zeros(n_envs, bool) if truncations is None else np.asarray(truncations).reshape(n_envs)
+        # A time limit ends the episode but not the task, so it must not be stored as a termination.
+        terminated, ended = episode_ends(n_envs, dones, truncations, infos)
 
-        slots = [(self._added + env) % self.capacity for env in range(n_envs)]
-        for env, slot in enumerate(slots):
-            # Does obs continue this env's last transition? Ending an episode closes its clip, so a reset never does.
-            key = self._newest_keys[env]
-            continues = self._clips.ends_with(key, obs[env])
+        slots = (self._added + np.arange(n_envs)) % self.capacity
+        for env, slot in enumerate(slots.tolist()):
+            key, next_key, continues = self._clips.add(self._newest_keys[env], obs[env], next_obs[env], ended[env])
+            self._newest_keys[env] = next_key
             if continues:
                 self._has_successor[slot - n_envs] = True
-            if not continues or self._clips.is_full(key):
-                self._clips.close(key)
-                key = self._clips.start(obs[env])
-            next_key = self._clips.append(key, next_obs[env])
-            self._newest_keys[env] = next_key
-            if dones[env] or truncations[env]:
-                self._clips.close(next_key)
-
-            # Later transitions may still need the frames of the one that is overwritten here,
-            # so the store frees a clip only when the last of its transitions has been released.
-            if self._added >= self.capacity:
+            if self._added >= self.capacity:  # The store frees the frames that no later transition needs.
                 self._clips.release(self._keys[slot, 0])
-
-            # A time limit ends the episode but not the task, so it must not be stored as a termination.
-            # SB3 reports one as done, with a note in the env's info.
-            timed_out = isinstance(infos, list | tuple) and infos[env].get("TimeLimit.truncated", False)
             self._keys[slot] = key, next_key
             self._actions[slot] = actions[env]
             self._rewards[slot] = rewards[env]
-            self._terminated[slot] = dones[env] and not timed_out
+            self._terminated[slot] = terminated[env]
             self._has_successor[slot] = False
             self._added += 1
-        return np.array(slots)
+        return slots
 
     def sample(self, batch_size: int) -> Batch:
         """Transitions drawn uniformly, with replacement."""
@@ -333,34 +288,6 @@ class CompressedReplayBuffer:
             discounts=discounts.reshape(-1, 1),
         )
         return Batch(**tensors, indices=first)
-
-    def _state(self) -> BufferState:
-        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
-        return BufferState(
-            settings={
-                "capacity": self.capacity,
-                "_n_envs": self._n_envs,
-                "_n_step": self._n_step,
-                "_gamma": self._gamma,
-            },
-            columns={
-                "_keys": self._keys,
-                "_actions": self._actions,
-                "_rewards": self._rewards,
-                "_terminated": self._terminated,
-                "_has_successor": self._has_successor,
-            },
-            objects={"_clips": self._clips, "_rng": self._rng},
-            values={"_newest_keys": self._newest_keys, "_added": self._added},
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state().save(rows=len(self))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        values = self._state().load(state)
-        self._newest_keys = values["_newest_keys"]
-        self._added = values["_added"]
 
 
 class QNetwork(nn.Module):
@@ -411,40 +338,35 @@ def epsilon_greedy(
     return np.where(explores, random_actions, greedy_actions)
 
 
+def play_games(games: Games, q_network: nn.Module, epsilon: float, device: torch.device | str) -> list[float]:
+    """The score of each game."""
+    n_actions = games.single_action_space.n
+    return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+
+
 def evaluate(
     model_path: str | Path,
     make_env: Callable[..., gym.Env],
     env_id: str,
     eval_episodes: int,
     run_name: str = "eval",
-    Model: Callable[[Any], nn.Module] = QNetwork,
+    Model: Callable[..., nn.Module] = QNetwork,
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
     epsilon: float = 0.01,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
         q_network = fastest_layout(load_model(Model(games), model_path), device)
-        n_actions = games.single_action_space.n
-        return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+        return play_games(games, q_network, epsilon, device)
 
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
-    return evaluate(
-        model_path,
-        env_maker(args),
-        args.env_id,
-        args.eval_episodes,
-        epsilon=args.eval_epsilon,
-        num_envs=args.eval_num_envs,
-        seed=args.seed,
-        save_dataset=args.save_dataset,
-        dataset_steps=args.dataset_steps,
-        **output,
-    )
+    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
+    options = args.game_options() | output
+    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, epsilon=args.eval_epsilon, **options)
 
 
 def td_loss(q_network: nn.Module, target_network: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -466,7 +388,7 @@ def td_loss(q_network: nn.Module, target_network: nn.Module, batch: Batch) -> tu
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args) as run:
+    with Run(args, script=__file__) as run:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
@@ -493,7 +415,8 @@ def train(args: Args) -> Path:
             loss, q_values = loss_function(q_network, target_network, batch)
             optimizer.zero_grad()
             loss.backward()
-            clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
+            if args.max_grad_norm is not None:
+                nn.utils.clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
             optimizer.step()
             return {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
 
@@ -508,8 +431,8 @@ def train(args: Args) -> Path:
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
-                with run.evaluating() as (model_path, output):
-                    run.record(play(args, model_path, **output))
+                with run.evaluation_games(env_maker(args)) as games:
+                    run.record(play_games(games, q_network, args.eval_epsilon, run.device))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:

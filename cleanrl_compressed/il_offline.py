@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -22,7 +22,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from rl_utils import atari, cli, datasets, flags
-from rl_utils.buffer_state import BufferState
+from rl_utils.buffer_state import SavedBuffer
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
@@ -37,9 +37,9 @@ _EXPERT_STREAM = 5  # With the seed, this number names a random stream that noth
 class Args(flags.RunArgs):
     """Behaviour cloning on Atari from recorded play. One step is one update."""
 
-    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
-    # --torch-deterministic), the folder (--run-dir, --resume, --save-model), playback (--evaluate,
-    # --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
+    # The base adds the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
+    # (--run-dir, --resume, --save-model), playback (--evaluate, --capture-video, --watch),
+    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -50,8 +50,8 @@ class Args(flags.RunArgs):
     checkpoint_frequency: flags.PositiveInt = 10_000
     """updates between checkpoints; one is also written at the end, and on SIGINT, SIGTERM or SIGHUP"""
 
-    # The data
-    dataset: tuple[str, ...] = ()
+    # The data. Its files may move before a run resumes, since a checkpoint knows their content.
+    dataset: flags.FreeOnResume[tuple[str, ...]] = ()
     """files, folders or local Minari ids: Tianshou, RL Unplugged, Minari, Dopamine, SB3 or our own"""
     dataset_fraction: flags.Fraction = 1.0
     """the share of each file to load, spread evenly over it"""
@@ -63,7 +63,7 @@ class Args(flags.RunArgs):
     # Recording an expert
     expert: str | None = None
     """record this DQN first: a model file, an SB3 .zip, a run folder or a Hub repo id"""
-    save_dataset: str | None = None
+    save_dataset: flags.FreeOnResume[str | None] = None
     """the file to record the expert to, or with --evaluate the model that is played"""
     expert_steps: flags.BufferSize = 100_000
     """transitions to record"""
@@ -71,29 +71,27 @@ class Args(flags.RunArgs):
     """the expert's chance of a random action; its mistakes show the clone how to recover"""
     num_envs: flags.EnvCount = 1
     """how many envs the expert plays at once"""
-    async_envs: flags.AutoSwitch = False
-    """step each env in a process of its own; None does so if there are more cores than envs"""
 
     # The environment. A flag that is left at None follows the expert, or else the data, or else --init-model.
     env_id: str = ""
     """the Gymnasium id of the env; required unless the data or the expert names it"""
-    mode: flags.NonNegativeInt | None = None
+    mode: flags.ForEnv[flags.NonNegativeInt | None] = None
     """the game's mode; by default as in the data"""
-    difficulty: flags.NonNegativeInt | None = None
+    difficulty: flags.ForEnv[flags.NonNegativeInt | None] = None
     """the game's difficulty; by default as in the data"""
-    full_action_space: flags.AutoSwitch = None
+    full_action_space: flags.ForEnv[flags.AutoSwitch] = None
     """offer all 18 actions, not only the game's own; by default as in the data"""
-    sticky_actions: flags.StickyActions = None
+    sticky_actions: flags.ForEnv[flags.StickyActions] = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
-    frame_stack: flags.FrameStack | None = None
+    frame_stack: flags.ForEnv[flags.FrameStack | None] = None
     """how many frames make one observation; by default as in the data, and 4 if it holds single frames"""
-    padding: Literal["reset", "zero"] | None = None
+    padding: flags.ForEnv[Literal["reset", "zero"] | None] = None
     """what fills the frame stack after a reset; by default as in the data"""
-    max_pooled: flags.AutoSwitch = None
+    max_pooled: flags.ForEnv[flags.AutoSwitch] = None
     """whether a frame is the maximum of two screens; by default as in the data"""
-    cleanrl_frames: flags.AutoSwitch = None
+    cleanrl_frames: flags.CleanRLFrames[flags.AutoSwitch] = None
     """make frames as CleanRL's scripts do; by default as in the data"""
-    sb3_frames: flags.AutoSwitch = None
+    sb3_frames: flags.SB3Frames[flags.AutoSwitch] = None
     """make and pad frames as SB3 does; by default as in the data"""
 
     # Learning
@@ -101,7 +99,7 @@ class Args(flags.RunArgs):
     """Adam's step size"""
     batch_size: flags.BatchSize = 32
     """transitions in one update"""
-    epochs: flags.NonNegativeInt = 100
+    epochs: flags.FreeOnResume[flags.NonNegativeInt] = 100
     """how many epochs to train for; 0 only records"""
     updates_per_epoch: flags.PositiveInt = 10_000
     """updates in one epoch, however large the data is"""
@@ -113,21 +111,12 @@ class Args(flags.RunArgs):
     """updates between evaluations; by default one epoch"""
     eval_episodes: flags.EpisodeCount = 10
     """whole games in each evaluation; 0 turns evaluation off"""
-    eval_num_envs: flags.EnvCount = 5
-    """how many of those games are played side by side"""
     eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
     dataset_steps: flags.BufferSize = 100_000
     """transitions that --evaluate records with --save-dataset"""
 
-    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
-    algorithm = "BC"
-    free_on_resume = ("epochs", "dataset", "save_dataset")  # The files may move: a checkpoint knows their content.
-    env_flags = (
-        *("mode", "difficulty", "full_action_space", "sticky_actions"),
-        *("frame_stack", "padding", "max_pooled", "cleanrl_frames", "sb3_frames"),
-    )
-    library_frames: ClassVar[dict] = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
+    algorithm = "BC"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
 
     def schedule(self) -> tuple[int, int]:
         """The updates in the whole run, and between evaluations."""
@@ -207,18 +196,15 @@ class Batch(NamedTuple):
     indices: np.ndarray  # (batch,): the rows, for `get`
 
 
-class CompressedDataset:
+class CompressedDataset(SavedBuffer):
     """Read-only transitions from any number of files, whose frames are stored compressed.
 
     Layout: the rows of the files follow one another, each file's in time order. A row holds no pixels, only two keys
-    into a frame store. The store keeps consecutive steps of an episode as a clip, in which each frame occurs once:
-
-        frames of a clip   0 1 2 3 4 5 ...
-        row i              keys = frames 0-3, next_keys = frames 1-4
-        row i + 1          keys = frames 1-4, next_keys = frames 2-5
-
-    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
+    into a frame store, which keeps each frame once, however many stacks it is in.
     """
+
+    _settings = ("_gamma", "_holdout_fraction")  # A saved state must have the same.
+    _not_saved = ("device", "_for_training", "_whole")  # The last two follow from `held_out_rows`.
 
     def __init__(
         self,
@@ -235,8 +221,7 @@ class CompressedDataset:
         self._gamma = gamma
         self._holdout_fraction = holdout_fraction
         self._rng = np.random.default_rng(seed)
-        self._rows = datasets.PackedSet(sources, compression, fraction)
-        self._parts = self._rows.parts
+        self._rows = datasets.PackedSet(sources, compression, fraction)  # A checkpoint holds only its checksums.
 
         # Neighbouring frames are nearly equal, so a held-out row whose neighbour is trained on would test nothing.
         # Whole episodes are held out instead. In shuffled data each row counts as one.
@@ -272,7 +257,7 @@ class CompressedDataset:
 
     def check_actions(self, n_actions: int) -> None:
         """Refuse data whose actions are not those of an env with this many."""
-        for part in self._parts:
+        for part in self._rows.parts:
             low, high = part.columns["actions"].min(), part.columns["actions"].max()
             if low < 0 or high >= n_actions or part.origin.n_actions not in (None, n_actions):
                 high = max(high, (part.origin.n_actions or 0) - 1)
@@ -320,27 +305,9 @@ class CompressedDataset:
             rows[rejected] = self._rng.integers(len(self), size=rejected.sum())
         return rows
 
-    def _state(self) -> BufferState:
-        """What a checkpoint holds: no data, only a checksum of each file. The keys are part of the file format."""
-        return BufferState(
-            settings={"gamma": self._gamma, "holdout_fraction": self._holdout_fraction},
-            objects={"rng": self._rng},
-            values={"content": [part.fingerprint for part in self._parts], "held_out_rows": self.held_out_rows},
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state().save(rows=0)
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        own = self.state_dict()
-        if state.keys() == {"rng", "content"}:  # Format version 1 has only these, and lists a repeated file twice.
-            state = own | state
-            if state["content"] != own["content"] and set(state["content"]) == set(own["content"]):
-                notice("warning: this run began with some of its data counted twice, and goes on with it counted once")
-                state["content"] = own["content"]
-        if state.get("content", own["content"]) != own["content"]:
-            raise UserError("--dataset is not the data that this run began with")
-        self._hold_out(self._state().load(state)["held_out_rows"])
+        super().load_state_dict(state)
+        self._hold_out(self.held_out_rows)
 
 
 class QNetwork(nn.Module):
@@ -391,42 +358,38 @@ def epsilon_greedy(
     return np.where(explores, random_actions, greedy_actions)
 
 
+def play_games(games: Games, q_network: nn.Module, epsilon: float, device: torch.device | str) -> list[float]:
+    """The score of each game."""
+    n_actions = games.single_action_space.n
+    return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+
+
 def evaluate(
     model_path: str | Path,
     make_env: Callable[..., gym.Env],
     env_id: str,
     eval_episodes: int,
     run_name: str = "eval",
-    Model: Callable[[Any], nn.Module] = QNetwork,
+    Model: Callable[..., nn.Module] = QNetwork,
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
     epsilon: float = 0.01,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
         q_network = fastest_layout(load_model(Model(games), model_path), device)
-        n_actions = games.single_action_space.n
-        return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+        return play_games(games, q_network, epsilon, device)
 
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
+    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
     # With --evaluate, --save-dataset records the clone. A run's saved flags may name its expert's recording instead.
     records = args.evaluate and args.save_dataset != find_model(model_path).flags.get("save_dataset")
-    return evaluate(
-        model_path,
-        env_maker(args),
-        args.env_id,
-        args.eval_episodes,
-        epsilon=args.eval_epsilon,
-        num_envs=args.eval_num_envs,
-        seed=args.seed,
-        save_dataset=args.save_dataset if records else None,
-        dataset_steps=args.dataset_steps,
-        **output,
-    )
+    recording = {"save_dataset": args.save_dataset, "dataset_steps": args.dataset_steps} if records else {}
+    options: dict[str, Any] = args.game_options() | recording | output
+    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, epsilon=args.eval_epsilon, **options)
 
 
 def cloning_loss(q_network: nn.Module, obs: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
@@ -511,7 +474,7 @@ def record_expert(args: Args, expert: SavedModel, path: str, device: torch.devic
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder (with `--epochs 0`, the recorded file)."""
-    with Run(args) as run:
+    with Run(args, script=__file__) as run:
         if run.finished:  # A job that is queued again need not load the data.
             return run.dir
 
@@ -556,8 +519,8 @@ def train(args: Args) -> Path:
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
-                with run.evaluating() as (model_path, output):
-                    run.record(play(args, model_path, **output))
+                with run.evaluation_games(env_maker(args)) as games:
+                    run.record(play_games(games, q_network, args.eval_epsilon, run.device))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:

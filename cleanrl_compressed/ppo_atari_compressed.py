@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -22,7 +22,7 @@ from torch import nn
 from torch.distributions import Categorical
 
 from rl_utils import atari, cli, flags
-from rl_utils.buffer_state import BufferState
+from rl_utils.buffer_state import SavedBuffer
 from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
@@ -31,15 +31,17 @@ from rl_utils.frames import NO_KEY, frame_store
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
+from rl_utils.transitions import action_column
 
 
 @dataclass(kw_only=True)
-class Args(flags.RunArgs):
+class Args(flags.RecordingArgs, flags.SpeedArgs):
     """Proximal policy optimisation on Atari, with a losslessly compressed rollout."""
 
-    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
-    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
-    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
+    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
+    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
+    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*), recording (--save-dataset, --dataset-steps)
+    # and speed (--async-envs, --eval-num-envs, --compile, --cudagraphs).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -57,13 +59,13 @@ class Args(flags.RunArgs):
     """how many envs step together"""
     async_envs: flags.AutoSwitch = None
     """step each env in a process of its own; None does so if there are more cores than envs"""
-    frame_stack: flags.FrameStack = 4
+    frame_stack: flags.ForEnv[flags.FrameStack] = 4
     """how many frames make one observation"""
-    sticky_actions: flags.StickyActions = None
+    sticky_actions: flags.ForEnv[flags.StickyActions] = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
-    cleanrl_frames: bool = False
+    cleanrl_frames: flags.CleanRLFrames[bool] = False
     """make frames as CleanRL's scripts do, to play a model trained there"""
-    sb3_frames: bool = False
+    sb3_frames: flags.SB3Frames[bool] = False
     """make and pad frames as SB3 does; a model from an SB3 .zip turns this on"""
 
     # The rollout
@@ -105,28 +107,11 @@ class Args(flags.RunArgs):
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
     """whole games in each evaluation; 0 turns evaluation off"""
-    eval_num_envs: flags.EnvCount = 5
-    """how many of those games are played side by side"""
-    save_dataset: str | None = None
-    """with --evaluate, also record the model's play to this file, for imitation"""
-    dataset_steps: flags.BufferSize = 100_000
-    """transitions in that recording"""
 
-    # Speed
-    compile: bool = False
-    """compile the loss with torch.compile (tested on a CPU, never yet on a real GPU)"""
-    cudagraphs: bool = False
-    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
-
-    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
-    algorithm = "PPO"
-    free_on_resume = ("compile", "cudagraphs")
-    env_flags = ("frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
-    library_frames: ClassVar[dict] = {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
+    algorithm = "PPO"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
 
     def check(self) -> None:
         super().check()
-        self.require_with("save_dataset", "evaluate")
         rollout = self.num_envs * self.num_steps
         if self.num_minibatches > rollout:
             raise UserError(f"--num-minibatches cannot exceed one rollout: --num-envs x --num-steps is {rollout}")
@@ -180,19 +165,14 @@ class Batch(NamedTuple):
     returns: torch.Tensor
 
 
-class CompressedRolloutBuffer:
+class CompressedRolloutBuffer(SavedBuffer):
     """`buffer_size` steps of each env, with frames stored compressed. It can replace SB3's RolloutBuffer.
 
     Layout: each column is an array of (step, env), filled from the top and emptied by `reset`. An entry holds no
-    pixels, only a key into a frame store. The store keeps consecutive steps of an episode as a clip, in which
-    each frame occurs once:
-
-        frames of a clip   0 1 2 3 4 5 ...
-        step t             obs = frames 0-3
-        step t + 1         obs = frames 1-4
-
-    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
+    pixels, only a key into a frame store, which keeps each frame once, however many stacks it is in.
     """
+
+    _settings = ("capacity", "_n_envs", "_gamma", "_gae_lambda")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -219,10 +199,8 @@ class CompressedRolloutBuffer:
         self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
 
         shape = (buffer_size, n_envs)
-        action_size = math.prod(action_space.shape or ())
-        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
         self._keys = np.zeros(shape, np.int64)  # where the store holds obs
-        self._actions = np.zeros((*shape, action_size), action_dtype)
+        self._actions = action_column(shape, action_space)
         self._episode_starts = np.zeros(shape, bool)  # Is obs the first of its episode?
         self._rewards = np.zeros(shape, np.float32)
         self._log_probs = np.zeros(shape, np.float32)
@@ -238,11 +216,9 @@ class CompressedRolloutBuffer:
     def __len__(self) -> int:
         return self._steps * self._n_envs
 
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the held transitions take. Steps not yet written cost none."""
-        columns = self._state().columns.values()
-        return self._clips.nbytes + sum(column[: self._steps].nbytes for column in columns)
+    def _rows_of_a_column(self) -> tuple[int, int]:
+        """How many are in use, and how many there are. A row holds one step of every env."""
+        return self._steps, len(self._keys)
 
     @property
     def uncompressed_nbytes(self) -> int:
@@ -274,12 +250,7 @@ class CompressedRolloutBuffer:
         self._log_probs[step] = to_numpy(log_probs).reshape(n_envs)
         for env in range(n_envs):
             previous_key = self._keys[step - 1, env] if step > 0 else NO_KEY
-            # A new episode shares no frame with the step before, so it starts a new clip.
-            if self._episode_starts[step, env] or self._clips.is_full(previous_key):
-                self._clips.close(previous_key)
-                self._keys[step, env] = self._clips.start(obs[env])
-            else:
-                self._keys[step, env] = self._clips.append(previous_key, obs[env])
+            self._keys[step, env] = self._clips.add_observation(previous_key, obs[env], self._episode_starts[step, env])
         self._steps += 1
         self._has_advantages = False
 
@@ -322,36 +293,6 @@ class CompressedRolloutBuffer:
                 returns=returns[steps, envs],
             )
             yield Batch(**tensors)
-
-    def _state(self) -> BufferState:
-        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
-        return BufferState(
-            settings={
-                "capacity": self.capacity,
-                "_n_envs": self._n_envs,
-                "_gamma": self._gamma,
-                "_gae_lambda": self._gae_lambda,
-            },
-            columns={
-                "_keys": self._keys,
-                "_actions": self._actions,
-                "_episode_starts": self._episode_starts,
-                "_rewards": self._rewards,
-                "_log_probs": self._log_probs,
-                "values": self.values,
-                "advantages": self.advantages,
-            },
-            objects={"_clips": self._clips, "_rng": self._rng},
-            values={"_steps": self._steps, "_has_advantages": self._has_advantages},
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state().save(rows=self._steps)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        values = self._state().load(state)
-        self._steps = values["_steps"]
-        self._has_advantages = values["_has_advantages"]
 
 
 def _orthogonal(layer: nn.Conv2d | nn.Linear, gain: float = math.sqrt(2)) -> nn.Module:
@@ -400,6 +341,20 @@ def sample_actions(policy: Categorical, rng: np.random.Generator) -> torch.Tenso
     return (policy.logits + noise).argmax(dim=1)
 
 
+@torch.no_grad()
+def play_games(games: Games, agent: Any, device: torch.device | str) -> list[float]:
+    """The score of each game, with actions drawn from the policy."""
+
+    def act(obs: np.ndarray) -> np.ndarray:
+        frames = to_device(obs, device)
+        if hasattr(agent, "get_action_and_value"):  # It may be CleanRL's Agent, which has no forward.
+            return to_numpy(agent.get_action_and_value(frames)[0])
+        policy, _ = agent(frames)
+        return to_numpy(sample_actions(policy, games.rng))
+
+    return games.play(act)
+
+
 def evaluate(
     model_path: str | Path,
     make_env: Callable[..., gym.Env],
@@ -411,34 +366,16 @@ def evaluate(
     capture_video: bool = False,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        agent: Any = fastest_layout(load_model(Model(games), model_path), device)
-
-        @torch.no_grad()
-        def act(obs: np.ndarray) -> np.ndarray:
-            frames = to_device(obs, device)
-            if hasattr(agent, "get_action_and_value"):  # `Model` may be CleanRL's Agent, which has no forward.
-                return to_numpy(agent.get_action_and_value(frames)[0])
-            policy, _ = agent(frames)
-            return to_numpy(sample_actions(policy, games.rng))
-
-        return games.play(act)
+        agent = fastest_layout(load_model(Model(games), model_path), device)
+        return play_games(games, agent, device)
 
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
-    return evaluate(
-        model_path,
-        env_maker(args),
-        args.env_id,
-        args.eval_episodes,
-        num_envs=args.eval_num_envs,
-        seed=args.seed,
-        save_dataset=args.save_dataset,
-        dataset_steps=args.dataset_steps,
-        **output,
-    )
+    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
+    options = args.game_options() | output
+    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, **options)
 
 
 @torch.no_grad()
@@ -502,7 +439,7 @@ def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, 
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args) as run:
+    with Run(args, script=__file__) as run:
         # SET UP the envs, the network and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
@@ -540,65 +477,73 @@ def train(args: Args) -> Path:
         state = {"agent": agent, "optimizer": optimizer, "buffer": rb}
         run.resume(state, model=agent, envs=envs, buffer=rb)
 
-        # An iteration is one step of each env, and not a whole rollout, so a checkpoint may fall within a rollout.
-        while True:
-            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
-            if run.evaluation_due:
-                with run.evaluating() as (model_path, output):
-                    run.record(play(args, model_path, **output))
+        def collect_rollout() -> bool:
+            """Play until the rollout is full. Returns False if the run ends first.
 
-            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
-            if run.checkpoint_due:
-                run.save()
-            if run.done:
-                break
+            The checks come before every step, so a checkpoint may fall within a rollout. A resumed run finishes it.
+            """
+            while True:
+                # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+                if run.evaluation_due:
+                    with run.evaluation_games(env_maker(args)) as games:
+                        run.record(play_games(games, agent, run.device))
 
-            # ACT, by drawing from the policy.
-            obs = envs.observations
-            episode_starts = envs.episode_starts
-            with torch.no_grad():
-                logits, values = predict(to_device(obs, run.device))
-                policy = Categorical(logits=logits, validate_args=False)
-                drawn = sample_actions(policy, run.rng)
-                results = torch.stack((drawn.float(), policy.log_prob(drawn), values))
-            actions, log_probs, old_values = to_numpy(results)  # Each copy from a GPU waits for it, so make only one.
-            actions = actions.astype(np.int64)
-            next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+                # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+                if run.checkpoint_due:
+                    run.save()
+                if run.done:
+                    return False
 
-            # STORE. PPO learns only from the current policy's steps, so a used rollout is thrown away first.
-            if len(rb) == rb.capacity:
-                rb.reset()
-            timed_out = truncations & ~terminations
-            rewards = bootstrap_time_limits(agent, rewards, next_obs, timed_out, args.gamma, run.device)
-            rb.add(obs, actions, rewards, episode_starts, old_values, log_probs)
-
-            # LEARN, once the rollout is full.
-            if len(rb) == rb.capacity:
-                # The rollout ends in mid-episode, so the critic stands in for the rewards that are still to come.
+                # ACT, by drawing from the policy.
+                obs = envs.observations
+                episode_starts = envs.episode_starts
                 with torch.no_grad():
-                    _, last_values = predict(to_device(envs.observations, run.device))
-                rb.compute_returns_and_advantage(last_values, envs.episode_starts)
+                    logits, values = predict(to_device(obs, run.device))
+                    policy = Categorical(logits=logits, validate_args=False)
+                    drawn = sample_actions(policy, run.rng)
+                    results = torch.stack((drawn.float(), policy.log_prob(drawn), values))
+                actions, log_probs, old_values = to_numpy(
+                    results
+                )  # Each copy from a GPU waits for it, so make only one.
+                actions = actions.astype(np.int64)
+                next_obs, rewards, terminations, truncations, _ = envs.step(actions)
 
-                if args.anneal_lr:
-                    # Anneal from the rollout's first step; from its last, the final update would have lr 0.
-                    remaining = 1 - run.progress + (rb.capacity - args.num_envs) / args.total_timesteps
-                    # The minimum keeps the step size from rising again when a run is extended.
-                    settings = optimizer.param_groups[0]
-                    settings["lr"] = min(settings["lr"], remaining * args.learning_rate)
+                # STORE. PPO learns only from the current policy's steps, so a used rollout is thrown away first.
+                if len(rb) == rb.capacity:
+                    rb.reset()
+                timed_out = truncations & ~terminations
+                rewards = bootstrap_time_limits(agent, rewards, next_obs, timed_out, args.gamma, run.device)
+                rb.add(obs, actions, rewards, episode_starts, old_values, log_probs)
 
-                for _ in range(args.update_epochs):
-                    for batch in rb.get(minibatch_size):
-                        metrics = update(batch)
-                        run.log(metrics)
-                    if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
-                        break
+                run.advance()
+                if len(rb) == rb.capacity:
+                    return True
 
-                # This is 1 if the critic predicted the returns exactly, and 0 if it did no better than their mean.
-                explained_variance = 1 - rb.advantages.var() / (rb.returns.var() + 1e-8)
-                run.log({"losses/explained_variance": explained_variance})
-                run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
+        # COLLECT a rollout, and then LEARN from it.
+        while collect_rollout():
+            # The rollout ends in mid-episode, so the critic stands in for the rewards that are still to come.
+            with torch.no_grad():
+                _, last_values = predict(to_device(envs.observations, run.device))
+            rb.compute_returns_and_advantage(last_values, envs.episode_starts)
 
-            run.advance()
+            if args.anneal_lr:
+                # Anneal from the rollout's first step; from its last, the final update would have lr 0.
+                remaining = 1 - run.progress_at(run.step - rb.capacity)
+                # The minimum keeps the step size from rising again when a run is extended.
+                settings = optimizer.param_groups[0]
+                settings["lr"] = min(settings["lr"], remaining * args.learning_rate)
+
+            for _ in range(args.update_epochs):
+                for batch in rb.get(minibatch_size):
+                    metrics = update(batch)
+                    run.log(metrics)
+                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+                    break
+
+            # This is 1 if the critic predicted the returns exactly, and 0 if it did no better than their mean.
+            explained_variance = 1 - rb.advantages.var() / (rb.returns.var() + 1e-8)
+            run.log({"losses/explained_variance": explained_variance})
+            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
 
     if args.upload_model:
         run.upload(partial(play, args))

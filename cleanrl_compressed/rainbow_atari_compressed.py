@@ -33,16 +33,17 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from rl_utils import atari, cli, flags
-from rl_utils.buffer_state import BufferState
+from rl_utils.buffer_state import SavedBuffer
 from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.frames import NO_KEY, frame_store
-from rl_utils.hardware import clip_grad_norm_, encode_pixels, fastest_layout, to_device, to_device_together, to_numpy
-from rl_utils.layers import PatchConv2d
-from rl_utils.models import load_model, read_weights
+from rl_utils.hardware import encode_pixels, fastest_layout, to_device, to_device_together, to_numpy
+from rl_utils.layers import PatchEncoder
+from rl_utils.models import load_model, read_weights, saved_flags
 from rl_utils.run import Run
+from rl_utils.transitions import action_column, episode_ends
 
 # Data-efficient Rainbow: van Hasselt et al. (2019), When to use parametric models in reinforcement learning?
 ATARI_100K = {
@@ -66,12 +67,13 @@ ATARI_100K = {
 
 
 @dataclass(kw_only=True)
-class Args(flags.RunArgs):
+class Args(flags.RecordingArgs, flags.SpeedArgs):
     """Rainbow on Atari, with a losslessly compressed, prioritised replay buffer."""
 
-    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
-    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
-    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
+    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
+    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
+    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*), recording (--save-dataset, --dataset-steps)
+    # and speed (--async-envs, --eval-num-envs, --compile, --cudagraphs).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -89,13 +91,11 @@ class Args(flags.RunArgs):
     """the Gymnasium id of the env"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
-    async_envs: flags.AutoSwitch = False
-    """step each env in a process of its own; None does so if there are more cores than envs"""
-    frame_stack: flags.FrameStack = 4
+    frame_stack: flags.ForEnv[flags.FrameStack] = 4
     """how many frames make one observation"""
-    sticky_actions: flags.StickyActions = None
+    sticky_actions: flags.ForEnv[flags.StickyActions] = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
-    max_episode_steps: flags.PositiveInt | None = None
+    max_episode_steps: flags.ForEnv[flags.PositiveInt | None] = None
     """truncate a game after this many steps, if the env id's own limit has not done so"""
 
     # The replay buffer
@@ -113,21 +113,21 @@ class Args(flags.RunArgs):
     """how strongly priorities steer the draws; 0 draws uniformly"""
     prioritized_replay_beta: flags.Fraction = 0.4
     """how much of that bias the importance weights undo at first; it rises to 1 by the end"""
-    prioritized_replay_eps: flags.PositiveFloat = 1e-6
+    prioritized_replay_eps: flags.SmallPositiveFloat = 1e-6
     """added to each priority, so that every transition can still be drawn"""
 
     # The network
-    encoder: Literal["nature", "data-efficient"] = "nature"
+    encoder: flags.ForNetwork[Literal["nature", "data-efficient"]] = "nature"
     """the convolutions: DQN's three, or two of 5x5 with stride 5"""
-    hidden_size: flags.LayerSize = 512
+    hidden_size: flags.ForNetwork[flags.LayerSize] = 512
     """units in the hidden layer of each dueling head"""
     noisy_std: flags.NoiseScale = 0.5
     """sigma_0, which sets the noise of the noisy layers at the start"""
-    n_atoms: flags.AtomCount = 51
+    n_atoms: flags.ForNetwork[flags.AtomCount] = 51
     """how many returns the distribution gives a probability to"""
-    v_min: flags.FiniteFloat = -10.0
+    v_min: flags.ForNetwork[flags.FiniteFloat] = -10.0
     """the lowest of those returns"""
-    v_max: flags.FiniteFloat = 10.0
+    v_max: flags.ForNetwork[flags.FiniteFloat] = 10.0
     """the highest of those returns"""
 
     # Learning
@@ -153,26 +153,10 @@ class Args(flags.RunArgs):
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
     """whole games in each evaluation; 0 turns evaluation off"""
-    eval_num_envs: flags.EnvCount = 5
-    """how many of those games are played side by side"""
     eval_epsilon: flags.Fraction = 0.001
-    """the chance of a random action in evaluations, where the noisy layers are off"""
-    save_dataset: str | None = None
-    """with --evaluate, also record the model's play to this file, for imitation"""
-    dataset_steps: flags.BufferSize = 100_000
-    """transitions in that recording"""
+    """the chance of a random action in evaluations"""
 
-    # Speed
-    compile: bool = False
-    """compile the loss with torch.compile (tested on a CPU, never yet on a real GPU)"""
-    cudagraphs: bool = False
-    """replay acting and updates as CUDA graphs (tested in simulation, never yet on a real GPU)"""
-
-    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
-    algorithm = "Rainbow"
-    free_on_resume = ("compile", "cudagraphs")
-    env_flags = ("frame_stack", "sticky_actions", "max_episode_steps")
-    network_flags = ("encoder", "hidden_size", "n_atoms", "v_min", "v_max")
+    algorithm = "Rainbow"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
     presets: ClassVar[dict] = {"atari100k": ATARI_100K}
 
     def check(self) -> None:
@@ -180,13 +164,10 @@ class Args(flags.RunArgs):
         self.require_at_most("batch_size", "buffer_size")
         if self.v_min >= self.v_max:
             raise UserError(f"--v-min {self.v_min} must be below --v-max {self.v_max}")
-        if self.prioritized_replay_eps > 1:
-            raise UserError(f"--prioritized-replay-eps must be at most 1, not {self.prioritized_replay_eps}")
         # A transition can be drawn only when its n steps have been taken.
         window = self.n_step * self.num_envs
         if min(self.buffer_size, self.learning_starts) < window:
             raise UserError(f"--buffer-size and --learning-starts must be at least --n-step x --num-envs, {window}")
-        self.require_with("save_dataset", "evaluate")
         self.warn_unless_reached("learning_starts")
 
 
@@ -260,6 +241,17 @@ class SumTree:
         """Lay the priorities end to end from 0 to `total`, and return the slot that covers each point."""
         return self._find(self._nodes, points)
 
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.leaves.itemsize * int(np.count_nonzero(self.leaves))  # There are as many sums as priorities.
+
+    def state_dict(self) -> np.ndarray:
+        return np.trim_zeros(self.leaves, "b").copy()
+
+    def load_state_dict(self, leaves: np.ndarray) -> None:
+        self._nodes = np.zeros(len(self._nodes))
+        self.set(np.arange(len(leaves)), leaves)  # This computes the same sums again, bit for bit.
+
     @staticmethod
     @numba.njit(boundscheck=True)
     def _set(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray) -> None:
@@ -290,22 +282,18 @@ class SumTree:
         return slots
 
 
-class CompressedReplayBuffer:
+class CompressedReplayBuffer(SavedBuffer):
     """A ring of transitions whose frames are stored compressed, drawn in proportion to their priorities.
 
     Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
     The envs take turns, so the step after slot i is in slot i + n_envs. A slot holds no pixels, only two keys
-    into a frame store. The store keeps consecutive steps of an episode as a clip, in which each frame occurs once:
-
-        frames of a clip   0 1 2 3 4 5 ...
-        slot i             obs = frames 0-3, next_obs = frames 1-4
-        slot i + n_envs    obs = frames 1-4, next_obs = frames 2-5
-
-    With "tiles", "residuals" or "auto", the store finds repeated frames by their content, behind the same calls.
+    into a frame store, which keeps each frame once, however many stacks it is in.
 
     Transitions are numbered as they come, and number t lies in slot t % capacity. A sum tree holds p^alpha for each
     slot. That is 0, so the slot is never drawn, while it is empty and until its n-step window is complete.
     """
+
+    _settings = ("capacity", "_n_envs", "_n_step", "_gamma", "_alpha", "_eps")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -337,10 +325,8 @@ class CompressedReplayBuffer:
         self._rng = np.random.default_rng(seed)
         self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
 
-        action_size = math.prod(action_space.shape or ())
-        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
         self._keys = np.zeros((self.capacity, 2), np.int64)  # where the store holds obs and next_obs
-        self._actions = np.zeros((self.capacity, action_size), action_dtype)
+        self._actions = action_column((self.capacity,), action_space)
         self._rewards = np.zeros(self.capacity, np.float32)
         self._terminated = np.zeros(self.capacity, bool)
         self._has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
@@ -348,17 +334,9 @@ class CompressedReplayBuffer:
         self._added = 0  # transitions so far, overwritten ones included
         self._tree = SumTree(self.capacity)
         self._max_priority = 1.0  # the largest p^alpha so far
-        self._waiting: list[list[int]] = [[] for _ in range(n_envs)]  # each env's slots whose window is incomplete
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
-
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the held transitions take. Slots not yet written cost none."""
-        columns = self._state().columns.values()
-        sums = self._tree.leaves[: len(self)].nbytes  # The tree has as many sums as leaves.
-        return self._clips.nbytes + sum(column[: len(self)].nbytes for column in columns) + sums
 
     @property
     def uncompressed_nbytes(self) -> int:
@@ -381,55 +359,39 @@ class CompressedReplayBuffer:
         next_obs = self._clips.check(next_obs, n_envs)
         actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
-        dones = np.asarray(dones).reshape(n_envs)
-        truncations = np.zeros(n_envs, bool) if truncations is None else np.asarray(truncations).reshape(n_envs)
+        # A time limit ends the episode but not the task, so it must not be stored as a termination.
+        terminated, ended = episode_ends(n_envs, dones, truncations, infos)
 
         numbers = self._added + np.arange(n_envs)
         slots = numbers % self.capacity
         self._tree.set(slots, np.zeros(n_envs))  # The transitions that are overwritten lose their priorities.
         for env, slot in enumerate(slots.tolist()):
-            # Does obs continue this env's last transition? Ending an episode closes its clip, so a reset never does.
-            key = self._newest_keys[env]
-            continues = self._clips.ends_with(key, obs[env])
+            key, next_key, continues = self._clips.add(self._newest_keys[env], obs[env], next_obs[env], ended[env])
+            self._newest_keys[env] = next_key
             if continues:
                 self._has_successor[slot - n_envs] = True
-            else:
-                self._admit(env, still_waiting=0)  # If the caller reset the env unasked, its windows end there.
-            if not continues or self._clips.is_full(key):
-                self._clips.close(key)
-                key = self._clips.start(obs[env])
-            next_key = self._clips.append(key, next_obs[env])
-            self._newest_keys[env] = next_key
-            if dones[env] or truncations[env]:
-                self._clips.close(next_key)
-
-            # Later transitions may still need the frames of the one that is overwritten here,
-            # so the store frees a clip only when the last of its transitions has been released.
-            if self._added >= self.capacity:
+            if self._added >= self.capacity:  # The store frees the frames that no later transition needs.
                 self._clips.release(self._keys[slot, 0])
-
-            # A time limit ends the episode but not the task, so it must not be stored as a termination.
-            # SB3 reports one as done, with a note in the env's info.
-            timed_out = isinstance(infos, list | tuple) and infos[env].get("TimeLimit.truncated", False)
             self._keys[slot] = key, next_key
             self._actions[slot] = actions[env]
             self._rewards[slot] = rewards[env]
-            self._terminated[slot] = dones[env] and not timed_out
+            self._terminated[slot] = terminated[env]
             self._has_successor[slot] = False
             self._added += 1
 
-            # At the end of an episode every window is as long as it will get, so no transition is dropped.
-            self._waiting[env].append(slot)
-            episode_ended = dones[env] or truncations[env]
-            self._admit(env, still_waiting=0 if episode_ended else self._n_step - 1)
+            # This step completes the window of the transition n_step - 1 steps back. The end of an episode completes
+            # them all, so no transition is dropped. So does a reset that the buffer was not told of.
+            latest = range(numbers[env], numbers[env] - self._n_step * n_envs, -n_envs)  # This step comes first.
+            self._make_drawable(latest if ended[env] else latest[-1:])
+            if not continues:
+                self._make_drawable(latest[1:])
         return numbers
 
-    def _admit(self, env: int, still_waiting: int) -> None:
-        """Give all but the newest waiting transitions the largest priority, so that each is soon drawn once."""
-        count = len(self._waiting[env]) - still_waiting
-        if count > 0:
-            self._tree.set(np.array(self._waiting[env][:count]), np.full(count, self._max_priority))
-            del self._waiting[env][:count]
+    def _make_drawable(self, numbers: range) -> None:
+        """Give the largest priority to those that have none yet, so that each is soon drawn once."""
+        slots = np.array([number % self.capacity for number in numbers if number >= 0], np.int64)
+        slots = slots[self._tree.leaves[slots] == 0]
+        self._tree.set(slots, np.full(len(slots), self._max_priority))
 
     def sample(self, batch_size: int, beta: float = 0.4) -> Batch:
         """Prioritised replay: draw transition i with probability P(i) = p_i^alpha / sum_k p_k^alpha.
@@ -482,7 +444,7 @@ class CompressedReplayBuffer:
         first = windows[:, 0]
         last = (first + (lengths[:, 0] - 1) * self._n_envs) % self.capacity
 
-        # One read serves both stacks, since they often share a clip. Tiles are decoded on the device itself.
+        # One read serves both stacks, since they mostly share a clip. Tiles are decoded on the device itself.
         obs, next_obs = self._clips.read_for(self.device, [self._keys[first, 0], self._keys[last, 1]])
         tensors = to_device_together(
             self.device,
@@ -495,48 +457,6 @@ class CompressedReplayBuffer:
             weights=np.ones(len(numbers)) if weights is None else weights,
         )
         return Batch(**tensors, indices=numbers)
-
-    def _state(self) -> BufferState:
-        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
-        return BufferState(
-            settings={
-                "capacity": self.capacity,
-                "n_envs": self._n_envs,
-                "n_step": self._n_step,
-                "gamma": self._gamma,
-                "alpha": self._alpha,
-                "eps": self._eps,
-            },
-            columns={
-                "keys": self._keys,
-                "actions": self._actions,
-                "rewards": self._rewards,
-                "terminated": self._terminated,
-                "has_successor": self._has_successor,
-                "priorities": self._tree.leaves,
-            },
-            objects={"frames": self._clips, "rng": self._rng},
-            values={
-                "newest_keys": self._newest_keys,
-                "added": self._added,
-                "max_priority": self._max_priority,
-                "waiting": self._waiting,
-            },
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state().save(rows=len(self))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        values = self._state().load(state)
-        self._newest_keys = values["newest_keys"]
-        self._added = values["added"]
-        self._max_priority = values["max_priority"]
-        self._waiting = values["waiting"]
-        # Only the leaves are saved. A new tree computes the same sums from them, bit for bit.
-        priorities = self._tree.leaves[: len(self)]
-        self._tree = SumTree(self.capacity)
-        self._tree.set(np.arange(len(self)), priorities)
 
 
 class NoisyLinear(nn.Module):
@@ -596,11 +516,11 @@ class QNetwork(nn.Module):
                 nn.ReLU(inplace=True),
             )
         else:
-            # A PatchConv2d is an nn.Conv2d whose stride is its kernel size. Two of 5 reach only 75 of the 84 pixels.
-            self.network = nn.Sequential(
-                PatchConv2d(shape[0], 32, kernel_size=5),
+            # A PatchEncoder is an nn.Sequential that a CPU computes faster. These two reach only 75 of the 84 pixels.
+            self.network = PatchEncoder(
+                nn.Conv2d(shape[0], 32, kernel_size=5, stride=5),
                 nn.ReLU(inplace=True),
-                PatchConv2d(32, 64, kernel_size=5),
+                nn.Conv2d(32, 64, kernel_size=5, stride=5),
                 nn.Flatten(),
                 nn.ReLU(inplace=True),
             )
@@ -636,7 +556,9 @@ class QNetwork(nn.Module):
 
 
 def saved_sizes(model_path: str | Path) -> dict[str, Any]:
-    """The arguments with which a saved `QNetwork` was built, read from the shapes of its weights."""
+    """The arguments with which a saved `QNetwork` was built: its run's flags, or else as its weights show."""
+    if saved := saved_flags(model_path, Args.network_flags):
+        return saved
     weights = read_weights(model_path)
     if "value_head.2.weight_mu" not in weights:
         raise UserError(f"{model_path} is not a Rainbow model: it has no value_head")
@@ -665,6 +587,13 @@ def epsilon_greedy(
     return np.where(explores, random_actions, greedy_actions)
 
 
+def play_games(games: Games, q_network: nn.Module, epsilon: float, device: torch.device | str) -> list[float]:
+    """The score of each game."""
+    q_network = copy.deepcopy(q_network).eval()  # This turns the noise off, in a copy.
+    n_actions = games.single_action_space.n
+    return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+
+
 def evaluate(
     model_path: str | Path,
     make_env: Callable[..., gym.Env],
@@ -678,28 +607,16 @@ def evaluate(
     epsilon: float = 0.001,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. `options` go to `Games`: num_envs, seed, watch."""
+    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
         q_network = fastest_layout(load_model(Model(games, **saved_sizes(model_path)), model_path), device)
-        q_network.eval()  # This turns the noise off.
-        n_actions = games.single_action_space.n
-        return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+        return play_games(games, q_network, epsilon, device)
 
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
-    return evaluate(
-        model_path,
-        env_maker(args),
-        args.env_id,
-        args.eval_episodes,
-        epsilon=args.eval_epsilon,
-        num_envs=args.eval_num_envs,
-        seed=args.seed,
-        save_dataset=args.save_dataset,
-        dataset_steps=args.dataset_steps,
-        **output,
-    )
+    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
+    options = args.game_options() | output
+    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, epsilon=args.eval_epsilon, **options)
 
 
 def project(returns: torch.Tensor, probabilities: torch.Tensor, support: torch.Tensor) -> torch.Tensor:
@@ -750,7 +667,7 @@ def categorical_loss(q_network: QNetwork, target_network: QNetwork, batch: Batch
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args) as run:
+    with Run(args, script=__file__) as run:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
@@ -782,7 +699,7 @@ def train(args: Args) -> Path:
             optimizer.zero_grad()
             loss.backward()
             if args.max_grad_norm is not None:
-                clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
+                nn.utils.clip_grad_norm_(q_network.parameters(), args.max_grad_norm)
             optimizer.step()
             return losses, {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
 
@@ -797,8 +714,8 @@ def train(args: Args) -> Path:
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
-                with run.evaluating() as (model_path, output):
-                    run.record(play(args, model_path, **output))
+                with run.evaluation_games(env_maker(args)) as games:
+                    run.record(play_games(games, q_network, args.eval_epsilon, run.device))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:

@@ -23,12 +23,12 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from rl_utils import cli, flags, pomdp
-from rl_utils.buffer_state import BufferState
+from rl_utils.buffer_state import SavedBuffer
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import to_device_together, to_numpy
-from rl_utils.models import load_model, read_weights
+from rl_utils.models import load_model, read_weights, saved_flags
 from rl_utils.rows import RowStore
 from rl_utils.run import Run
 
@@ -40,9 +40,9 @@ _VALUE_GAIN = 10  # see QNetwork
 class Args(flags.RunArgs):
     """Discrete soft actor-critic with LSTMs for partly observed tasks."""
 
-    # RunArgs adds the flags that shape neither learning nor scores: the device (--device, --cuda,
-    # --torch-deterministic), the folder (--run-dir, --resume, --checkpoint-frequency, --save-model), playback
-    # (--evaluate, --capture-video, --watch), logging (--track, --wandb-*) and the Hub (--upload-model, --hf-*).
+    # The base adds the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
+    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
+    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -50,7 +50,7 @@ class Args(flags.RunArgs):
     """the seed of every random stream"""
     total_timesteps: flags.PositiveInt = 50_000
     """how many env steps to train for; a larger value on resume extends the run"""
-    stop_return: float | None = None
+    stop_return: flags.FreeOnResume[float | None] = None
     """stop once the last 20 training episodes reach this mean return"""
     init_model: str | None = None
     """start the actor from these weights: a model file, a run folder or a Hub repo id"""
@@ -60,19 +60,17 @@ class Args(flags.RunArgs):
     """the Gymnasium id of the env"""
     num_envs: flags.EnvCount = 4
     """how many envs step together"""
-    async_envs: flags.AutoSwitch = False
-    """step each env in a process of its own; None does so if there are more cores than envs"""
 
     # The networks
-    memory: bool = True
+    memory: flags.ForEnv[bool] = True
     """with --no-memory the networks see only the current observation: a control"""
-    use_prev_action: bool = True
+    use_prev_action: flags.ForEnv[bool] = True
     """give the networks the previous action beside each observation"""
-    use_prev_reward: bool = True
+    use_prev_reward: flags.ForEnv[bool] = True
     """give the networks the previous reward beside each observation"""
-    layer_sizes: flags.LayerSizes = (HIDDEN, HIDDEN)
+    layer_sizes: flags.ForNetwork[flags.LayerSizes] = (HIDDEN, HIDDEN)
     """units in each layer before the LSTM"""
-    lstm_size: flags.LayerSize = HIDDEN
+    lstm_size: flags.ForNetwork[flags.LayerSize] = HIDDEN
     """units in the LSTM"""
 
     # The replay buffer
@@ -118,14 +116,8 @@ class Args(flags.RunArgs):
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
     """episodes in each evaluation; 0 turns evaluation off"""
-    eval_num_envs: flags.EnvCount = 5
-    """how many of those episodes are played side by side"""
 
-    # These are not flags. They tell rl_utils which flags may change on resume, and which belong with a saved model.
-    algorithm = "RNNSAC"
-    free_on_resume = ("stop_return",)
-    env_flags = ("memory", "use_prev_action", "use_prev_reward")
-    network_flags = ("layer_sizes", "lstm_size")
+    algorithm = "RNNSAC"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
 
     def check(self) -> None:
         super().check()
@@ -176,7 +168,17 @@ class Batch(NamedTuple):
     mask: torch.Tensor  # 0 on the padding after an episode's end
 
 
-class CompressedSequenceBuffer:
+class StoredSequence(NamedTuple):
+    """Where a sequence lies. The buffer's list of them may hold plain tuples, as a checkpoint gives them back."""
+
+    env: int  # whose stream it is in
+    first_row: int  # the row of its first observation
+    steps: int
+    continues: bool  # Does its episode have steps before it, to burn in on?
+    terminated: bool  # Did its last step terminate the episode?
+
+
+class CompressedSequenceBuffer(SavedBuffer):
     """Episodes, cut into sequences of `sequence_length` steps that can be sampled once they are complete.
 
     Layout: each env has a stream of rows, one for each reset and one for each step. A row holds an observation, and
@@ -191,7 +193,7 @@ class CompressedSequenceBuffer:
     The oldest sequences are dropped whenever more than `buffer_size` steps are held.
     """
 
-    _dropped = 0  # how many entries at the front of `_sequences` are no longer held
+    _settings = ("capacity", "_length", "_burn_in", "_features")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -216,7 +218,8 @@ class CompressedSequenceBuffer:
         self._rng = np.random.default_rng(seed)
 
         self._streams = {env: RowStore(self._features + 2, compression) for env in range(n_envs)}
-        self._sequences: list[tuple[int, ...]] = []  # (env, first row, steps, continues, terminated), oldest first
+        self._sequences: list[tuple[int, ...]] = []  # each a StoredSequence, oldest first
+        self._dropped = 0  # how many entries at the front of `_sequences` are no longer held
         self._states = RowStore(state_size, "none")  # One row for each sequence. Activations do not compress.
         # A sequence is finished long after its burn-in began, so each env's latest states wait in a small ring.
         self._recent_states = np.zeros((n_envs, burn_in + sequence_length, state_size), np.float32)
@@ -283,17 +286,17 @@ class CompressedSequenceBuffer:
         state = self._recent_states[env, (start - self._burn_in) % self._recent_states.shape[1]]
         self._states.append(state if continues else np.zeros_like(state))
         first_row = self._streams[env].end - steps - 1
-        self._sequences.append((env, first_row, steps, continues, terminated))
+        self._sequences.append(StoredSequence(env, first_row, steps, continues, terminated))
         self._held += steps
         while self._held > self.capacity:
             self._drop_oldest_sequence()
 
     def _drop_oldest_sequence(self) -> None:
-        env, first_row, steps, _, _ = self._sequences[self._dropped]
+        oldest = StoredSequence._make(self._sequences[self._dropped])
         self._dropped += 1
-        self._held -= steps
+        self._held -= oldest.steps
         # Its last rows stay, because the env's next sequence burns in on them.
-        self._streams[env].drop_before(first_row + steps - self._burn_in)
+        self._streams[oldest.env].drop_before(oldest.first_row + oldest.steps - self._burn_in)
         self._states.drop_before(self._states.end - self._sequence_count)
         # Deleting from the front of a list moves all the rest, so it is done for many entries at once.
         if self._dropped > len(self._sequences) // 32:
@@ -310,16 +313,16 @@ class CompressedSequenceBuffer:
         """The given sequences, counted from the oldest one held, as fresh tensors."""
         held = range(self._dropped, len(self._sequences))
         table = np.array([self._sequences[held[index]] for index in indices])
-        envs, first_rows, steps, continues, terminated = np.hsplit(table, 5)  # Each is (batch, 1).
+        drawn: Any = StoredSequence._make(np.hsplit(table, table.shape[1]))  # Here each field is (batch, 1).
 
         # Time 0 is a sequence's first observation, and its burn-in has negative times.
         # Rows from before the episode's start or after its end are not read, and stay zero.
         times = np.arange(-self._burn_in, self._length + 1)
-        exists = (times <= steps) & ((times >= 0) | (continues == 1))  # (batch, burn_in + length + 1)
-        row_numbers = first_rows + times
+        exists = (times <= drawn.steps) & ((times >= 0) | (drawn.continues == 1))  # (batch, burn_in + length + 1)
+        row_numbers = drawn.first_row + times
         rows = np.zeros((*exists.shape, self._features + 2), np.float32)
         for env, stream in self._streams.items():
-            wanted = exists & (envs == env)
+            wanted = exists & (drawn.env == env)
             rows[wanted] = stream.read(row_numbers[wanted])
         burn_in_rows = rows[:, : self._burn_in]
         rows = rows[:, self._burn_in :]
@@ -330,44 +333,14 @@ class CompressedSequenceBuffer:
             self.device,
             states=self._states.read(self._states.end - self._sequence_count + np.asarray(indices)),
             burn_in=burn_in_rows[:, :, :-2],
-            continues=continues[:, 0].astype(np.float32),
+            continues=drawn.continues[:, 0].astype(np.float32),
             observations=rows[:, :, :-2],
             actions=rows[:, 1:, -2].astype(np.int64),
             rewards=rows[:, 1:, -1],
-            dones=((arrivals == steps) & (terminated == 1)).astype(np.float32),
-            mask=(arrivals <= steps).astype(np.float32),
+            dones=((arrivals == drawn.steps) & (drawn.terminated == 1)).astype(np.float32),
+            mask=(arrivals <= drawn.steps).astype(np.float32),
         )
         return Batch(**tensors)
-
-    def _state(self) -> BufferState:
-        """What a checkpoint holds. The keys are part of the file format: keep them if you rename an attribute."""
-        return BufferState(
-            settings={
-                "capacity": self.capacity,
-                "_length": self._length,
-                "_burn_in": self._burn_in,
-                "_features": self._features,
-            },
-            columns={"_recent_states": self._recent_states},
-            objects={"_streams": self._streams, "_states": self._states, "_rng": self._rng},
-            values={
-                "_sequences": self._sequences[self._dropped :],
-                "_episode_steps": self._episode_steps,
-                "_newest_obs": self._newest_obs,
-                "_held": self._held,
-            },
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state().save(rows=len(self._recent_states))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        values = self._state().load(state)
-        self._sequences = values["_sequences"]
-        self._dropped = 0
-        self._episode_steps = values["_episode_steps"]
-        self._newest_obs = values["_newest_obs"]
-        self._held = values["_held"]
 
 
 class RecurrentNetwork(nn.Module):
@@ -428,7 +401,9 @@ class QNetwork(RecurrentNetwork):
 
 
 def saved_sizes(model_path: str | Path) -> dict[str, Any]:
-    """The sizes with which a saved `Actor` was built, read from the shapes of its weights."""
+    """The sizes with which a saved `Actor` was built: its run's flags, or else as its weights show."""
+    if saved := saved_flags(model_path, Args.network_flags):
+        return saved
     weights = read_weights(model_path)
     if "lstm.weight_hh_l0" not in weights:
         raise UserError(f"{model_path} is not a recurrent SAC model: it has no LSTM")
@@ -450,6 +425,12 @@ def advance(network: nn.Module, obs: np.ndarray, episode_starts: np.ndarray, sta
     return to_numpy(_one_step(network, inputs["obs"], inputs["continues"], state))
 
 
+def play_games(games: Games, actor: nn.Module, lstm_size: int, device: torch.device | str) -> list[float]:
+    """The score of each episode, played greedily."""
+    state = torch.zeros(games.num_envs, 2 * lstm_size, device=device)
+    return games.play(lambda obs: advance(actor, obs, games.episode_starts, state).argmax(axis=1))
+
+
 def evaluate(
     model_path: str | Path,
     make_env: Callable[..., gym.Env],
@@ -463,26 +444,17 @@ def evaluate(
     memory: bool = True,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole episodes, played greedily by a saved actor. `options` go to `Games`: num_envs, seed."""
+    """The scores of episodes played by a saved actor. The arguments are CleanRL's, and `options` go to `Games`."""
     sizes = saved_sizes(model_path) if Model is Actor else {}  # A `Model` of your own knows its sizes.
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
         actor = load_model(Model(games, memory, **sizes), model_path, device)
-        state = torch.zeros(games.num_envs, 2 * sizes.get("lstm_size", HIDDEN), device=device)
-        return games.play(lambda obs: advance(actor, obs, games.episode_starts, state).argmax(axis=1))
+        return play_games(games, actor, sizes.get("lstm_size", HIDDEN), device)
 
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags. `output` names the device, and a video file or a window."""
-    return evaluate(
-        model_path,
-        env_maker(args),
-        args.env_id,
-        args.eval_episodes,
-        memory=args.memory,
-        num_envs=args.eval_num_envs,
-        seed=args.seed,
-        **output,
-    )
+    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
+    options = args.game_options() | output
+    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, memory=args.memory, **options)
 
 
 def sac_losses(
@@ -548,7 +520,7 @@ def sac_losses(
 
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
-    with Run(args) as run:
+    with Run(args, script=__file__) as run:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
@@ -595,8 +567,8 @@ def train(args: Args) -> Path:
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
-                with run.evaluating() as (model_path, output):
-                    run.record(play(args, model_path, **output))
+                with run.evaluation_games(env_maker(args)) as games:
+                    run.record(play_games(games, actor, args.lstm_size, run.device))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:

@@ -1,76 +1,64 @@
-"""Saving a buffer under keys that it names itself, and refusing a saved state that does not fit it."""
+"""Saving a buffer and counting its memory, from its attributes alone."""
 
-import copy
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from rl_utils.errors import UserError
+from rl_utils._files.snapshots import is_savable, restore_buffer, snapshot_buffer
+from rl_utils._released import buffers as released
+from rl_utils._released.buffers import BufferState
+from rl_utils.errors import notice
 
-__all__ = ["BufferState"]
+__all__ = ["BufferState", "SavedBuffer"]
 
 
-@dataclass
-class BufferState:
-    """The parts of a buffer, each under the key that a checkpoint gives it. A buffer builds one to save or load."""
+class SavedBuffer:
+    """A base that saves every attribute of a buffer under its name, so that a new column cannot be forgotten.
 
-    settings: dict[str, Any] = field(default_factory=dict)
+    Attributes may be arrays, tensors, plain data, NumPy generators, objects with `state_dict`, and dicts of these.
+    Any other is named in a warning. An array with a row for each slot is a *column*, whose unused rows are left out.
+    """
+
+    _settings: ClassVar[tuple[str, ...]] = ()
     """What the buffer was made with. A saved state with other values is refused."""
-    columns: dict[str, np.ndarray] = field(default_factory=dict)
-    """Arrays that are written row by row from the top. Only the rows in use are saved."""
-    objects: dict[str, Any] = field(default_factory=dict)
-    """Stores with `state_dict` and `load_state_dict`, dicts with one store for each env, and NumPy generators."""
-    values: dict[str, Any] = field(default_factory=dict)
-    """Counters and small lists. `load` returns these, and the buffer assigns them."""
+    _not_saved: ClassVar[tuple[str, ...]] = ("device",)
 
-    def save(self, rows: int) -> dict[str, Any]:
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that the held transitions take. Rows not yet written cost none."""
+        parts, (used, _) = vars(self), self._rows_of_a_column()
+        in_use = parts | {name: parts[name][:used] for name in self._columns(parts)}
+        return sum(getattr(part, "nbytes", 0) for part in in_use.values())
+
+    def state_dict(self) -> dict[str, Any]:
         """The buffer as it is now. Later adds change nothing in the result."""
-        state = copy.deepcopy(self.settings | self.values)
-        for key, column in self.columns.items():
-            state[key] = column[:rows].copy()
-        for key, part in self.objects.items():
-            if isinstance(part, np.random.Generator):
-                state[key] = part.bit_generator.state
-            elif isinstance(part, dict):
-                state[key] = {env: store.state_dict() for env, store in part.items()}
-            else:
-                state[key] = part.state_dict()
-        return state
+        parts = self._saved_parts()
+        for name in sorted(vars(self).keys() - parts.keys() - set(self._not_saved)):
+            notice(f"warning: the buffer's {name} cannot be saved: give it a state_dict(), or list it in _not_saved")
+        return snapshot_buffer(parts, self._columns(parts), rows=self._rows_of_a_column()[0])
 
-    def load(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Restore the columns and objects in place, and return the saved `values`. A refusal changes nothing."""
-        self._check(state)
-        # Each store checks its own layout, so the stores go before anything that cannot refuse.
-        for key, part in self.objects.items():
-            if isinstance(part, dict):
-                for env, store in part.items():
-                    store.load_state_dict(state[key][env])
-            elif not isinstance(part, np.random.Generator):
-                part.load_state_dict(state[key])
-        for key, part in self.objects.items():
-            if isinstance(part, np.random.Generator):
-                part.bit_generator.state = state[key]
-        for key, column in self.columns.items():
-            column[: len(state[key])] = state[key]
-        return {key: copy.deepcopy(state[key]) for key in self.values}
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A state that does not fit is refused, and changes nothing."""
+        parts = self._saved_parts()
+        state = released.upgrade_state(state, parts)
+        if SavedBuffer not in type(self).__bases__:
+            released.tolerate_a_subclass(state, parts, self._settings)
+        restore_buffer(parts, self._columns(parts), self._settings, state)
+        vars(self).update(parts)
 
-    def _check(self, state: dict[str, Any]) -> None:
-        keys = {*self.settings, *self.columns, *self.objects, *self.values}
-        problems = [f"lacks {key!r}" for key in sorted(keys - state.keys())]
-        problems += [f"has an unknown key {key!r}" for key in sorted(state.keys() - keys, key=str)]
-        if problems:
-            raise UserError(f"the saved buffer {' and '.join(problems)}")
-        for key, value in self.settings.items():
-            if state[key] != value:
-                raise UserError(f"the saved buffer has {key.lstrip('_')} {state[key]}, and this one has {value}")
-        for key, part in self.objects.items():
-            if isinstance(part, dict) and state[key].keys() != part.keys():
-                raise UserError(f"the saved buffer has n_envs {len(state[key])}, and this one has {len(part)}")
-        for key, column in self.columns.items():
-            saved = state[key]
-            if saved.dtype != column.dtype or saved.shape[1:] != column.shape[1:] or len(saved) > len(column):
-                raise UserError(
-                    f"the saved buffer's {key.lstrip('_')} are {saved.dtype} of shape {saved.shape}, "
-                    f"and this one holds {column.dtype} of shape {column.shape}"
-                )
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(released.upgrade_pickle(attributes))
+
+    def _rows_of_a_column(self) -> tuple[int, int]:
+        """How many are in use, and how many there are. A buffer with no `capacity` has no columns."""
+        return len(self), getattr(self, "capacity", -1)
+
+    def _saved_parts(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name not in self._not_saved and is_savable(part)}
+
+    def _columns(self, parts: dict[str, Any]) -> list[str]:
+        _, length = self._rows_of_a_column()
+        return [name for name, part in parts.items() if isinstance(part, np.ndarray) and part.shape[:1] == (length,)]

@@ -9,11 +9,12 @@ from typing import TypeVar
 import gymnasium as gym
 import tyro
 
-from rl_utils import _playing, _presets, _released
-from rl_utils._flag_types import Switch, flag_hints, flag_name, hint_parts
-from rl_utils._terminal import script_of, short_errors
+from rl_utils._display.terminal import script_of, short_errors
+from rl_utils._released import by_name
 from rl_utils.errors import UserError
-from rl_utils.flags import RunArgs
+from rl_utils.flags import RunArgs, _presets
+from rl_utils.flags._types import Switch, flag_hints, flag_name, hint_parts
+from rl_utils.run import _playing
 
 __all__ = ["launch", "main", "parse"]
 
@@ -49,7 +50,7 @@ def main(
         if args.evaluate is None:
             train(args)
         else:
-            play = _released.play_by_name(args, make_env, evaluate)
+            play = by_name.play_by_name(args, make_env, evaluate)
             _playing.evaluate_from_flags(args, args.evaluate, play, script_of(evaluate))
 
 
@@ -77,8 +78,8 @@ def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
             cleaned += [flag_name(name), switch.on if name == spelled else switch.off]
         else:
             cleaned.append(flag_name(spelled))
-    args = tyro.cli(args_class, args=cleaned, description=_presets.description(args_class))
-    _presets.let_typed_flags_win(args, typed)
+    defaults, rest = _presets.take_from(cleaned, args_class)
+    args = tyro.cli(args_class, args=rest, default=defaults, description=_presets.description(args_class))
     vars(args)["_typed"] = typed  # on resume, a typed flag wins or is refused even if it has its default value
     return args
 

@@ -1,7 +1,7 @@
 """Choosing where a buffer keeps its frames: in clips, or in the pools of `compressed_array`, behind one interface.
 
-`start` opens a *clip*, which is a run of one env's observations, and `append` adds to it. Both return an int64 *key*
-for `read`. A clip is freed once `release` has been called for each `append`. `ClipStore` documents each method.
+A buffer calls `add` for each step, which returns int64 *keys* for `read`, and `release` when it overwrites the step.
+`ClipStore` documents each method.
 """
 
 import math
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from rl_utils._kernels.jit import jit
-from rl_utils._stacks import conform, has_channels_last, stored_form
 from rl_utils.clips import NO_KEY, ClipStore
+from rl_utils.clips._stacks import StepStore, conform, has_channels_last, stored_form
 from rl_utils.codecs import Codec
 from rl_utils.compressed_array._pool import POOL_CODECS, CodecName, Pool
 from rl_utils.errors import UserError
@@ -39,7 +39,7 @@ class _OpenClip(NamedTuple):
     key: int  # that stack's key
 
 
-class TileStore:
+class TileStore(StepStore):
     """A ClipStore's interface over a pool of `compressed_array`, which keeps each distinct frame once.
 
     `codec` is tiles, residuals or auto. Here a clip is only a row of frame ids, and a key is the position of its

@@ -166,9 +166,7 @@ class NumberQueue:
     """Ascending row numbers. Appending one and dropping the oldest take the same time however many are held."""
 
     def __init__(self, numbers: ArrayLike = ()) -> None:
-        self._array = np.array(numbers, np.int64)  # The queue is `_array[_start:_stop]`, and the rest is spare room.
-        self._start = 0
-        self._stop = len(self._array)
+        self.load_state_dict(np.asarray(numbers))
 
     def __len__(self) -> int:
         return self._stop - self._start
@@ -179,6 +177,14 @@ class NumberQueue:
     @property
     def nbytes(self) -> int:
         return self._array.nbytes
+
+    def state_dict(self) -> np.ndarray:
+        return np.asarray(self)
+
+    def load_state_dict(self, numbers: np.ndarray) -> None:
+        self._array = np.array(numbers, np.int64)  # The queue is `_array[_start:_stop]`, and the rest is spare room.
+        self._start = 0
+        self._stop = len(self._array)
 
     def append(self, number: int) -> None:
         if self._stop == len(self._array):

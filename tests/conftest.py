@@ -58,7 +58,7 @@ def hub(monkeypatch, tmp_path):
     import huggingface_hub.constants
     from fake_hub import Hub
 
-    from rl_utils import _hub_client
+    from rl_utils.huggingface import _client
 
     server, constants = Hub(), huggingface_hub.constants
     monkeypatch.setenv("HF_TOKEN", "dummy")
@@ -68,7 +68,7 @@ def hub(monkeypatch, tmp_path):
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(_hub_client, "_RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(_client, "_RETRY_DELAYS", (0, 0))
     yield server
     server.shutdown()
     server.server_close()

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 import signal
 import subprocess
@@ -27,7 +28,11 @@ DATA = ROOT / "tests" / "data"
 PONG = "PongNoFrameskip-v4"
 PONG_DATA = DATA / "datasets" / "tianshou" / "v2.1.0_wrapped" / "buffer.hdf5.gz"
 FAMILIES = ["none", "delta", "zstd-3", "gzip1", "igzip0", "lz4-frame/5", "lz4-block/1", "rle", "rle-jit", "rle-old"]
-SCRIPTS = {"dqn": dqn, "rainbow": rainbow, "ppo": ppo, "ddpg": ddpg, "il": il, "rnnsac": rnnsac}
+# Every script in the folder, under the first word of its name. A new one gets all the tests that go through these.
+SCRIPTS = {
+    path.stem.split("_")[0]: importlib.import_module(f"cleanrl_compressed.{path.stem}")
+    for path in sorted((ROOT / "cleanrl_compressed").glob("[!_]*.py"))
+}
 
 # Flags for a run of a second or two that still makes updates.
 _SMALL = {
@@ -38,6 +43,11 @@ _SMALL = {
     il: f"--total-timesteps 8 --batch-size 4 --env-id {PONG}",
     rnnsac: "--total-timesteps 240 --learning-starts 100 --batch-size 4 --buffer-size 150 --sequence-length 6",
 }
+
+
+def scripts_with(name):
+    """The names of the scripts that have this flag, class or function."""
+    return [key for key, script in SCRIPTS.items() if hasattr(script, name) or name in script.Args.__dataclass_fields__]
 
 
 def small(script):

@@ -19,7 +19,7 @@ import torch
 from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rnnsac, train
 
 from rl_utils import checkpoint, datasets
-from rl_utils._storage import archive
+from rl_utils._files import archive
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.frames import frame_store
 from rl_utils.sweep._plan import SweepArgs, plan

@@ -60,6 +60,7 @@ SHRINK = {
     "benchmark.training": "--rounds 1 --release None",
     "benchmark.report": "--runs 2 --steps 4000",
     "benchmark.pictures": "--steps 40 --kinds ball-still sensor-noise depth-uint16 --video None",
+    "benchmark.tricks": "--rounds 1",
     "benchmark.gpu": "--size 100 --rounds 1",
     "benchmark.tiles_picture": "--steps 100",
     "rl_utils.codec_table": "--steps 50",
@@ -103,7 +104,7 @@ def short_games(monkeypatch):
 
 @pytest.mark.slow
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
-    from benchmark import _race, buffers, gpu, pictures, storage, training
+    from benchmark import _race, buffers, gpu, pictures, storage, training, tricks
 
     # The benchmarks' measuring, without repetitions or processes. tests/test_benchmark.py runs a real race.
     for module in (buffers, pictures, storage):
@@ -118,7 +119,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
         ),
     )
     timing = _race.Timing(np.ones(1), 0, 0, 0, None)
-    for module in (training, gpu):
+    for module in (training, gpu, tricks):
         monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))
     Path("buffer.hdf5").write_bytes(gzip.decompress(PONG_DATA.read_bytes()))
     Path("docs/images").mkdir(parents=True)

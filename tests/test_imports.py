@@ -2,20 +2,27 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 
 import pytest
 from helpers import ROOT, SCRIPTS, python
 
 PATHS = [*ROOT.glob("cleanrl_compressed/*.py"), *ROOT.glob("rl_utils/**/*.py"), *ROOT.glob("benchmark/*.py")]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in PATHS}
-STORAGE = r"rl_utils\.(compressed_array|clips|frames|rows|codecs|buffer_state|errors|_stacks|_kernels)\b"
+STORAGE = (
+    r"rl_utils\.(compressed_array|clips|frames|rows|codecs|buffer_state|transitions|errors|_kernels"
+    r"|_files\.snapshots|_released\.buffers)\b"
+)
 
 
 def imports(name):
     """For each name that a module imports: the name there, in full, and the name here."""
+    package = name if MODULES[name].name == "__init__.py" else name.rpartition(".")[0]
     for node in ast.walk(ast.parse(MODULES[name].read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            source = "." * node.level + (node.module or "") if isinstance(node, ast.ImportFrom) else None
+            prefix = f"{resolve_name(source, package)}." if source else ""
             yield from ((prefix + alias.name, alias.asname or alias.name) for alias in node.names)
 
 
@@ -31,11 +38,25 @@ def offenders(importer, forbidden):
         ("rl_utils|cleanrl_compressed", "cleanrl_compressed|benchmark|stable_baselines3|sb3_"),
         ("cleanrl_compressed", r"rl_utils\.(\w+\.)*_"),
         (STORAGE, f"(?!{STORAGE})rl_utils"),
-        ("rl_utils.compressed_array", "rl_utils"),
+        ("rl_utils.compressed_array", r"rl_utils(?!\.compressed_array)"),
     ],
 )
 def test_imports_go_one_way(importer, forbidden):
     assert offenders(importer, forbidden) == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def module_of(target):
+        return target if target in MODULES or not target else module_of(target.rpartition(".")[0])
+
+    graph = {name: {module_of(target) for target, _ in imports(name)} - {"", name} for name in MODULES}
+    assert "rl_utils.compressed_array._table" in graph["rl_utils.compressed_array._tiles"]  # a relative import
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_the_array_imports_itself_by_relative_names_only():
+    sources = [path.read_text() for name, path in MODULES.items() if name.startswith("rl_utils.compressed_array")]
+    assert len(sources) > 9 and not any(re.search(r"^ *(from|import) rl_utils", text, re.M) for text in sources)
 
 
 def test_no_module_reaches_for_anothers_underscore_name():
@@ -52,8 +73,8 @@ def test_no_module_reaches_for_anothers_underscore_name():
 
 
 def test_rl_utils_names_no_scripts_flag_outside_the_module_for_released_scripts():
-    pattern = re.compile(r"learning.starts|--epochs|cleanrl.frames|\[\"buffer\"\]|\bDDPG\b")
-    plumbing = r"rl_utils\.(run|cli|flags|models|evaluation|envs|checkpoint|hardware|_playing|_storage|_presets)"
+    pattern = re.compile(r"learning.starts|--epochs|cleanrl[-_]frames|\[\"buffer\"\]|\bDDPG\b|Rainbow")
+    plumbing = r"rl_utils\.(run|cli|flags|models|evaluation|envs|checkpoint|hardware|layers|buffer_state|_files)"
     assert [name for name in MODULES if re.match(plumbing, name) and pattern.search(MODULES[name].read_text())] == []
 
 

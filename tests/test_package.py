@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, dqn, il, ppo, python, small, weights
+from helpers import ROOT, SCRIPTS, dqn, il, python, scripts_with, small, weights
 
 import rl_utils
 
@@ -37,7 +37,7 @@ def test_scripts_have_one_order_and_one_evaluate_signature(name):
     tree = ast.parse(inspect.getsource(SCRIPTS[name]))
     names = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
     buffer = next(name for name in names if name.startswith("Compressed"))
-    landmarks = ["Args", "make_env", "env_maker", "Batch", buffer, "evaluate", "play", "train"]
+    landmarks = ["Args", "make_env", "env_maker", "Batch", buffer, "play_games", "evaluate", "play", "train"]
     assert [name for name in names if name in landmarks] == landmarks and names[-1] == "train"
     assert " ".join(inspect.signature(SCRIPTS[name].evaluate).parameters).startswith(
         "model_path make_env env_id eval_episodes run_name Model device capture_video"
@@ -48,7 +48,7 @@ def test_scripts_have_one_order_and_one_evaluate_signature(name):
 def test_a_script_declares_or_names_every_flag_and_uses_those_it_declares(name):
     script = SCRIPTS[name]
     source, declared = inspect.getsource(script), vars(script.Args)["__annotations__"]
-    comment = source[source.index("# RunArgs adds") : source.index("exp_name:")]
+    comment = source[source.index("# The base") : source.index("exp_name:")]
     read_by_run = {"exp_name", "preset", "total_timesteps", "eval_frequency", "checkpoint_frequency"}
     for flag in script.Args.__dataclass_fields__:
         if flag not in declared and flag in {field.name for field in dataclasses.fields(script.Args)}:
@@ -59,9 +59,15 @@ def test_a_script_declares_or_names_every_flag_and_uses_those_it_declares(name):
 
 
 def test_repeated_code_is_identical():
-    for name in ("QNetwork", "epsilon_greedy", "evaluate"):
+    assert len({inspect.getsource(SCRIPTS[name].epsilon_greedy) for name in scripts_with("epsilon_greedy")}) == 1
+    for name in ("QNetwork", "play_games", "evaluate"):
         assert inspect.getsource(getattr(dqn, name)) == inspect.getsource(getattr(il, name))
-    assert str(dqn.make_env("PongNoFrameskip-v4")) == str(ppo.make_env("PongNoFrameskip-v4"))
+    learners = [SCRIPTS[name] for name in scripts_with("frame_stack") if name not in scripts_with("dataset")]
+    assert len(learners) > 2 and len({str(script.make_env("PongNoFrameskip-v4")) for script in learners}) == 1
+
+
+def test_no_private_file_lies_loose():
+    assert [path.name for path in sorted((ROOT / "rl_utils").glob("_*.py"))] == ["__init__.py", "_version.py"]
 
 
 @pytest.mark.parametrize("name", [info.name for info in pkgutil.iter_modules(rl_utils.__path__) if info.name[0] != "_"])

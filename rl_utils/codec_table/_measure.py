@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_utils._stacks import find_slide
+from rl_utils.clips._stacks import find_slide
 from rl_utils.codec_table._sources import Steps
 from rl_utils.compressed_array._pool import POOL_CODECS
 from rl_utils.errors import UserError
@@ -35,11 +35,7 @@ class _Pictures:
         self._key = NO_KEY
 
     def add(self, observation: np.ndarray, starts: bool) -> int:
-        if starts or self.store.is_full(self._key):
-            self.store.close(self._key)
-            self._key = self.store.start(observation)
-        else:
-            self._key = self.store.append(self._key, observation)
+        self._key = self.store.add_observation(self._key, observation, starts)
         return self._key
 
 

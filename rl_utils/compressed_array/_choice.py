@@ -37,7 +37,7 @@ def _look(frames: np.ndarray, sampled: np.ndarray, is_drawn: np.ndarray) -> int:
             above, left = np.float32(pixels[at - np.uint64(frames.shape[2])]), np.float32(pixels[at - np.uint64(1)])
             step = max(abs(pixel - above), abs(pixel - left))
             flat += step == 0
-            gentle += (step > 0) & (np.float32(32) * step <= abs(pixel))
+            gentle += bool((step > 0) & (np.float32(32) * step <= abs(pixel)))
         # Atari's screens are over two fifths flat, with hardly any gentle steps. Renders have many of those.
         is_drawn[frame] = flat - 2 * gentle >= len(sampled) // 4
     return is_drawn.sum()

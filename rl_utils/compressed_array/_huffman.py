@@ -139,7 +139,7 @@ def encode(encoding: np.ndarray, histogram: np.ndarray, symbols: int, count: int
     for lane in range(_LANES):
         waiting, bits = 0, 0  # the bits that do not fill a byte yet, and how many they are
         for at in range(symbols + lane * length, symbols + min((lane + 1) * length, count)):
-            entry = np.int64(words[load_byte(at)])
+            entry = words[load_byte(at)]
             waiting |= (entry >> 8) << bits
             bits += entry & 255
             store_word(out, np.uint64(waiting))

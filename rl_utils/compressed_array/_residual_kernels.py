@@ -4,6 +4,8 @@ An entry is four words: the hash of the frame's pixels, the address of its bytes
 Kernels do their work in `scratch`, a uint8 array of `scratch_bytes`, which starts as zeros.
 """
 
+from typing import Any
+
 import numpy as np
 
 from . import _prediction
@@ -72,7 +74,7 @@ def _field(table: np.ndarray, place: int, field: int) -> int:
 
 
 @helper
-def _bytes_of(table: np.ndarray, place: int) -> int:
+def _bytes_of(table: np.ndarray, place: int) -> Any:
     return np.int64(load_word(entry_at(table, place, WORDS) + 8))
 
 
@@ -280,7 +282,7 @@ def release(table: np.ndarray, places: np.ndarray, freed: np.ndarray) -> int:
     count = 0
     for first in places:
         # A frame that goes gives up its reference sheet and its base, and a base that goes gives up its own sheet.
-        frame = np.int64(first)
+        frame = int(first)
         while frame:
             place, frame = frame, 0
             while place and count_at(table, place) > 0:

@@ -272,6 +272,7 @@ def _checksum(state: dict[str, Any]) -> int:
     columns = [state[name] for name in ("places", "hashes", "references", "bases", "is_reference")]
     sizes = np.array([state["itemsize"], *map(len, state["data"])], np.int64)
     crc = 0
+    part: Any
     for part in (*map(np.ascontiguousarray, columns), sizes, *state["data"]):
         crc = zlib.crc32(part, crc)
     return crc

@@ -211,7 +211,7 @@ def _entry(table: np.ndarray, used: int, place: int, words: int) -> int:
 
 
 @helper
-def _descend(groups: np.ndarray, used: int, places: np.ndarray, changes: np.ndarray, below: np.ndarray) -> int:
+def _descend(groups: np.ndarray, used: int, places: np.ndarray, changes: np.ndarray, below: np.ndarray) -> np.int64:
     """From the squares that changed, list their quarters that did in `below`, and return how many those are.
 
     A change is a row of three: its frame and its square's place in one number, its new id, and its id in the frame
@@ -246,7 +246,7 @@ def decode(
     before, id_before = np.zeros(height * width, np.uint8), 0
     for start in range(0, len(ids), _BATCH):
         batch = order[start : start + _BATCH]
-        count = 0
+        count = np.int64(0)
         for frame in batch:
             change = lists[0, count]
             change[0], change[1], change[2] = frame << 32, ids[frame], id_before

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from rl_utils._terminal import format_bytes, short_errors
+from rl_utils._display.terminal import format_bytes, short_errors
 from rl_utils.datasets._find import read
 from rl_utils.datasets._origin import common_origin
 from rl_utils.datasets._packed import Packed, pack

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rl_utils._file_kinds import Kind, kind_of
+from rl_utils._files.kinds import Kind, kind_of
 from rl_utils.datasets import _packed, _rl_unplugged, _unpickle
 from rl_utils.datasets._dataset import Dataset
 from rl_utils.datasets._errors import NotADataset

@@ -2,16 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import ale_py
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rl_utils.errors import UserError, notice
-
-if TYPE_CHECKING:
-    from rl_utils.datasets._dataset import Dataset
 
 gym.register_envs(ale_py)
 
@@ -38,12 +35,16 @@ class Origin:
     other_settings: tuple[str, ...] = ()  # in words, whatever else set the env apart from the usual one
 
 
+class _HasOrigin(Protocol):
+    origin: Origin
+
+
 # One policy cannot be scored on two games, or on two kinds of observation.
 _MUST_AGREE = ("env_id", "n_actions", "max_pooled", "frame_skip", "frame_stack", "full_action_space")
 _SHOULD_AGREE = ("sticky_actions", "padding", "frames", "mode", "difficulty")
 
 
-def common_origin(datasets: Sequence["Dataset"], **wanted: Any) -> Origin:
+def common_origin(datasets: Sequence[_HasOrigin], **wanted: Any) -> Origin:
     """What the datasets agree on. Another game, or other frames, are refused: one policy cannot be scored on both.
 
     Fields of `wanted` that are not None take precedence, but `env_id` must still be the game that the data names.

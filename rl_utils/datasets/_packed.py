@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from rl_utils._storage import archive
+from rl_utils._files import archive
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.codecs import Codec
 from rl_utils.compressed_array._pool import POOL_CODECS
@@ -112,16 +112,11 @@ class Stream:
         self._columns: list[Any] = [array(code.replace("?", "B")) for code in _COLUMNS.values()]
 
     def add(self, chunk: Chunk) -> None:
-        clips, key = self._clips, self._key
         keys, next_keys, *others = self._columns
         for obs, next_obs in zip(chunk.observations, chunk.next_observations, strict=True):
-            if clips.is_full(key) or not clips.ends_with(key, obs):
-                clips.close(key)
-                key = clips.start(obs)
+            key, self._key, _ = self._clips.add(self._key, obs, next_obs, ended=False)
             keys.append(key)
-            key = clips.append(key, next_obs)
-            next_keys.append(key)
-        self._key = key
+            next_keys.append(self._key)
         for column, name in zip(others, list(_COLUMNS)[2:], strict=True):
             column.frombytes(np.asarray(getattr(chunk, name), _COLUMNS[name]).tobytes())
 

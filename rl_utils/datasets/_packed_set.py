@@ -37,6 +37,14 @@ class PackedSet:
         columns = sum(column.nbytes for part in self.parts for column in part.columns.values())
         return columns + sum(store.nbytes for store in self._stores)
 
+    def state_dict(self) -> list[int]:
+        """A checkpoint holds no data, only a checksum of each part."""
+        return [part.fingerprint for part in self.parts]
+
+    def load_state_dict(self, fingerprints: list[int]) -> None:
+        if fingerprints != self.state_dict():
+            raise UserError("--dataset is not the data that this run began with")
+
     def column(self, name: str) -> np.ndarray:
         """A copy of one of `Packed.columns`, for all rows."""
         return np.concatenate([part.columns[name] for part in self.parts])

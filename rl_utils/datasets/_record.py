@@ -11,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from rl_utils._env_boundary import build_env
 from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk
 from rl_utils.datasets._origin import Origin, origin_of_spec, registered_options
 from rl_utils.datasets._packed import FILE_COMPRESSION, Packed, Stream, file_store, load
 from rl_utils.envs import Envs
+from rl_utils.envs._guard import build_env
 from rl_utils.errors import UserError, notice, one_line
 
 _Policy = Callable[[np.ndarray], np.ndarray]

@@ -9,10 +9,10 @@ from pathlib import Path
 import tyro
 
 from rl_utils import cli
-from rl_utils._flag_types import check_values
-from rl_utils._terminal import short_errors
+from rl_utils._display.terminal import short_errors
 from rl_utils.errors import import_extra
 from rl_utils.flags import NonNegativeInt
+from rl_utils.flags._types import check_values
 
 
 @dataclass

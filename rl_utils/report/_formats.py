@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rl_utils._text import markdown_text, printable
+from rl_utils._display.escaping import markdown_text, printable
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl_utils import _plots
-from rl_utils._text import markdown_text, printable
+from rl_utils._display import plots
+from rl_utils._display.escaping import markdown_text, printable
 from rl_utils.errors import UserError, one_line
 from rl_utils.report import _folder, _summary
 from rl_utils.report._formats import Table, as_csv, as_latex, as_markdown, as_text
@@ -40,11 +40,11 @@ def report(
 
     tables = {"scores": _summary.env_table(scores)}
     records = {"scores": scores, "runs": _summary.run_records(groups), "settings": _summary.setting_records(groups)}
-    plots = ["curves"]
+    drawn = ["curves"]
     if aggregates:
         tables["aggregate"] = _summary.aggregate_table(aggregates)
         records["aggregate"] = _summary.aggregate_records(aggregates)
-        plots.append("intervals")
+        drawn.append("intervals")
     lists = {
         "Notes": [*_summary.notes(groups, aggregates), *grouping.notes],
         "Left out": _reasons([*left_out, *grouping.repeats]),
@@ -54,17 +54,17 @@ def report(
     # The terminal comes first, since the plots take most of the time.
     _show(*map(as_text, tables.values()), *(_text_list(title, lines) for title, lines in lists.items()))
 
-    texts = {"report.md": _markdown_page(list(tables.values()), lists, plots)}
+    texts = {"report.md": _markdown_page(list(tables.values()), lists, drawn)}
     texts |= {f"{name}.tex": as_latex(table) for name, table in tables.items()}
     texts |= {f"{name}.csv": as_csv(rows) for name, rows in records.items() if rows}
-    pictures = {name: [out / f"{name}.png", out / f"{name}.pdf"] for name in plots}
+    pictures = {name: [out / f"{name}.png", out / f"{name}.pdf"] for name in drawn}
     try:
         _folder.claim(out, [*texts, *(path.name for paths in pictures.values() for path in paths)])
         for name, text in texts.items():
             (out / name).write_text(text, encoding="utf-8")
-        _plots.learning_curves(_summary.curves(groups), pictures["curves"], [group.name for group in groups])
+        plots.learning_curves(_summary.curves(groups), pictures["curves"], [group.name for group in groups])
         if aggregates:
-            _plots.intervals({aggregate.name: aggregate.estimates for aggregate in aggregates}, pictures["intervals"])
+            plots.intervals({aggregate.name: aggregate.estimates for aggregate in aggregates}, pictures["intervals"])
     except OSError as error:
         raise UserError(f"cannot write the report to {out}: {one_line(error)}") from error
     _show(f"The tables and plots are in {printable(str(out))}")

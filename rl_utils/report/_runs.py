@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_utils._storage import saved_args
-from rl_utils._storage.folder import CHECKPOINT, STATUS, read_status
+from rl_utils._files.run_folder import CHECKPOINT, STATUS, read_status
 from rl_utils.errors import UserError, one_line
+from rl_utils.flags import _saved_args
 from rl_utils.sweep import _record as sweep_record
 
 # Any of these marks a folder as a run's, even one that has lost the others.
-_RUN_FILES = {saved_args.FILE, STATUS, CHECKPOINT}
+_RUN_FILES = {_saved_args.FILE, STATUS, CHECKPOINT}
 
 
 @dataclass
@@ -118,12 +118,12 @@ class _Reader:
                 self.left_out.append(LeftOut(trial, "unfinished: this trial has not started"))
 
     def _read(self, folder: Path, files: list[str]) -> None:
-        for name in (saved_args.FILE, STATUS):
+        for name in (_saved_args.FILE, STATUS):
             if name not in files:
                 raise UserError(f"it has no {name}")
-        flags = saved_args.read(folder)
+        flags = _saved_args.read(folder)
         status = read_status(folder)
-        _check_types(flags, saved_args.FILE, algorithm=str, env_id=str, seed=int)
+        _check_types(flags, _saved_args.FILE, algorithm=str, env_id=str, seed=int)
         _check_types(status, STATUS, step=int, total=int, finished=bool)
         # A run can be extended, and imitation counts epochs. This is the length in every case.
         flags["total_timesteps"] = status["total"]

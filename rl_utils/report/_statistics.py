@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from rl_utils._plots import Estimate
+from rl_utils._display.plots import Estimate
 
 MEASURES = ("IQM", "Median", "Mean")
 RESAMPLES = 50_000  # as in that paper's library, rliable

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_utils._plots import Estimate
+from rl_utils._display.plots import Estimate
 from rl_utils.report import _statistics
 from rl_utils.report._atari import CREDIT, find_game
 from rl_utils.report._formats import Table

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rl_utils import _machine
-from rl_utils._terminal import format_bytes
+from rl_utils._display.terminal import format_bytes
 from rl_utils.errors import UserError, notice
+from rl_utils.hardware import _machine
 from rl_utils.run._metrics import Metrics
 
 _STEPS_PER_POINT = 1000

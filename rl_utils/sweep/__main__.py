@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_utils import cli
-from rl_utils._terminal import short_errors
+from rl_utils._display.terminal import short_errors
 from rl_utils.errors import UserError, import_extra, notice
 from rl_utils.sweep._driver import run_trials
 from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from rl_utils._storage.folder import lock_folder
+from rl_utils._files.locks import lock_folder
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.run._signals import Signals
 from rl_utils.sweep import _heartbeat, _ray

@@ -14,11 +14,11 @@ from typing import Annotated, Any, NamedTuple
 import tyro
 
 from rl_utils import cli
-from rl_utils._env_boundary import build_env
-from rl_utils._flag_types import Rule, at_most, check_values, flag_hints, flag_name
-from rl_utils._released import bind_flags
+from rl_utils._released.by_name import bind_flags
+from rl_utils.envs._guard import build_env
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from rl_utils.flags._types import Rule, at_most, check_values, flag_hints, flag_name, hint_parts
 
 OUR_SCRIPTS = Path(__file__).parents[2] / "cleanrl_compressed"
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
@@ -160,9 +160,10 @@ def _axis(entry: str, script: ModuleType) -> list[_Choice]:
     if name not in hints:
         raise UserError(f"--grid {flag}: no such flag")
 
+    is_switch = bool in hint_parts(hints[name]) and type(None) not in hint_parts(hints[name])
     choices = []
     for value in values:
-        if hints[name] is bool and value.lower() in ("true", "false"):  # A switch takes no value.
+        if is_switch and value.lower() in ("true", "false"):  # A switch takes no value.
             words = [flag_name(name if value.lower() == "true" else f"no_{name}")]
         else:
             words = [flag_name(name), value]

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from rl_utils._flag_types import flag_name
 from rl_utils.errors import UserError, import_extra, one_line
+from rl_utils.flags._types import flag_name
 from rl_utils.sweep import _record
 from rl_utils.sweep._plan import SweepArgs, Trial
 from rl_utils.sweep._state import TUNE, SweepFolder

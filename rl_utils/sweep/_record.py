@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rl_utils._storage.files import check_version, read_json, write_json
+from rl_utils._files.atomic import check_version, read_json, write_json
 from rl_utils.errors import UserError
 
 FILE = "sweep.json"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_utils import _plots
-from rl_utils._terminal import command
-from rl_utils._text import markdown_text
+from rl_utils._display import plots
+from rl_utils._display.escaping import markdown_text
+from rl_utils._display.terminal import command
 from rl_utils.sweep._plan import Trial
 from rl_utils.sweep._state import CURVES, RESULTS, SweepFolder
 
@@ -40,7 +40,7 @@ def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
     (folder.path / RESULTS).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     settings = dict.fromkeys(setting for by_setting in ranked.values() for setting in by_setting)
-    _plots.learning_curves(ranked, [folder.path / CURVES], list(settings))
+    plots.learning_curves(ranked, [folder.path / CURVES], list(settings))
     print("", *lines, f"curves: {folder.path / CURVES}", sep="\n")
 
 

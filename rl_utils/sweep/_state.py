@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils._storage.files import write_bytes
-from rl_utils._storage.folder import read_status
+from rl_utils._files.atomic import write_bytes
+from rl_utils._files.run_folder import read_status
 from rl_utils.errors import UserError
 from rl_utils.sweep import _record
 from rl_utils.sweep._plan import SweepArgs, Trial

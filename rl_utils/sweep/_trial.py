@@ -62,30 +62,31 @@ def _train(order: dict[str, Any], worker: _Worker) -> None:
     # These take seconds to import, and the heartbeat should not wait for them.
     import torch
 
-    from rl_utils import _sweep_hook, cli
-    from rl_utils._storage.folder import read_status
+    from rl_utils import cli
+    from rl_utils._files.run_folder import read_status
     from rl_utils.sweep._plan import import_script
-
-    def after_checkpoint(folder: Path) -> None:
-        status = read_status(folder)
-        evaluations = status.get("evaluations")
-        if evaluations and evaluations[-1][0] == status["step"]:  # Other checkpoints have no fresh score.
-            worker.report(*evaluations[-1])
 
     _wait_for_lock(Path(order["folder"]))
     sys.path.insert(0, order["import_path"])  # The user's script may import modules that lie beside it.
     torch.set_num_threads(max(int(order["cpus"]), 1))
     script = import_script(Path(order["script"]))
-    args = cli.parse(script.Args, [*order["argv"], "--run-dir", order["folder"]])
+
+    class TrialArgs(script.Args):  # type: ignore[name-defined]
+        def after_checkpoint(self, folder: Path) -> None:
+            status = read_status(folder)
+            evaluations = status.get("evaluations")
+            if evaluations and evaluations[-1][0] == status["step"]:  # Other checkpoints have no fresh score.
+                worker.report(*evaluations[-1])
+
+    args = cli.parse(TrialArgs, [*order["argv"], "--run-dir", order["folder"]])
     if args.async_envs is None:  # Count the trial's cores, not the node's.
         args.async_envs = 1 < args.num_envs < order["cpus"]
-    _sweep_hook.after_checkpoint = after_checkpoint
     script.train(args)
 
 
 def _wait_for_lock(folder: Path) -> None:
     """Wait for the lock of an earlier attempt to lapse. If it does not, the run itself will say so."""
-    from rl_utils._storage.folder import lock_folder
+    from rl_utils._files.locks import lock_folder
 
     deadline = time.monotonic() + _LOCK_PATIENCE
     while os.access(folder, os.W_OK) and time.monotonic() < deadline:

@@ -6,7 +6,21 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import PONG, SCRIPTS, dqn, il, interrupted_at, main, make_toy_env, ppo, rainbow, refusal, train, weights
+from helpers import (
+    PONG,
+    SCRIPTS,
+    dqn,
+    il,
+    interrupted_at,
+    main,
+    make_toy_env,
+    ppo,
+    rainbow,
+    refusal,
+    scripts_with,
+    train,
+    weights,
+)
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
@@ -18,7 +32,7 @@ from rl_utils.models import read_weights
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["dqn", "rainbow", "ppo", "ddpg", "rnnsac"])
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in scripts_with("dataset")])
 def test_init_model_starts_networks_and_targets_and_is_not_loaded_again(name, toy_pixels):
     script, sizes = SCRIPTS[name], {"rainbow": ["--hidden-size", 8], "rnnsac": ["--lstm-size", 5]}.get(name, [])
     source = train(script, *sizes, "--seed", 7, run_dir="source")
@@ -75,7 +89,7 @@ def test_evaluate_takes_cleanrls_make_env(name, toy_pixels):
     assert calls == [("Lamp", index, False, "eval") for index in range(3)]
 
 
-@pytest.mark.parametrize("name", ["dqn", "rainbow", "ppo"])
+@pytest.mark.parametrize("name", [name for name in scripts_with("save_dataset") if name not in scripts_with("dataset")])
 def test_each_atari_script_records_its_own_model_for_cloning(name, monkeypatch):
     script = SCRIPTS[name]
     flags = {"dqn": [], "ppo": [], "rainbow": ["--encoder", "data-efficient", "--hidden-size", 8]}[name]

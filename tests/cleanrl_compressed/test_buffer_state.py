@@ -1,6 +1,7 @@
-"""Every script's buffer saves a true snapshot, under keys that it names, and refuses a state that does not fit."""
+"""Every script's buffer saves a true snapshot, of all its attributes, and refuses a state that does not fit."""
 
 import copy
+import gzip
 import pickle
 import threading
 from pathlib import Path
@@ -8,19 +9,20 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import ddpg, dqn, interrupted_at, main, ppo, rainbow, refusal, rnnsac, small, train, weights
+import torch
+from helpers import DATA, SCRIPTS, ddpg, dqn, interrupted_at, main, refusal, train
 
 from rl_utils import checkpoint
+from rl_utils.buffer_state import BufferState
 from rl_utils.errors import UserError
 from rl_utils.rows import NumberQueue, RowStore, row_store
 from rl_utils.sweep._plan import import_script
 
 KINDS = {
-    "dqn": dqn.CompressedReplayBuffer,
-    "rainbow": rainbow.CompressedReplayBuffer,
-    "ppo": ppo.CompressedRolloutBuffer,
-    "ddpg": ddpg.CompressedReplayBuffer,
-    "rnnsac": rnnsac.CompressedSequenceBuffer,
+    name: kind
+    for name, script in SCRIPTS.items()
+    for key, kind in vars(script).items()
+    if key.startswith("Compressed") and hasattr(kind, "add")
 }
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -122,18 +124,60 @@ def test_a_checkpoint_grows_with_what_is_held(kind):
 
 
 @pytest.mark.slow
-def test_a_renamed_attribute_resumes_and_a_renamed_key_is_refused(capsys):
-    source = Path(ddpg.__file__).read_text()
-    Path("attribute.py").write_text(source.replace("self._rewards", "self._payoffs"))
-    Path("key.py").write_text(source.replace("_rewards", "_payoffs"))
+def test_a_renamed_attribute_is_refused_by_name(capsys):
+    Path("renamed.py").write_text(Path(ddpg.__file__).read_text().replace("self._rewards", "self._payoffs"))
     with interrupted_at(60):
         train(ddpg)
-    assert "lacks '_payoffs'" in refusal(capsys, main, import_script(Path("key.py").resolve()), "--resume", "run")
-    main(import_script(Path("attribute.py").resolve()), *small(ddpg), "--resume", "run")
-    assert weights("run").equal(weights(train(ddpg, run_dir="whole")))
+    message = refusal(capsys, main, import_script(Path("renamed.py").resolve()), "--resume", "run")
+    assert "lacks '_payoffs' and has an unknown key '_rewards'" in message
 
 
-@pytest.mark.parametrize("kind", ["dqn", "rainbow", "ddpg", "rnnsac"])
+class WithBonuses(dqn.CompressedReplayBuffer):
+    def __init__(self):
+        super().__init__(40, space(6), gym.spaces.Discrete(3))
+        self._bonuses, self.visits, self.scale = np.zeros(40, np.float32), {}, torch.zeros(2)
+
+
+def test_whatever_a_user_adds_is_saved_or_named(capsys):
+    first, second = fill("dqn", WithBonuses(), range(9)), WithBonuses()
+    first._bonuses[[3, 30]] = 7  # One of these lies beyond the rows in use.
+    first.visits["a"], first.made_later, first.lock = [1], np.arange(3), threading.Lock()
+    first.scale += 2
+    second._bonuses[35], second.visits["stale"] = 1, 0
+    checkpoint.save("state.zip", first.state_dict())
+    second.load_state_dict(checkpoint.load("state.zip"))
+    assert np.array_equal(second._bonuses, first._bonuses) and second.visits == {"a": [1]}
+    assert second.scale.tolist() == [2, 2] and second.made_later.tolist() == [0, 1, 2] and len(second) == 9
+    assert capsys.readouterr().err.startswith("warning: the buffer's lock cannot be saved")
+
+
+def test_a_subclass_opens_a_state_from_before_its_column_was_saved(capsys):
+    rb = WithBonuses()
+    rb.load_state_dict(fill("dqn", make("dqn"), range(9)).state_dict())
+    assert len(rb) == 9 and "has no _bonuses" in capsys.readouterr().err
+
+
+@every_kind
+def test_a_buffer_that_the_last_release_pickled_goes_on(kind):
+    old = pickle.loads(gzip.decompress((DATA / "formats" / "buffers_v2.pkl.gz").read_bytes()))[kind]
+    loaded, expected = make(kind), drawn(kind, fill(kind, make(kind), range(70)))
+    loaded.load_state_dict(old.state_dict())
+    assert all(drawn(kind, fill(kind, rb, range(61, 70))) == expected for rb in (old, loaded))
+
+
+def test_the_released_way_to_save_a_buffer():
+    def parts(rng, column, count):
+        return BufferState({"size": 4}, {"column": column}, {"rng": rng}, {"count": count})
+
+    state = parts(np.random.default_rng(1), np.arange(1, 5), [2]).save(rows=2)
+    rng, column = np.random.default_rng(2), np.zeros(4, int)
+    assert parts(rng, column, [0]).load(state) == {"count": [2]}
+    assert column.tolist() == [1, 2, 0, 0] and rng.random() == np.random.default_rng(1).random()
+    with pytest.raises(UserError, match="has size 5, and this one has 4"):
+        parts(rng, column, [0]).load(state | {"size": 5})
+
+
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if hasattr(kind, "sample")])
 def test_two_threads_sample_right_rows(kind):
     rb, right = fill(kind, make(kind, size=2000, compression="zstd-3"), range(1500)), []
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import fake_device
 import pytest
 import torch
-from helpers import SCRIPTS, at_step, interrupted_at, main, scalars, train, weights
+from helpers import SCRIPTS, at_step, interrupted_at, main, scalars, scripts_with, train, weights
 
 from rl_utils import hardware
 from rl_utils.evaluation import Games
@@ -23,7 +23,7 @@ RUNS = {
     "il": ("--total-timesteps 4 --compression tiles", 2),
     "rnnsac": ("--total-timesteps 56 --learning-starts 40 --sequence-length 4 --burn-in 2", 48),
 }
-CAPTURED = ["dqn", "rainbow", "ppo", "ddpg"]
+CAPTURED = scripts_with("cudagraphs")
 
 
 def run(name, *flags, run_dir="run"):

@@ -135,7 +135,7 @@ def test_accuracy_is_measured_after_each_epoch_on_the_held_out_rows(monkeypatch)
     events, loss = [], il.cloning_loss
     monkeypatch.setattr(il, "cloning_loss", lambda *batch: events.append("u") or loss(*batch))
     monkeypatch.setattr(il, "held_out_accuracy", lambda *_: events.append("A") or 0.0)
-    monkeypatch.setattr(il, "play", lambda *_, **output: events.append("E") or [0.0])
+    monkeypatch.setattr(il, "play_games", lambda *_: events.append("E") or [0.0])
     train(il, "--updates-per-epoch", 3, "--eval-episodes", 1)
     assert "".join(events) == "uuuAEuuuAEuuAE"
 

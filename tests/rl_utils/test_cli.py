@@ -40,7 +40,11 @@ def test_values_as_people_type_them(words, name, value):
 @pytest.mark.parametrize(
     ("script", "words", "cause"),
     [
-        (dqn, "--compression zip", "unknown compression 'zip'; choose from tiles, none, delta, zstd (-100..22)"),
+        (
+            dqn,
+            "--compression zip",
+            "unknown compression 'zip'; choose from tiles, residuals, auto, none, delta, zstd (-100..22)",
+        ),
         (dqn, "--compression zstd99", "zstd has no level 99"),
         (dqn, "--env-id PongNoFrameSkip-v4", "did you mean PongNoFrameskip-v4"),
         (ppo, "--env-id CartPole-v1", "is not an Atari game; choose <Game>NoFrameskip-v4"),
@@ -151,7 +155,7 @@ def test_the_time_left_comes_from_steps_with_updates(learning_starts, expected, 
 
     monkeypatch.setattr(_monitor, "time", clock)
     monkeypatch.setattr(_monitor.Monitor, "advance", timed_advance)
-    monkeypatch.setattr(dqn, "play", play)
+    monkeypatch.setattr(dqn, "play_games", play)
     train(dqn, "--learning-starts", learning_starts, "--eval-episodes", 1, "--eval-frequency", 30)
     shown = {int(step): text for step, text in re.findall(r"step (\d+)/60: ([^,]+)", capsys.readouterr().out)}
     assert {step: shown.get(step) for step in expected} == expected

@@ -1,46 +1,51 @@
-"""The quicker forms of torch's layers and clipping, against torch's own."""
+"""The quicker forms of torch's layers against torch's own, and the scripts' networks under torch's tools."""
 
-import copy
-
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import dqn, spaces
 from torch import nn
 
 from rl_utils.hardware import clip_grad_norm_, encode_pixels, fastest_layout
-from rl_utils.layers import PatchConv2d
+from rl_utils.layers import PatchConv2d, PatchEncoder, use_quicker_layers
 
 
-def networks():
+def q_network():
     torch.manual_seed(0)
-    convolutions = nn.Conv2d(3, 5, (4, 3), (3, 2)), nn.Conv2d(5, 6, 3, padding=1), nn.Conv2d(6, 32, 2, bias=False)
-    plain = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * 5 * 7, 1000), nn.ReLU(True), nn.Linear(1000, 2))
-    return plain, fastest_layout(copy.deepcopy(plain), "cpu")
+    return dqn.QNetwork(spaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(3)))
 
 
-@pytest.mark.parametrize("batch", [1, 9, 65])
-def test_outputs_gradients_and_names_are_torchs(batch):
-    (plain, quick), x = networks(), torch.randn(batch, 3, 20, 23)[..., 2:20]
-    assert [type(a) is type(b) for a, b in zip(plain, quick, strict=True)].count(False) == 3
-    with torch.no_grad():
-        torch.testing.assert_close(quick(x), plain(x))
-    for network in (plain, quick):
-        network(x).square().mean().backward()
-    torch.testing.assert_close(*({name: p.grad for name, p in net.named_parameters()} for net in (plain, quick)))
+def test_layers_keep_their_classes():
+    use_quicker_layers(placed := fastest_layout(q_network(), "cpu"))
+    assert {type(layer) for layer in placed.network} == {nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear}
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore")
 def test_an_exported_network_takes_any_batch():
-    (plain, quick), x = networks(), torch.randn(9, 3, 20, 18)
+    network, frames = fastest_layout(q_network(), "cpu"), torch.randint(256, (9, 4, 84, 84), dtype=torch.uint8)
     with torch.no_grad():
-        for exported in (torch.jit.trace(quick, x[:1]), torch.jit.script(quick)):
-            torch.testing.assert_close(exported(x), plain(x))
+        for exported in (torch.jit.trace(network, frames[:1]), torch.fx.symbolic_trace(network)):
+            torch.testing.assert_close(exported(frames), q_network().network(frames / 255))
+
+
+def test_the_released_patch_convolution_has_its_kernel_for_a_stride():
+    layer, x = PatchConv2d(2, 3, 4), torch.randn(1, 2, 9, 13)
+    torch.testing.assert_close(layer(x), F.conv2d(x, layer.weight, layer.bias, stride=4))
 
 
 def patch_network(channels, size=5, activation=nn.ReLU):
     torch.manual_seed(0)
-    layers = PatchConv2d(channels, 3, size), activation(), PatchConv2d(3, 2, size), nn.Flatten(), nn.Tanh()
-    return fastest_layout(nn.Sequential(*layers), "cpu")
+    layers = nn.Conv2d(channels, 3, size, size), activation(), nn.Conv2d(3, 2, size, size), nn.Flatten(), nn.Tanh()
+    kind = PatchEncoder if (size, activation) == (5, nn.ReLU) else nn.Sequential
+    return fastest_layout(kind(*layers), "cpu")
+
+
+def test_a_patch_encoder_refuses_other_layers():
+    assert patch_network(4).has_shortcut and not patch_network(4)[1:].has_shortcut
+    with pytest.raises(ValueError, match=r"use nn\.Sequential"):
+        PatchEncoder(*patch_network(4, size=4))
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 84, 84), (3, 1, 25, 99), (2, 3, 77, 50)])

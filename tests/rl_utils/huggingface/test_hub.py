@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from helpers import PONG, SCRIPTS, ddpg, dqn, main, python, refusal, rnnsac, spaces, train, weights
 
-from rl_utils import _video, huggingface
-from rl_utils.evaluation import Games
+from rl_utils import huggingface
+from rl_utils.evaluation import Games, _video
 from rl_utils.models import find_model, load_model
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 from helpers import DATA, python, rnnsac, scalars, train
 
-from rl_utils import _plots, cli
+from rl_utils import cli
+from rl_utils._display import plots
 from rl_utils.errors import UserError
 from rl_utils.report import _statistics
 from rl_utils.report.__main__ import _Args, _main
@@ -24,8 +25,8 @@ def quick(request, monkeypatch):
     """Only the slow tests draw."""
     monkeypatch.setattr(_statistics, "RESAMPLES", 500)
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(_plots, "learning_curves", mock.Mock())
-        monkeypatch.setattr(_plots, "intervals", mock.Mock())
+        monkeypatch.setattr(plots, "learning_curves", mock.Mock())
+        monkeypatch.setattr(plots, "intervals", mock.Mock())
 
 
 def run(folder, scores, seed=1, env_id=PONG, status=None, **flags):
@@ -265,8 +266,8 @@ def test_names_stay_text_in_every_file_and_plot(report, monkeypatch):
     for seed in (1, 2):
         run(f"{seed}", [seed, 4], seed=seed, algorithm=name + "$", env_id=PONG)
     run("3", [1], algorithm="_hidden", env_id="[env]")
-    figures, save = [], _plots._save
-    monkeypatch.setattr(_plots, "_save", lambda figure, paths: (figures.append(figure), save(figure, paths)))
+    figures, save = [], plots._save
+    monkeypatch.setattr(plots, "_save", lambda figure, paths: (figures.append(figure), save(figure, paths)))
     shown = r"=$\x{ _a_|<b>%&--\n\x1b$"
     assert shown in report()
     assert rows("scores")[0]["group"] == "'" + shown

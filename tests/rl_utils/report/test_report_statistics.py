@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from rl_utils._plots import mean_curve
+from rl_utils._display.plots import mean_curve
 from rl_utils.report._atari import RANDOM_AND_HUMAN, find_game
 from rl_utils.report._statistics import aggregate, mean_and_spread
 

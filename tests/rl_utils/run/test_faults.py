@@ -11,9 +11,10 @@ import pytest
 import torch
 from helpers import ROOT, at_step, ddpg, dqn, interrupted_at, main, python, refusal, train, weights
 
-from rl_utils import _machine, checkpoint
-from rl_utils._storage import archive
+from rl_utils import checkpoint
+from rl_utils._files import archive
 from rl_utils.errors import UserError
+from rl_utils.hardware import _machine
 from rl_utils.models import load_model, save_model
 
 STATE = {"array": np.arange(9), "blobs": [b"", b"clip"], "tensor": torch.ones(2), 3: (1.5, None, "x", 2**100)}
@@ -82,7 +83,7 @@ class Trap:
         (lambda path: torch.save(Trap(), path), "is not a cleanrl-compressed checkpoint"),
         (lambda path: path.write_bytes(pickle.dumps(Trap())), "is not a checkpoint"),
         (lambda path: archive.write(path, "dataset", 1, {}), "is not a cleanrl-compressed checkpoint"),
-        (lambda path: archive.write(path, "checkpoint", 3, {}), "format version 3, and this release reads up to 2"),
+        (lambda path: archive.write(path, "checkpoint", 4, {}), "format version 4, and this release reads up to 3"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_the_folder_is_not_touched(spoil, cause, capsys):
@@ -131,7 +132,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(monkeypatch, c
 
 
 def test_non_finite_weights_are_never_saved(toy_pixels, monkeypatch, capsys):
-    monkeypatch.setattr(dqn, "clip_grad_norm_", lambda weights, _: next(weights).grad.fill_(np.nan))
+    monkeypatch.setattr(dqn.nn.utils, "clip_grad_norm_", lambda weights, _: next(weights).grad.fill_(np.nan))
     assert "weights are not finite" in refusal(capsys, train, dqn, "--total-timesteps", 24)
     assert not list(Path("run").glob("*.cleanrl_model"))
 
@@ -164,7 +165,7 @@ def test_a_buffer_that_will_outgrow_the_container_gets_a_warning(membership, fol
 def test_the_package_works_where_numba_cannot_cache():
     """Permissions do not bind root, so a file stands wherever a cache folder would go."""
     shutil.copytree(ROOT / "rl_utils", "site/rl_utils", ignore=shutil.ignore_patterns("__pycache__"))
-    for blocked in ("site/rl_utils/__pycache__", "site/rl_utils/_kernels/__pycache__", "home"):
+    for blocked in ("site/rl_utils/_kernels/__pycache__", "home"):
         Path(blocked).touch()
     home = str(Path("home").resolve())
     code = (

@@ -1,5 +1,6 @@
 """The calls that a script's loop makes, the released generator, and what a cluster does to a run."""
 
+import dataclasses
 import errno
 import fcntl
 import json
@@ -13,10 +14,28 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import DATA, ROOT, at_step, ddpg, dqn, interrupted_at, main, refusal, scalars, small, train, weights
+from helpers import (
+    DATA,
+    ROOT,
+    at_step,
+    ddpg,
+    dqn,
+    interrupted_at,
+    main,
+    make_toy_env,
+    rainbow,
+    refusal,
+    rnnsac,
+    scalars,
+    small,
+    train,
+    weights,
+)
 
 from rl_utils import checkpoint, cli
+from rl_utils.models import load_model
 from rl_utils.run import Run
+from rl_utils.sweep._plan import import_script
 
 
 def arguments(**flags):
@@ -81,6 +100,71 @@ def test_a_released_script_still_gets_its_flags_by_name(capsys):
     for words in (flags, "--evaluate run"):
         cli.main(ddpg.Args, make_env, evaluate, released_train, words.split())
     assert seen == [(0.3, 0.005, 5, "Pendulum-v1")] * 2 and status()["finished"]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_the_folder_keeps_the_script_that_is_named_or_else_the_callers(named):
+    with Run(arguments(), **{"script": ddpg.__file__} if named else {}) as run:
+        run.resume({}, torch.nn.Linear(1, 1))
+    assert [path.name for path in Path("run").glob("*.py")] == [Path(ddpg.__file__ if named else __file__).name]
+
+
+def test_after_checkpoint_hears_of_every_evaluation():
+    heard = []
+
+    class Args(ddpg.Args):
+        def after_checkpoint(self, folder):
+            heard.append((folder, status()["step"], len(status()["evaluations"])))
+
+    ddpg.train(Args(**dataclasses.asdict(arguments(eval_episodes=1, eval_frequency=4, batch_size=2))))
+    assert heard == [(Path("run"), 4, 1), (Path("run"), 8, 2), (Path("run"), 10, 3)]
+
+
+def test_a_released_script_skips_an_evaluation_whose_file_cannot_be_written(monkeypatch, capsys):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Run(arguments(eval_episodes=1, eval_frequency=1)) as run:
+        run.resume({}, model := torch.nn.Linear(1, 1))
+        run.advance()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", full)
+            with run.evaluating() as (model_path, _):
+                load_model(model, model_path)
+        assert not run.evaluation_due and "was skipped" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_run_leaves_the_callers_floats_and_cudnn_alone(threads):
+    def tiny_numbers_survive():
+        return bool((torch.full((200_000,), 1e-30) * 1e-10).view(torch.int32).all())  # That many take all threads.
+
+    torch.set_num_threads(threads)
+    try:
+        with Run(arguments()):
+            assert not tiny_numbers_survive() and torch.backends.cudnn.deterministic
+        assert tiny_numbers_survive() and not torch.backends.cudnn.deterministic
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "old", "new"),
+    [
+        (rainbow, "nn.Conv2d(64, 64, kernel_size=3, stride=1),", "nn.Identity(),"),
+        (rnnsac, "self.encoder.append(nn.ReLU())", "self.encoder.append(nn.LayerNorm(size))"),
+    ],
+)
+def test_a_copy_with_another_encoder_is_evaluated(script, old, new, monkeypatch, capsys):
+    Path("edited.py").write_text(Path(script.__file__).read_text().replace(old, new))
+    edited = import_script(Path("edited.py").resolve())
+    assert old in Path(script.__file__).read_text()
+    if script is rainbow:
+        monkeypatch.setattr(edited, "make_env", make_toy_env)
+    main(edited, *small(script), "--eval-episodes", 1, "--run-dir", "run")
+    main(edited, "--evaluate", "run")
+    assert f"returns: {status()['evaluations'][0][1]:g}\n" in capsys.readouterr().out
 
 
 def test_a_new_script_passes_only_what_it_names(monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from helpers import SCRIPTS, python, rainbow, refusal, rnnsac
 
 from rl_utils import cli
-from rl_utils._flag_types import flag_hints, flag_name, hint_parts
+from rl_utils.flags._types import flag_hints, flag_name, hint_parts
 from rl_utils.sweep import __main__ as command
 from rl_utils.sweep import _heartbeat
 from rl_utils.sweep.__main__ import _main as sweep

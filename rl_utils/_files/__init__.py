@@ -1,0 +1,1 @@
+"""Files on disk: atomic writes, the archive, snapshots of live objects, locks, and telling what a file is."""

@@ -1,0 +1,111 @@
+"""The container of checkpoints and datasets: a ZIP64 file with a JSON manifest, `.npy` arrays and raw bytes.
+
+ZIP gives every member a CRC-32. Nothing is pickled. Members are streamed, so a save or a load needs
+little memory beyond the data itself. `docs/formats.md` describes the layout.
+"""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from rl_utils._files.atomic import check_version, replace_atomically
+from rl_utils.errors import UserError, one_line
+
+_MANIFEST = "manifest.json"
+
+
+def write(path: Path, kind: str, version: int, content: Any, *, deflate: bool = False) -> None:
+    """Save a tree of dicts, lists, tuples, scalars, bytes, arrays and tensors, atomically."""
+    method = zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED
+    with replace_atomically(path) as file, zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
+        manifest = {"format": f"cleanrl-compressed {kind}", "version": version, "content": _pack(content, archive)}
+        archive.writestr(_MANIFEST, json.dumps(manifest))
+
+
+def read(path: Path, kind: str, newest_version: int, file: IO[bytes] | None = None) -> Any:
+    """Load what `write` saved, from `file` if it is open already. A UserError says what is wrong with it."""
+    try:
+        with zipfile.ZipFile(file or path) as archive:
+            manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else {}
+            if manifest.get("format") != f"cleanrl-compressed {kind}":
+                raise UserError(f"{path} is not a cleanrl-compressed {kind}, or is damaged")
+            check_version(path, manifest.get("version"), newest_version)
+            return _unpack(manifest["content"], archive)
+    except UserError:
+        raise
+    except Exception as error:  # a flipped bit can make zipfile, json or numpy raise nearly anything
+        raise UserError(f"{path} is damaged or is not a {kind}: {one_line(error)}") from error
+
+
+def _new_member(archive: zipfile.ZipFile, suffix: str) -> tuple[str, IO[bytes]]:
+    name = f"{len(archive.filelist)}{suffix}"
+    return name, archive.open(name, "w", force_zip64=True)
+
+
+def _pack(value: Any, archive: zipfile.ZipFile) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray):
+        name, member = _new_member(archive, ".npy")
+        with member:
+            np.lib.format.write_array(member, value, allow_pickle=False)
+        return {"array": name}
+    if isinstance(value, torch.Tensor):
+        # The memory layout is part of the state: fused Adam assumes that its moments are laid out like the weights.
+        last = value.dim() == 4 and value.is_contiguous(memory_format=torch.channels_last)
+        return {"tensor": _pack(value.numpy(force=True), archive), "channels_last": last}
+    if isinstance(value, bytes):
+        return {"bytes": _pack([value], archive)}
+    if isinstance(value, list) and value and all(isinstance(item, bytes) for item in value):
+        name, member = _new_member(archive, ".bin")
+        with member:
+            for item in value:
+                member.write(item)
+        return {"blobs": name, "sizes": _pack(np.fromiter(map(len, value), np.int64), archive)}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [_pack(item, archive) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": [[_pack(key, archive), _pack(item, archive)] for key, item in value.items()]}
+    raise UserError(f"cannot save a {type(value).__name__}: give it state_dict() and load_state_dict()")
+
+
+def _expect_end(member: IO[bytes]) -> None:
+    if member.read(1):  # zipfile checks the CRC only on reaching a member's end
+        raise ValueError("a member is longer than its contents")
+
+
+def _unpack(node: Any, archive: zipfile.ZipFile) -> Any:
+    match node:
+        case {"array": name}:
+            with archive.open(name) as member:
+                array = np.lib.format.read_array(member, allow_pickle=False)
+                _expect_end(member)
+            return array
+        case {"tensor": array, "channels_last": last}:
+            tensor = torch.from_numpy(_unpack(array, archive))
+            return tensor.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+        case {"bytes": blobs}:
+            return _unpack(blobs, archive)[0]
+        case {"blobs": name, "sizes": sizes}:
+            sizes = _unpack(sizes, archive)
+            if sizes.min() < 0 or sizes.sum() != archive.getinfo(name).file_size:
+                raise ValueError("a member's size does not match its index")
+            with archive.open(name) as member:
+                blobs = [member.read(size) for size in sizes.tolist()]
+                _expect_end(member)
+            return blobs
+        case {"list": items}:
+            return [_unpack(item, archive) for item in items]
+        case {"tuple": items}:
+            return tuple(_unpack(item, archive) for item in items)
+        case {"dict": pairs}:
+            return {_unpack(key, archive): _unpack(item, archive) for key, item in pairs}
+        case dict() | list():
+            raise ValueError("the manifest has an entry of an unknown kind")
+    return node

@@ -1,0 +1,51 @@
+"""Keeping a second process out of a folder."""
+
+import errno
+import sys
+from pathlib import Path
+from typing import Self
+
+from rl_utils.errors import UserError, notice, one_line
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+
+class FolderLock:
+    """The system drops this lock when its process dies, so none is left behind.
+
+    filelock is not used, since without `flock` it turns to a lock file that would outlive a killed run.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = (folder / ".lock").open("a")
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self._file.close()
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise UserError(f"another process is using {folder}") from None
+            notice(f"warning: {folder} cannot be locked ({one_line(error)}), so do not start two processes in it")
+
+    def release(self) -> None:
+        if not self._file.closed and sys.platform != "win32":
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # Forked workers share the open file, so closing is not enough.
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def lock_folder(folder: Path) -> FolderLock:
+    try:
+        return FolderLock(folder)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {one_line(error)}") from error

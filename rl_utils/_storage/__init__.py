@@ -1,1 +1,0 @@
-"""Files on disk: atomic writes, the archive format, the run folder and its saved flags."""

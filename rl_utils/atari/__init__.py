@@ -1,0 +1,167 @@
+"""The Atari emulator, and the small wrappers that Gymnasium lacks. Each script's `make_env` chains them."""
+
+import difflib
+from typing import Any, SupportsFloat
+
+import ale_py
+import cv2
+import gymnasium as gym
+import numpy as np
+
+from rl_utils.atari._screens import shrink
+from rl_utils.errors import UserError
+
+__all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "FireToServe", "SB3Frames", "UnpooledFrames", "make"]
+
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner for each emulator
+
+_Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+_Reset = tuple[Any, dict[str, Any]]
+
+
+def make(env_id: str, render_mode: str | None = None, sticky_actions: float | None = None) -> gym.Env:
+    """The bare game, one emulator frame a step, whatever frame skip its id implies.
+
+    `sticky_actions` is the chance that a frame repeats the last action; None keeps the id's own.
+    """
+    games = [name for name, spec in gym.registry.items() if str(spec.entry_point).startswith("ale_py")]
+    if env_id not in games:
+        known = env_id in gym.registry
+        close = [] if known else difflib.get_close_matches(env_id, games, n=2)
+        raise UserError(
+            f"--env-id {env_id!r} is {'not an Atari game' if known else 'unknown'}"
+            + (f" (did you mean {' or '.join(close)}?)" if close else "")
+            + "; choose <Game>NoFrameskip-v4 or ALE/<Game>-v5, such as PongNoFrameskip-v4, or edit make_env"
+        )
+    sticky: dict[str, Any] = {} if sticky_actions is None else {"repeat_action_probability": sticky_actions}
+    # The frame wrappers read the screen themselves, so ask for the cheapest observation of the screen's size.
+    options = {
+        "render_mode": render_mode,
+        "frameskip": 1,
+        "obs_type": "grayscale",
+        "disable_env_checker": True,  # The checker reads the game's own screens, so they could not be skipped.
+        **sticky,
+    }
+    env = gym.make(env_id, **options)
+    if env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP":
+        return env
+    # Backgammon and VideoCheckers have no NOOP among their own actions, and an episode starts with some.
+    env.close()
+    return gym.make(env_id, full_action_space=True, **options)
+
+
+def _emulator(env: gym.Env) -> Any:
+    return env.get_wrapper_attr("ale")
+
+
+def _has_fire(env: gym.Env) -> bool:
+    return env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
+
+
+class EpisodicLife(gym.Wrapper):
+    """Reports a lost life as a termination. The reset that follows lets the same game play on."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._ale = _emulator(env)
+        self._paused_at: np.ndarray | None = None
+
+    def step(self, action: Any) -> _Step:
+        lives = self._ale.lives()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        # Some games show 0 lives for a while before they end: that is left to the game's own ending.
+        life_lost = 0 < self._ale.lives() < lives
+        self._paused_at = observation if life_lost and not (terminated or truncated) else None
+        return observation, reward, terminated or life_lost, truncated, info
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
+        observation, self._paused_at = self._paused_at, None
+        if observation is None or seed is not None:
+            return self.env.reset(seed=seed, options=options)
+        return observation, {}
+
+
+class FireOnReset(gym.Wrapper):
+    """Presses FIRE after each reset, in games that have it: some wait for it to serve the ball."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._has_fire = _has_fire(env)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
+        observation, info = self.env.reset(seed=seed, options=options)
+        while self._has_fire:
+            observation, _, terminated, truncated, step_info = self.env.step(1)
+            info = {**info, **step_info}  # if the game ended on this press, its score is in here
+            if not (terminated or truncated):
+                break
+            self.env.reset(options=options)
+        return observation, info
+
+
+class FireToServe(gym.Wrapper):
+    """Makes the first action of each life FIRE, in games that have it. For envs whose episodes are whole games."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._ale, self._has_fire = _emulator(env), _has_fire(env)
+        self._served_with: int | None = None  # lives
+
+    def step(self, action: Any) -> _Step:
+        lives, before = self._ale.lives(), self._served_with
+        self._served_with = lives
+        return self.env.step(1 if self._has_fire and (before is None or lives < before) else action)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
+        self._served_with = None
+        return self.env.reset(seed=seed, options=options)
+
+
+class _ColourFrames(gym.Wrapper):
+    """Like `AtariPreprocessing` (up to 30 no-ops, 4 frames a step, 84x84 gray), but from the colour screen."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._ale = _emulator(env)
+        self.observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
+
+    def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
+        raise NotImplementedError
+
+    def step(self, action: Any) -> _Step:
+        total, screens = 0.0, []
+        for _ in range(4):
+            _, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            screens.append(self._ale.getScreenRGB())
+            if terminated or truncated:
+                break
+        return self._observe(screens), total, terminated, truncated, info
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
+        _, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self.np_random.integers(1, 31)):
+            self.env.step(0)
+        return self._observe([self._ale.getScreenRGB()]), info
+
+
+class CleanRLFrames(_ColourFrames):
+    """Frames as CleanRL's scripts make them, on the Gymnasium 0.29 that it pins: pooled, resized, and then grayed."""
+
+    def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
+        return shrink(np.max(screens[-2:], axis=0))
+
+
+class SB3Frames(_ColourFrames):
+    """Frames as SB3's `make_atari_env` makes them: pooled, grayed, and then resized."""
+
+    def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
+        gray = cv2.cvtColor(np.max(screens[-2:], axis=0), cv2.COLOR_RGB2GRAY)
+        return cv2.resize(gray, (84, 84), interpolation=cv2.INTER_AREA)
+
+
+class UnpooledFrames(_ColourFrames):
+    """Frames as they come out of a dataset of raw screens: every fourth one, without max-pooling."""
+
+    def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
+        return shrink(screens[-1])

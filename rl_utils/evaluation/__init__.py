@@ -1,0 +1,164 @@
+"""Playing whole games with a policy, for scores, for video or on screen."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from rl_utils.envs._guard import CannotRender, build_env
+from rl_utils.errors import UserError, notice
+from rl_utils.evaluation import _video
+
+__all__ = ["Games"]
+
+# With the seed, these numbers name random streams that nothing else draws from.
+_POLICY_STREAM, _SEED_STREAM = 3, 4
+
+_Policy = Callable[[np.ndarray], np.ndarray]
+
+
+class Games:
+    """`episodes` games on envs of their own, played side by side so that the policy sees batches.
+
+    Env i plays games i, i + num_envs, ... to their end. Taking the first games to finish instead would
+    favour short ones. The first game is recorded to `video_path`, by default under `videos/{run_name}/`.
+    A game is cut at `max_steps`, in case the env has no limit of its own (Atari's is 27,000).
+    `make_env` is a script's, or one in CleanRL's form, which takes `idx` and returns a function that makes the env.
+    With `save_dataset`, `play` first records `dataset_steps` transitions of its policy to that file.
+    """
+
+    def __init__(
+        self,
+        make_env: Callable[..., gym.Env],
+        env_id: str,
+        episodes: int,
+        run_name: str = "eval",
+        capture_video: bool = False,
+        *,
+        num_envs: int = 5,
+        seed: int = 0,
+        watch: bool = False,
+        video_path: Path | None = None,
+        max_steps: int = 30_000,
+        save_dataset: str | Path | None = None,
+        dataset_steps: int = 100_000,
+    ) -> None:
+        if episodes < 0 or num_envs < 1:
+            raise UserError(f"cannot play {episodes} episodes on {num_envs} envs")
+        if watch and capture_video:
+            raise UserError("an env renders either to a window or to a video, not both")
+        if watch:
+            _video.require_display()
+        self.num_envs = 1 if watch else max(min(num_envs, episodes), 1)
+        self.rng = np.random.default_rng([seed, _POLICY_STREAM])
+        """For the policy's own randomness, apart from every stream that training uses."""
+        self.episode_starts = np.ones(self.num_envs, bool)
+        """Which rows of the policy's input begin an episode: a recurrent policy resets their state."""
+        self._seeds = np.random.default_rng([seed, _SEED_STREAM]).integers(2**31, size=episodes).tolist()
+        self._max_steps = max_steps
+        self._make_env, self._env_id, self._seed = make_env, env_id, seed
+        self._save_dataset, self._dataset_steps = save_dataset, dataset_steps
+        self._lengths = [0] * self.num_envs  # of the game that each env is playing
+        with ExitStack() as stack:
+            self._envs: list[gym.Env] = []
+            for index in range(self.num_envs):
+                if "idx" in inspect.signature(make_env).parameters:
+                    known = {"seed": seed + index, "idx": index, "capture_video": capture_video, "run_name": run_name}
+                    env = _build_as_cleanrl_does(make_env, env_id, known)
+                elif index == 0 and (watch or capture_video):
+                    env = _build_to_render(make_env, env_id, watch)
+                else:
+                    env = build_env(make_env, env_id)
+                self._envs.append(stack.enter_context(env))
+            self._recorder = None
+            # A make_env of CleanRL's records its own video.
+            if capture_video and "idx" not in inspect.signature(make_env).parameters and self._can_render():
+                self._recorder = _video.Recorder(video_path or Path("videos", run_name, "replay.mp4"))
+                stack.callback(self._recorder.close)
+            self._cleanup = stack.pop_all()
+        self.single_observation_space: Any = self._envs[0].observation_space
+        self.single_action_space: Any = self._envs[0].action_space
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def play(self, policy: _Policy) -> list[float]:
+        """The score of each game. `policy` maps a row of observations for each env to a row of actions."""
+        if self._save_dataset is not None:
+            self._record(policy, self._save_dataset)
+        if not self._seeds:
+            return []
+        scores = [0.0] * len(self._seeds)
+        playing = {index: index for index in range(self.num_envs)}  # env -> game
+        observations = np.stack([env.reset(seed=seed)[0] for env, seed in zip(self._envs, self._seeds, strict=False)])
+        self.episode_starts[:] = True
+        self._lengths = [0] * self.num_envs
+        while playing:
+            actions = policy(observations)
+            for index, game in list(playing.items()):
+                observations[index], score = self._step(index, actions[index], record=game == 0)
+                if score is not None:
+                    scores[game] = score
+                    self._lengths[index] = 0
+                    del playing[index]
+                    if (following := game + self.num_envs) < len(scores):
+                        playing[index] = following
+                        observations[index], _ = self._envs[index].reset(seed=self._seeds[following])
+                        self.episode_starts[index] = True
+        return scores
+
+    def _record(self, policy: _Policy, path: str | Path) -> None:
+        from rl_utils.datasets import record_policy
+
+        state = self.rng.bit_generator.state  # The scores must not depend on whether a dataset was recorded.
+        steps, num_envs = self._dataset_steps, self.num_envs
+        record_policy(self._make_env, self._env_id, policy, steps, path, seed=self._seed, num_envs=num_envs)
+        self.rng.bit_generator.state = state
+
+    def _can_render(self) -> bool:
+        if self._envs[0].render_mode is None:
+            notice("warning: no video was recorded, since the env has no render_mode")
+        return self._envs[0].render_mode is not None
+
+    def _step(self, index: int, action: Any, record: bool) -> tuple[Any, float | None]:
+        """The env's next observation, and its score if the game is over."""
+        env = self._envs[index]
+        if record and self._recorder:
+            self._recorder.add_frame(env)
+        observation, _, terminated, truncated, info = env.step(action)
+        self.episode_starts[index] = terminated or truncated
+        if (terminated or truncated) and "episode" not in info:  # only a life was lost
+            observation, info = env.reset()
+        if "episode" in info:
+            return observation, float(info["episode"]["r"])
+        self._lengths[index] += 1
+        if self._lengths[index] >= self._max_steps:
+            notice(f"warning: an evaluation game was cut after {self._max_steps:,} steps")
+            # SB3's Monitor keeps the scores of all its games under this name, and those of this game in `rewards`.
+            score = env.get_wrapper_attr("episode_returns")
+            return observation, float(sum(env.get_wrapper_attr("rewards")) if isinstance(score, list) else score)
+        return observation, None
+
+
+def _build_to_render(make_env: Callable[..., gym.Env], env_id: str, watch: bool) -> gym.Env:
+    """An env that cannot render still gives scores. Only `watch` has no point without a picture."""
+    try:
+        return build_env(make_env, env_id, render_mode="human" if watch else "rgb_array")
+    except CannotRender:
+        if watch:
+            raise
+        return build_env(make_env, env_id)
+
+
+def _build_as_cleanrl_does(make_env: Callable[..., Any], env_id: str, known: dict[str, Any]) -> gym.Env:
+    """CleanRL's scripts differ in which of these arguments their make_env takes."""
+    wanted = inspect.signature(make_env).parameters
+    arguments = {name: value for name, value in known.items() if name in wanted}
+    return build_env(lambda env_id: make_env(env_id, **arguments)(), env_id)

@@ -1,0 +1,107 @@
+"""Giving the flags that the user left alone the values that a run or a model saved. Nothing else changes a flag.
+
+There are three occasions. A run that continues takes all its saved flags. So does a model that is evaluated, but for
+the actions. A model that starts a new run, or that has no saved flags, settles only the env and the network.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from rl_utils._released import old_runs
+from rl_utils.errors import UserError, notice
+from rl_utils.flags import RunArgs, _saved_args
+from rl_utils.flags._types import Role, declared_with, flag_hints, flag_name, hint_parts
+from rl_utils.frames import check_compression
+
+_ALWAYS_FREE = declared_with(Role.FREE_ON_RESUME, RunArgs)
+
+
+def given(args: RunArgs) -> set[str]:
+    """The flags the user chose: those typed on the command line, or in Python those not at their default."""
+    typed: set[str] = getattr(args, "_typed", set())
+    return typed | {name for name in flag_hints(type(args)) if getattr(args, name) != _saved_args.default(args, name)}
+
+
+def paths_to_text(args: RunArgs) -> None:
+    """Python callers pass paths where the command line gives text."""
+    for name, hint in flag_hints(type(args)).items():
+        if isinstance(getattr(args, name), os.PathLike) and str in hint_parts(hint):
+            setattr(args, name, os.fspath(getattr(args, name)))
+
+
+def for_resume(args: RunArgs, folder: Path) -> None:
+    chosen = given(args)
+    for name, saved in _read_own(folder, args).items():
+        if name in chosen:
+            _refuse_change(args, name, saved, "on resume")
+        else:
+            setattr(args, name, saved)
+
+
+def for_evaluation(args: RunArgs, folder: Path, downloaded: bool) -> None:
+    keep = {*given(args), *_saved_args.ACTIONS, *(("hf_entity", "eval_num_envs") if downloaded else ())}
+    for name, saved in _read_own(folder, args).items():
+        if args.upload_model and name in keep and name != "exp_name":  # the model card would be wrong
+            _refuse_change(args, name, saved, "with --upload-model")
+        if name in keep or (name == "eval_episodes" and saved == 0):
+            continue
+        if downloaded and name == "env_id" and ":" in str(saved):  # gym.make would import the part before the colon
+            raise UserError(f"this model's env id {saved!r} imports a module: pass it as --env-id if you trust it")
+        setattr(args, name, saved)
+
+
+def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
+    """Give the env and the network the settings that a model was trained with, as far as it tells."""
+    chosen = given(args)
+    if saved:
+        old_runs.warn_of_corrections(saved)
+        for name in (*args.env_flags, *args.network_flags):
+            if name in saved and name not in chosen and getattr(args, name) != saved[name]:
+                setattr(args, name, saved[name])
+                notice(f"using the model's {flag_name(name)} {saved[name]}")
+        args.check()
+        return
+    frame_flags = args.library_frames or old_runs.library_frames(args)
+    if chosen & set(frame_flags.values()):
+        return
+    if is_from_sb3 and "SB3" in frame_flags:
+        setattr(args, frame_flags["SB3"], True)
+        notice(
+            "an SB3 model does not record its wrappers, so it gets the frames of SB3's make_atari_env and "
+            f"VecFrameStack, zero padding included ({flag_name(frame_flags['SB3'])})"
+        )
+    elif is_from_sb3:
+        notice("warning: this script has no flag for SB3's frames, so the model may score less than it did there")
+    elif "CleanRL" in frame_flags:
+        flag = flag_name(frame_flags["CleanRL"])
+        notice(f"if CleanRL trained this model, add {flag}: its scripts make slightly different frames")
+
+
+def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
+    """The saved flags that the script still has. One that it has gained since keeps its default."""
+    saved = _saved_args.read(folder)
+    if saved.get("algorithm") != args.algorithm:
+        raise UserError(
+            f"{folder} holds a {saved.get('algorithm')} run, and this script is {args.algorithm}: "
+            f"use {saved.get('script')}"
+        )
+    old_runs.warn_of_corrections(saved)
+    names = [name for name in flag_hints(type(args)) if name not in _saved_args.NEVER_SAVED]
+    own = {name: saved[name] for name in names if name in saved}
+    for name, value in own.items():  # JSON has neither tuples nor paths
+        if isinstance(_saved_args.default(args, name), tuple | Path) and value is not None:
+            own[name] = type(_saved_args.default(args, name))(value)
+    return own
+
+
+def _refuse_change(args: RunArgs, name: str, saved: Any, occasion: str) -> None:
+    now = getattr(args, name)
+    free = name in (*_ALWAYS_FREE, *args.free_on_resume) or name.startswith(("eval_", "wandb_", "hf_"))
+    same = (
+        check_compression(now) == check_compression(saved)
+        if name == "compression"
+        else str(now) == str(saved) or now == saved
+    )
+    if not (free or same):
+        raise UserError(f"{flag_name(name)} cannot change {occasion}: the run has {saved}, and you gave {now}")

@@ -1,0 +1,106 @@
+"""Moving arrays to and from the device, and getting the most from it."""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from rl_utils._kernels.pixels import interleave_four
+from rl_utils._released.layers import clip_grad_norm_
+from rl_utils.layers import PatchEncoder
+
+__all__ = [
+    "clip_grad_norm_",
+    "encode_pixels",
+    "fastest_layout",
+    "scale_pixels",
+    "to_device",
+    "to_device_together",
+    "to_numpy",
+]
+
+_ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
+
+_Network = TypeVar("_Network", bound=nn.Module)
+
+
+def _on_host(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.float32) if array.dtype.type is np.float64 else array)
+
+
+def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
+    """An array as a tensor on the device. float64 becomes float32 first, since MPS has none."""
+    tensor = _on_host(array)
+    kind = (device if isinstance(device, torch.device) else torch.device(device)).type
+    if kind == "cpu":
+        return tensor
+    if kind == "cuda":  # only a copy from pinned memory leaves the host free to go on
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def to_device_together(device: torch.device, **arrays: Any) -> dict[str, Any]:
+    """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
+    if device.type == "cpu":
+        return {name: _on_host(array) for name, array in arrays.items()}
+    on_host = {name: _on_host(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    places, size = {}, 0
+    for name, tensor in on_host.items():
+        places[name] = slice(size, size + tensor.nbytes)
+        size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
+
+    def part(block: torch.Tensor, name: str) -> torch.Tensor:
+        return block[places[name]].view(on_host[name].dtype).view(on_host[name].shape)
+
+    # Torch's allocator of pinned memory gives the same block again each time, but never while a copy still reads it.
+    pinned = device.type == "cuda"
+    block = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+    for name, tensor in on_host.items():
+        part(block, name).copy_(tensor)
+    sent = block.to(device, non_blocking=pinned)
+    return arrays | {name: part(sent, name) for name in on_host}
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """A tensor on any device, or anything else array-like, as an array."""
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def _layout(device: torch.device) -> torch.memory_format:
+    """Convolutions run fastest channels-last. Before macOS 15, MPS computes wrong gradients in that layout."""
+    if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 0):
+        return torch.contiguous_format
+    return torch.channels_last
+
+
+def fastest_layout(network: _Network, device: torch.device | str) -> _Network:
+    """Move a network to the device, in the memory layout that is fastest there."""
+    return network.to(memory_format=_layout(torch.device(device))).to(device)  # type: ignore[call-overload]
+
+
+def _numba_can_read(frames: torch.Tensor) -> bool:
+    exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()  # Neither can see into numba.
+    return not exporting and isinstance(frames, torch.Tensor) and frames.is_cpu and frames.dtype == torch.uint8
+
+
+def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
+    """`frames / 255` for (batch, channels, height, width), laid out as convolutions on its device prefer."""
+    if not isinstance(frames, torch.Tensor):  # torch.fx is tracing.
+        return frames / 255
+    batch, channels, height, width = frames.shape
+    if not (_numba_can_read(frames) and channels == 4):
+        return frames.to(torch.float32, memory_format=_layout(frames.device)) / 255
+    # On the CPU, torch's change of layout costs a tenth of a DQN update. One vectorised pass gives the same bits.
+    out = torch.empty(batch, height, width, 4)
+    planes = frames.contiguous().numpy().reshape(batch, 4, height * width)
+    interleave_four(planes, out.numpy().reshape(batch, height * width * 4))
+    return out.permute(0, 3, 1, 2)
+
+
+def encode_pixels(network: nn.Sequential, frames: torch.Tensor) -> torch.Tensor:
+    """`network(frames / 255)`, up to rounding. On a CPU, a `PatchEncoder` takes a shorter way."""
+    if isinstance(network, PatchEncoder) and _numba_can_read(frames) and network.has_shortcut:
+        return network.from_uint8(frames)
+    return network(scale_pixels(frames))

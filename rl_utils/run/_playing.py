@@ -1,0 +1,94 @@
+"""Playing a saved model with a script's `play`: for `--evaluate`, and before a push to the Hub."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_utils import huggingface
+from rl_utils._display.terminal import command, describe
+from rl_utils.errors import UserError, notice
+from rl_utils.evaluation import _video
+from rl_utils.flags import RunArgs, _saved_args, _settling
+from rl_utils.hardware import _machine
+from rl_utils.huggingface._client import writable_repo_id
+from rl_utils.models import find_model
+
+Play = Callable[..., list[float]]  # play(model_path, **output) returns the score of each episode
+
+
+def output(device: torch.device, video: Path | None = None, watch: bool = False) -> dict[str, Any]:
+    """The arguments of a script's `evaluate` that say where episodes are computed and shown."""
+    return {"device": device, "capture_video": video is not None, "video_path": video, "watch": watch}
+
+
+def check_output(args: RunArgs) -> None:
+    if args.watch:
+        _video.require_display()
+    if args.capture_video:
+        _video.require_encoder()
+
+
+def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | None) -> None:
+    """All that `--evaluate SOURCE` does."""
+    args.check()
+    model = find_model(source)
+    in_run_folder = model.origin == "own" and not model.downloaded
+    if model.flags:
+        _settling.for_evaluation(args, model.path.parent, model.downloaded)
+        args.check()
+    elif "env_id" in _settling.given(args):
+        _settling.for_model(args, {}, is_from_sb3=model.origin == "sb3")
+    else:
+        raise UserError(f"{source} has no {_saved_args.FILE} to name its env: give --env-id")
+    if args.upload_model and model.downloaded:
+        raise UserError(f"--upload-model needs a run folder or a model file, and {source} is on the Hub already")
+    device = _machine.pick_device(args.device, args.cuda)
+    check_output(args)
+
+    video = None
+    if args.capture_video:
+        video = (model.path.parent if in_run_folder else Path()) / "videos" / f"{model.path.stem}.mp4"
+    with _machine.tuned(args.torch_deterministic):
+        if args.upload_model:
+            repo_id = writable_repo_id(args)
+            if args.watch:
+                play(model.path, **output(device, watch=True))
+            scores = upload(args, play, device, repo_id, model.path, script, video, in_run_folder)
+        else:
+            scores = play(model.path, **output(device, video, args.watch))
+    print("returns:", ", ".join(f"{score:g}" for score in scores))
+    print(f"{args.env_id}: {describe(scores)}")
+    if video and video.exists():
+        print(f"video: {video}")
+
+
+def upload(
+    args: RunArgs,
+    play: Play,
+    device: torch.device,
+    repo_id: str,
+    model: Path,
+    script: Path | None,
+    video: Path | None = None,
+    in_run_folder: bool = True,
+) -> list[float]:
+    """Score a model, record it, and push both. Returns the scores."""
+    folder = model.parent if in_run_folder else None
+    with tempfile.TemporaryDirectory() as scratch:
+        video = video or Path(scratch, "replay.mp4")
+        scores = play(model, **output(device, video))
+        try:
+            url = huggingface.push_to_hub(args, scores, repo_id, args.algorithm, folder, video, model=model)
+        except UserError as error:
+            flags = ["--upload-model", "--hf-entity", repo_id.split("/")[0]]
+            if args.hf_private:
+                flags.append("--hf-private")
+            if in_run_folder:
+                retry = command(script, "--evaluate", args.evaluate or model.parent, *flags)
+                raise UserError(f"{error}. The run is intact; try again with: {retry}") from error
+            raise UserError(f"{error}. The model is intact; run the same command to try again") from error
+    notice(f"pushed to {url}")
+    return scores
