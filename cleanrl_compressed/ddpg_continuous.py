@@ -131,7 +131,7 @@ class Batch(NamedTuple):
 
 
 class CompressedReplayBuffer(SavedBuffer):
-    """A ring of transitions that stores each state once. It can replace SB3's or CleanRL's ReplayBuffer.
+    """A ring of transitions that stores each state once. In a loop of your own, it replaces SB3's ReplayBuffer.
 
     Layout: transitions are numbered as they come, the envs taking turns. The action, reward and termination of
     number t lie in slot t % capacity of the ring, where a new transition overwrites the oldest. Its next_obs is

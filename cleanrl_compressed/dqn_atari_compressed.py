@@ -169,7 +169,7 @@ class Batch(NamedTuple):
 
 
 class CompressedReplayBuffer(SavedBuffer):
-    """A ring of transitions whose frames are stored compressed. It can replace SB3's or CleanRL's ReplayBuffer.
+    """A ring of transitions with compressed frames. In a loop of your own, it replaces SB3's ReplayBuffer.
 
     Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
     The envs take turns, so the step after slot i is in slot i + n_envs. A slot holds no pixels, only two keys

@@ -166,7 +166,7 @@ class Batch(NamedTuple):
 
 
 class CompressedRolloutBuffer(SavedBuffer):
-    """`buffer_size` steps of each env, with frames stored compressed. It can replace SB3's RolloutBuffer.
+    """`buffer_size` steps of each env, with compressed frames. In a loop of your own, it replaces SB3's RolloutBuffer.
 
     Layout: each column is an array of (step, env), filled from the top and emptied by `reset`. An entry holds no
     pixels, only a key into a frame store, which keeps each frame once, however many stacks it is in.
@@ -502,9 +502,8 @@ def train(args: Args) -> Path:
                     policy = Categorical(logits=logits, validate_args=False)
                     drawn = sample_actions(policy, run.rng)
                     results = torch.stack((drawn.float(), policy.log_prob(drawn), values))
-                actions, log_probs, old_values = to_numpy(
-                    results
-                )  # Each copy from a GPU waits for it, so make only one.
+                # Each copy from a GPU waits for it, so make only one.
+                actions, log_probs, old_values = to_numpy(results)
                 actions = actions.astype(np.int64)
                 next_obs, rewards, terminations, truncations, _ = envs.step(actions)
 
@@ -528,7 +527,8 @@ def train(args: Args) -> Path:
 
             if args.anneal_lr:
                 # Anneal from the rollout's first step; from its last, the final update would have lr 0.
-                remaining = 1 - run.progress_at(run.step - rb.capacity)
+                progress = run.progress_at(run.step - args.num_envs)
+                remaining = 1 - progress + (rb.capacity - args.num_envs) / args.total_timesteps
                 # The minimum keeps the step size from rising again when a run is extended.
                 settings = optimizer.param_groups[0]
                 settings["lr"] = min(settings["lr"], remaining * args.learning_rate)

@@ -60,7 +60,7 @@ def _origin_of_env(env: gym.Env) -> Origin:
     spec = env.spec
     wrappers = [vars(wrapper) for wrapper in spec.additional_wrappers] if spec else []
     # `build_env` adds wrappers of its own, which only check values and count scores.
-    wrappers = [wrapper for wrapper in wrappers if not wrapper["entry_point"].startswith("rl_utils._")]
+    wrappers = [wrapper for wrapper in wrappers if not wrapper["entry_point"].startswith(build_env.__module__)]
     origin = origin_of_spec(vars(spec) | {"additional_wrappers": wrappers} if spec else {})
     clipped = origin.clipped_rewards
     while isinstance(env, gym.Wrapper) and clipped is None:  # a spec does not tell what a TransformReward does

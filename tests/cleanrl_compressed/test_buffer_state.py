@@ -88,7 +88,7 @@ def test_a_state_shares_the_closed_clips():
 @every_kind
 def test_a_missing_or_unknown_key_is_refused(kind):
     saved, rb = fill(kind, make(kind), range(9)).state_dict(), make(kind)
-    for key in saved:
+    for key in saved.keys() - {"_dropped"}:  # A state of version 2 has no such key.
         with pytest.raises(UserError, match=f"lacks '{key}'"):
             rb.load_state_dict({name: value for name, value in saved.items() if name != key})
     with pytest.raises(UserError, match="unknown key 'extra'"):

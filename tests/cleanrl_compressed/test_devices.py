@@ -73,8 +73,8 @@ def test_the_devices_own_generator_resumes(name, toy_pixels):
         ("dqn", "--start-e 0 --end-e 0 --compression zstd-3", (24, 36), 12, 12 + 3),
         ("rainbow", "", (24, 36), 12 + 3, 12 + 2 * 3),
         # One rollout of 4 steps with no time limit in it, its last values, and 2 epochs of 2 updates.
-        ("ppo", "--update-epochs 2", (8, 16), 4 + 1, 2 * 4 + 1 + 2 * 4),
-        ("ppo", "--update-epochs 2 --target-kl 99", (8, 16), 4 + 1 + 2, 2 * 4 + 1 + 2 * 4),
+        ("ppo", "--update-epochs 2", (24, 32), 4 + 1, 2 * 4 + 1 + 2 * 4),
+        ("ppo", "--update-epochs 2 --target-kl 99", (24, 32), 4 + 1 + 2, 2 * 4 + 1 + 2 * 4),
         ("ddpg", "", (34, 40), 6, 6 + 6),
         ("rnnsac", "", (44, 52), 2, 2 + 2),
     ],

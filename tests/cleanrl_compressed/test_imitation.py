@@ -182,12 +182,12 @@ def test_a_saved_state_restores_the_draws_and_the_split_or_is_refused(capsys):
         (dataset(SOURCES[1], gamma=0.5), saved, "gamma 0.99, and this one has 0.5"),
         (dataset(SOURCES[1], holdout_fraction=0.1), saved, "holdout_fraction"),
         (data, saved | {"extra": 1}, "unknown key 'extra'"),
-        (data, {key: saved[key] for key in saved.keys() - {"rng"}}, "lacks 'rng'"),
+        (data, {key: saved[key] for key in saved.keys() - {"_rng"}}, "lacks '_rng'"),
     ]:
         with pytest.raises(UserError, match=cause):
             target.load_state_dict(state)
 
-    data.load_state_dict({"rng": saved["rng"], "content": 2 * saved["content"]})  # as version 1 saved a glob
+    data.load_state_dict({"rng": saved["_rng"], "content": 2 * saved["_rows"]})  # as version 1 saved a glob
     assert np.array_equal(data.sample(200).indices, expected) and "counted twice" in capsys.readouterr().err
 
 

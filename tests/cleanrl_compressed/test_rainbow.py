@@ -15,7 +15,7 @@ from helpers import interrupted_at, main, rainbow, refusal, spaces, train, weigh
 
 from rl_utils import cli
 from rl_utils.errors import UserError
-from rl_utils.layers import PatchConv2d
+from rl_utils.layers import PatchEncoder
 
 SUPPORT = torch.linspace(-2, 2, 5)
 FRAMES = gym.spaces.Box(0, 255, (2, 8, 8), np.uint8)
@@ -93,7 +93,7 @@ def test_the_data_efficient_encoder_equals_two_plain_convolutions():
     network.value_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     network(frames)
     plain = F.conv2d(F.conv2d(frames / 255, first.weight, first.bias, 5).relu(), second.weight, second.bias, 5).relu()
-    assert isinstance(second, PatchConv2d) and seen[0].shape == (3, 576)
+    assert isinstance(network.network, PatchEncoder) and seen[0].shape == (3, 576)
     torch.testing.assert_close(seen[0], plain.flatten(1))
     weights = list(network.network.parameters())
     torch.testing.assert_close(*(torch.autograd.grad(x.square().mean(), weights) for x in (seen[0], plain)))

@@ -137,8 +137,8 @@ def test_scale_pixels_is_a_division(channels):
         (4, 0, 0, None),  # Nothing is shared, so nothing is stored twice.
         (1, -1, 0, "(40, 40, 4), and store each frame 4 times: give the buffer stack_axis=-1, or use --compression"),
         (1, 0, None, "(4, 40, 40), and store each frame 4 times: give the buffer stack_axis=0, or use --compression"),
-        (3, 0, 0, "(12, 40, 40), and store each frame 4 times: use --compression tiles"),
-        (3, -1, -1, "(40, 40, 12), and store each frame 4 times: use --compression tiles"),
+        (3, 0, 0, "(12, 40, 40), and store each frame 4 times: use --compression auto"),
+        (3, -1, -1, "(40, 40, 12), and store each frame 4 times: use --compression auto"),
     ],
 )
 def test_a_stack_that_clips_cannot_find_is_reported_once(planes, axis, stack_axis, message, capsys):
