@@ -17,7 +17,7 @@ from rl_utils.flags._types import check_values
 _RACES = [
     ("DQN", COURSES["dqn"]._replace(round=200, turn=20), ("channels last", "scale_pixels")),
     ("Rainbow's preset", COURSES["atari100k"]._replace(round=60, turn=10), ("PatchEncoder",)),
-    ("DDPG", COURSES["ddpg"]._replace(warm_up=3500, round=200, turn=20), ("flushing denormals",)),
+    ("DQN", COURSES["dqn"]._replace(warm_up=6000, round=200, turn=20), ("flushing denormals",)),
 ]
 
 

@@ -22,7 +22,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-pytest.register_assert_rewrite("helpers", "array_helpers", "dataset_helpers")
+pytest.register_assert_rewrite("helpers", "host_runs", "array_helpers", "dataset_helpers")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 

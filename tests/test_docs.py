@@ -51,6 +51,7 @@ SHRINK = {
     "ddpg_continuous": "--total-timesteps 20 --learning-starts 16 --batch-size 2 --buffer-size 99",
     "il_offline": "--updates-per-epoch 2 --eval-frequency 99 --expert-steps 50 --num-envs 1",
     "rnnsac_pomdp": "--total-timesteps 100 --learning-starts 90",
+    "benchmark.adapters": "--hosts SB3 TorchRL Tianshou --steps 50",
     "benchmark.buffers": "--games Pong --steps 50 --scaling-size 300",
     "benchmark.compression": "--steps 100",
     "benchmark.sb3_ddpg": "--total-timesteps 20 --learning-starts 16 --eval-episodes 1",
@@ -104,10 +105,10 @@ def short_games(monkeypatch):
 
 @pytest.mark.slow
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
-    from benchmark import _race, buffers, gpu, pictures, storage, training, tricks
+    from benchmark import _race, adapters, buffers, gpu, pictures, storage, training, tricks
 
     # The benchmarks' measuring, without repetitions or processes. tests/test_benchmark.py runs a real race.
-    for module in (buffers, pictures, storage):
+    for module in (adapters, buffers, pictures, storage):
         monkeypatch.setattr(module, "in_new_process", operator.call)
     monkeypatch.setattr(buffers.time_sampling, "__defaults__", (1, 1))
     # Rendering needs the `dmc` extra and EGL, so made-up pictures stand in for dm_control's.
@@ -214,25 +215,35 @@ class Plain(np.ndarray):
     def __new__(cls, shape, dtype, share=None):
         return np.zeros(shape, dtype).view(cls)
 
-    def tensor(self, index, device):
-        return torch.from_numpy(self[index])
+    @staticmethod
+    def from_array(array, share):
+        return array
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(4), ids=["sb3", "dict", "dreamer", "mask"])
+@pytest.mark.parametrize("number", range(2), ids=["dreamer", "drqv2"])
 def test_a_compressed_array_recipe_gives_the_plain_result_in_less_memory(number, monkeypatch, capsys):
     code = blocks("docs/compressed-array.md", "python")[number].replace("STEPS = 10_000", "STEPS = 150")
-    # SB3 is compared with its own buffers, and the others with the same code on ndarrays.
-    plain = re.sub(r", replay_buffer_class=\w+|from rl_utils.compressed_array .*", "", code)
+    plain = re.sub(r"from rl_utils.compressed_array .*", "", code)
     results = []
     for source in (code, plain):
         monkeypatch.setitem(sys.modules, "recipe", module := types.ModuleType("recipe"))
         module.CompressedArray = Plain
         exec(source, vars(module))
-        results.append(module.model.policy.state_dict() if number < 2 else tuple(map(np.asarray, module.batch)))
+        results.append(tuple(map(np.array, module.batch)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     ours, theirs = map(float, re.findall(r"([\d.]+) MB", capsys.readouterr().out))
     assert ours < theirs / 8
+
+
+@pytest.mark.slow
+def test_the_adapters_examples_make_compressed_buffers():
+    sb3, torchrl, tianshou = names = {}, {}, {}
+    for code, defined in zip(blocks("docs/adapters.md", "python"), names, strict=True):
+        exec(code, defined)
+    assert sb3["pictures"].shape == (1_000_000, 1, 4, 84, 84) and sb3["pictures"].nbytes < 1e8
+    assert torchrl["pictures"].eq(1).all() and 0 < torchrl["buffer"].storage.picture_nbytes < 1e8
+    assert tianshou["buffer"].maxsize == 1_000_000
 
 
 @pytest.mark.slow

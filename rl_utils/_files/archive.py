@@ -20,8 +20,13 @@ _MANIFEST = "manifest.json"
 
 def write(path: Path, kind: str, version: int, content: Any, *, deflate: bool = False) -> None:
     """Save a tree of dicts, lists, tuples, scalars, bytes, arrays and tensors, atomically."""
+    with replace_atomically(path) as file:
+        write_to(file, kind, version, content, deflate=deflate)
+
+
+def write_to(file: IO[bytes], kind: str, version: int, content: Any, *, deflate: bool = False) -> None:
     method = zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED
-    with replace_atomically(path) as file, zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
+    with zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
         manifest = {"format": f"cleanrl-compressed {kind}", "version": version, "content": _pack(content, archive)}
         archive.writestr(_MANIFEST, json.dumps(manifest))
 

@@ -1,0 +1,9 @@
+"""CompressedArray under other libraries' buffers: `sb3`, `torchrl`, `tianshou` and `d3rlpy`. Each imports its own host.
+
+They all take the same two options:
+
+    pictures   the keys of the observations to compress. By default: every array of numbers with two axes of 16 or more.
+    codec      "auto", "tiles" or "residuals", as for a CompressedArray.
+"""
+
+__all__: list[str] = []

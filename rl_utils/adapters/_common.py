@@ -1,0 +1,82 @@
+"""What all adapters do: telling pictures from vectors, making arrays that share, and checking their host."""
+
+import importlib
+import math
+import sys
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rl_utils.compressed_array import CompressedArray
+from rl_utils.compressed_array._indexing import find_frame_axes
+from rl_utils.compressed_array._pool import POOL_CODECS, CodecName
+from rl_utils.errors import UserError, one_line
+
+Key = tuple[str, ...]  # the path to an entry of nested data
+
+_SMALLEST_SIDE = 16
+_TESTED = {"stable_baselines3": "2.9", "torchrl": "0.15", "tianshou": "2.1", "d3rlpy": "2.8"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """`pictures` are whole paths, or the names of their last parts. None leaves the choice to `is_picture`."""
+
+    pictures: tuple[Key, ...] | None
+    codec: CodecName
+
+    def is_picture(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+        """`shape` is that of one observation."""
+        if self.pictures is not None:
+            return any(key[-len(chosen) :] == chosen for chosen in self.pictures)
+        if len(shape) < 2 or dtype.kind not in "buif":
+            return False
+        sides = [shape[axis] for axis in find_frame_axes((1, *shape), None)]
+        # A small table of floats, such as a row of features for each object, would take more memory compressed.
+        return min(sides) >= _SMALLEST_SIDE and (dtype.itemsize == 1 or math.prod(sides) * dtype.itemsize >= 4096)
+
+    def check_names(self, keys: Collection[Key]) -> None:
+        """A mistyped name must not leave the pictures uncompressed in silence."""
+        for chosen in self.pictures or ():
+            if not any(key[-len(chosen) :] == chosen for key in keys):
+                known = ", ".join(".".join(key) for key in keys)
+                raise UserError(f"pictures names {'.'.join(chosen)!r}, but the data has only {known}")
+
+    def zeros(
+        self, rows: tuple[int, ...], shape: tuple[int, ...], dtype: Any, beside: Iterable[Any]
+    ) -> CompressedArray:
+        """An array of (*rows, *shape). It shares with the first of `beside` that has such observations, if any."""
+        if len(shape) < 2:
+            raise UserError(f"an observation of shape {shape} is no picture: leave it out of `pictures`")
+        alike = (other for other in beside if isinstance(other, CompressedArray) and other.dtype == dtype)
+        share = next((other for other in alike if other.shape[-len(shape) :] == shape), None)
+        axes = share.frame_axes if share is not None else find_frame_axes((1, *shape), None)
+        return CompressedArray((*rows, *shape), dtype, share=share, frame_axes=axes, codec=self.codec)
+
+
+def options(pictures: str | Iterable[str | Key] | None, codec: CodecName) -> Options:
+    if codec not in POOL_CODECS:
+        raise UserError(f"codec must be one of {', '.join(POOL_CODECS)}, not {codec!r}")
+    if pictures is None:
+        return Options(None, codec)
+    names = [pictures] if isinstance(pictures, str) else pictures
+    return Options(tuple((name,) if isinstance(name, str) else tuple(name) for name in names), codec)
+
+
+def cannot_serve(host: str, reason: str) -> str:
+    found = getattr(sys.modules.get(host), "__version__", None)
+    problem = f"cannot serve {host} {found}" if found else f"needs {host}"
+    return f"this adapter {problem} ({reason}); it was tested with {host} {_TESTED[host]}"
+
+
+def require(module: str, *names: str) -> None:
+    """Make sure that the host's module has these names, such as "Storage.get", on which the adapter relies."""
+    try:
+        for name in names:
+            found: Any = importlib.import_module(module)
+            for part in name.split("."):
+                found = getattr(found, part)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(cannot_serve(module.partition(".")[0], one_line(error))) from None
