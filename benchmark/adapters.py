@@ -81,7 +81,7 @@ class _TorchRL(_Contestant):
             self.buffer.add(TensorDict({"pixels": obs[0], "action": action, "next": following}))
 
     def save_and_load(self, path: Path) -> None:
-        if self.kind == "CompressedListStorage":  # Its `dumps` writes several files for each transition.
+        if self.kind == "CompressedListStorage":
             torch.save(self.buffer.state_dict(), path)
             self.buffer = self._empty()
             self.buffer.load_state_dict(torch.load(path, weights_only=False))
@@ -178,6 +178,9 @@ def _peak_bytes(host: str, kind: str, env_id: str, steps: int) -> int:
 
 def _sampling_times(host: str, env_id: str, steps: int) -> dict[str, float]:
     warnings.simplefilter("ignore")
+    # Until glibc has freed a large block, it gives each batch's memory back to the system. In training it has, and
+    # without this line the page faults would slow every contestant down and hide the differences.
+    np.ones(30_000_000, np.uint8)
     contestants = {kind: _HOSTS[host](kind, record(env_id, steps)) for kind in _HOSTS[host].kinds}
     for contestant in contestants.values():
         contestant.fill()

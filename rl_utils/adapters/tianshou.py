@@ -96,6 +96,23 @@ class _Compressed:
             _put(whole, key, array)
         super().set_batch(whole)  # type: ignore[misc]
 
+    def __getitem__(self: Any, index: Any) -> Any:
+        obs, obs_next = self._meta.get("obs"), self._meta.get("obs_next")
+        are_pictures = isinstance(obs, CompressedArray) and isinstance(obs_next, CompressedArray)
+        if not (are_pictures and obs._family is obs_next._family and self.stack_num == 1 and np.ndim(index) == 1):
+            return super().__getitem__(index)  # type: ignore[misc]
+
+        # Tianshou would `get` the two apart, but one read of both is quicker. A shallow copy of this buffer is given a
+        # `get` that hands them out.
+        decoded = dict(zip(("obs", "obs_next"), obs._read_beside(obs_next, index), strict=True))
+
+        def get(index: Any, key: str, *default: Any) -> Any:
+            return decoded[key] if key in decoded else self.get(index, key, *default)
+
+        reader = object.__new__(type(self))
+        vars(reader).update(vars(self), get=get)
+        return super(_Compressed, reader).__getitem__(index)  # type: ignore[misc]
+
     def hasnull(self: Any) -> bool:
         rows = self.sample_indices(0)
         return any(self[rows[start : start + _ROWS_AT_ONCE]].hasnull() for start in range(0, len(rows), _ROWS_AT_ONCE))

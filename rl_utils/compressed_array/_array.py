@@ -224,6 +224,11 @@ class CompressedArray:
             return np.ascontiguousarray(np.moveaxis(planes, (-2, -1), self.frame_axes))
         return np.ndarray(shape, self.dtype, frames)
 
+    def _read_beside(self, other: "CompressedArray", rows: np.ndarray) -> np.ndarray:
+        """`np.stack((self[rows], other[rows]))` for two arrays that share. What they have in common is decoded once."""
+        ids = self._family.snapshot(lambda: np.stack((self._ids[rows], other._ids[rows])))
+        return self._view(ids, None, self.frame_axes)._read(_EVERYTHING)
+
     def _planes_last(self, array: np.ndarray) -> np.ndarray:
         return array if self.frame_axes == (-2, -1) else np.moveaxis(array, self.frame_axes, (-2, -1))
 
@@ -333,7 +338,7 @@ class CompressedArray:
             raise IndexError("lazy[...] takes slices and integers that leave whole pictures, and an axis before them")
         return self._view(self._ids[parts], self._laid_out()[parts], self.frame_axes)
 
-    def _view(self, ids: np.ndarray, stand_in: np.ndarray, frame_axes: Axes) -> "CompressedArray":
+    def _view(self, ids: np.ndarray, stand_in: np.ndarray | None, frame_axes: Axes) -> "CompressedArray":
         view = object.__new__(type(self))
         vars(view).update(vars(self), _ids=ids, _stand_in=stand_in, frame_axes=frame_axes)
         view.shape = with_picture(ids.shape, frame_axes, self._picture)
