@@ -88,6 +88,11 @@ class Game(NamedTuple):
         return (score - self.random) / (self.human - self.random)
 
 
+def plain_id(env_id: str) -> str:
+    """`ale_py:ALE/Pong-v5` is `ALE/Pong-v5`. Other ids keep their module, since two modules may register one name."""
+    return env_id.rpartition(":")[2] if find_game(env_id) else env_id
+
+
 def find_game(env_id: str) -> Game | None:
     """The game that an env id names, if it is one of the 57."""
     match = _ENV_ID.fullmatch(env_id)

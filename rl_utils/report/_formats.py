@@ -83,5 +83,7 @@ def _csv_cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = printable(value)
+    if re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?", text):  # A negative number is no formula.
+        return text
     # A spreadsheet would run such a cell as a formula. It takes a leading apostrophe to mean text.
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -64,12 +64,23 @@ def group_runs(results: list[Result], split_by: Collection[str] = (), ignore: Co
         names -= (_HARMLESS - set(split_by)) | set(ignore)
         assumed = _values_for_older_runs(runs, sorted(names), title, grouping.notes)
 
-        groups: dict[tuple[str, ...], Group] = {}
+        alike = defaultdict(list)
         for run in runs:
-            settings = {name: _text(run.flags[name]) if name in run.flags else assumed[name] for name in sorted(names)}
-            group = groups.setdefault(tuple(settings.values()), Group(algorithm, script, settings))
-            if repeat := _add(group, run):
-                grouping.repeats.append(repeat)
+            values = tuple(_text(run.flags[name]) if name in run.flags else assumed[name] for name in sorted(names))
+            alike[values].append(run)
+
+        groups: dict[tuple[str, ...], Group] = {}
+        for values, same_flags in alike.items():
+            # An ablation is often made by editing the script. Then only its --exp-name says which runs go together.
+            by_name = len(_versions(same_flags)) > 1 and "exp_name" not in ignore
+            by_name = by_name and len({_text(run.flags.get("exp_name")) for run in same_flags}) > 1
+            for run in same_flags:
+                settings = dict(zip(sorted(names), values, strict=True))
+                if by_name:
+                    settings["exp_name"] = _text(run.flags.get("exp_name"))
+                group = groups.setdefault(tuple(settings.values()), Group(algorithm, script, settings))
+                if repeat := _add(group, run):
+                    grouping.repeats.append(repeat)
 
         ordered = [groups[key] for key in sorted(groups, key=lambda values: [_rank(value) for value in values])]
         _name(ordered, title)
@@ -120,11 +131,16 @@ def _values_for_older_runs(runs: list[Result], names: list[str], title: str, not
     return assumed
 
 
+def _versions(runs: list[Result]) -> set[bytes]:
+    """The different texts of the scripts that these runs kept."""
+    return {source for run in runs if (source := script_source(run))}
+
+
 def _add(group: Group, run: Result) -> LeftOut | None:
-    """Add a run, unless the group has its seed. A seed that is run again is no new evidence."""
+    """Add a run, unless the group has its seed. A seed that the same script runs again is no new evidence."""
     seeds = group.runs.setdefault(run.env_id, [])
     for other in seeds:
-        if other.seed == run.seed:
+        if other.seed == run.seed and len(_versions([run, other])) < 2:
             is_copy = run.status.get("id") == other.status.get("id")
             what = "a copy of" if is_copy else "the same settings and seed as"
             return LeftOut(run.folder, f"counted once: {what} {other.folder}")
@@ -144,9 +160,11 @@ def _name(groups: list[Group], title: str) -> None:
         words = [title]
         if len(by_preset) > 1 and preset != "None":
             words.append(f"preset={preset}")
-        differing = [name for name in alike[0].settings if len({group.settings[name] for group in alike}) > 1]
+        names = dict.fromkeys(name for group in alike for name in group.settings)
+        differing = [name for name in names if len({group.settings.get(name) for group in alike}) > 1]
         for group in alike:
-            group.name = " ".join([*words, *(f"{name}={group.settings[name]}" for name in differing)])
+            own = [f"{name}={group.settings[name]}" for name in differing if name in group.settings]
+            group.name = " ".join([*words, *own])
 
 
 def _differences_within(group: Group, ignored: Iterable[str]) -> list[str]:
@@ -156,7 +174,7 @@ def _differences_within(group: Group, ignored: Iterable[str]) -> list[str]:
         values = sorted({_text(run.flags[name]) for run in runs if name in run.flags}, key=_rank)
         if len(values) > 1:
             notes.append(f"{group.name} pools runs that differ in {name}: {', '.join(values)}.")
-    versions = {source for run in runs if (source := script_source(run))}
+    versions = _versions(runs)
     if len(versions) > 1:
         notes.append(f"{group.name} pools runs of {len(versions)} different versions of {group.script}.")
     for env_id, seeds in group.runs.items():

@@ -8,6 +8,7 @@ from rl_utils._display import plots
 from rl_utils._display.escaping import markdown_text, printable
 from rl_utils.errors import UserError, one_line
 from rl_utils.report import _folder, _summary
+from rl_utils.report._atari import plain_id
 from rl_utils.report._formats import Table, as_csv, as_latex, as_markdown, as_text
 from rl_utils.report._groups import group_runs
 from rl_utils.report._runs import LeftOut, Result, read_runs
@@ -29,6 +30,7 @@ def report(
             _show(_text_list("Left out", _reasons(left_out)))
         found = "no finished and evaluated run" if left_out else "no run"
         raise UserError(f"there is {found} in {', '.join(map(str, folders))}")
+    env_ids = [plain_id(env_id) for env_id in env_ids]
     _check_options(results, env_ids, split_by, ignore)
     if env_ids:
         results = [result for result in results if result.env_id in env_ids]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rl_utils._files.run_folder import CHECKPOINT, STATUS, read_status
 from rl_utils.errors import UserError, one_line
 from rl_utils.flags import _saved_args
+from rl_utils.report._atari import plain_id
 from rl_utils.sweep import _record as sweep_record
 
 # Any of these marks a folder as a run's, even one that has lost the others.
@@ -30,7 +31,7 @@ class Result:
 
     @property
     def env_id(self) -> str:
-        return self.flags["env_id"]
+        return plain_id(self.flags["env_id"])
 
     @property
     def seed(self) -> int:

@@ -134,11 +134,43 @@ def test_what_is_pooled_although_it_differs_is_said(report):
     for seed in (1, 2):
         folder = run(f"{seed}", [1], seed=seed, eval_episodes=seed, gamma=seed / 10, exp_name=f"try{seed}")
         (folder / FIRST_RELEASE["script"]).write_text(f"LAYERS = {seed}")
-    text = report("--ignore", "gamma")
+    text = report("--ignore", "gamma", "exp-name")
     assert seeds_by_group() == {"DQN": 2}
     assert all(part in text for part in ("gamma: 0.1, 0.2", "eval_episodes: 1, 2", "2 different versions"))
     report("--ignore", "gamma", "--split-by", "exp-name")
     assert seeds_by_group() == {"DQN exp_name=try1": 1, "DQN exp_name=try2": 1}
+
+
+def test_runs_of_an_edited_script_all_count_and_are_kept_apart_by_name(report):
+    def run_of(script, folder, **flags):
+        (run(folder, [1], **flags) / FIRST_RELEASE["script"]).write_text(script)
+
+    run_of("LOSS = 1", "a", exp_name="original")
+    run_of("LOSS = 2", "b", exp_name="original")
+    assert "2 different versions" in report() and seeds_by_group() == {"DQN": 2}
+    run_of("LOSS = 3", "c", exp_name="ablation")
+    for seed in (1, 2):  # One script made these, so their names split nothing.
+        run_of("LOSS = 1", f"d{seed}", exp_name=f"try{seed}", seed=seed, n_step=9)
+    assert "counted once" not in report()
+    assert seeds_by_group() == {
+        "DQN n_step=2 exp_name=ablation": 1,
+        "DQN n_step=2 exp_name=original": 2,
+        "DQN n_step=9": 2,
+    }
+
+
+def test_two_spellings_of_a_game_are_one_env(report):
+    for seed in range(5):  # These normalise to 0, 0, 0, 1 and 1.
+        run(f"{seed}", [-20.7 if seed < 3 else 14.6], seed=seed, env_id=PONG if seed < 3 else f"ale_py:{PONG}")
+    report("--env-ids", f"ale_py:{PONG}")
+    assert [(row["runs"], float(row["mean"])) for row in rows("aggregate")] == [("5", pytest.approx(0.4))]
+
+
+def test_a_negative_number_stays_a_number_and_a_formula_stays_text(report):
+    run("a", [1], low=-10.0, tiny=-1e-7, formula="-1+A1")
+    report()
+    values = {row["flag"]: row["value"] for row in rows("settings")}
+    assert (values["low"], values["tiny"], values["formula"]) == ("-10", "-1e-07", "'-1+A1")
 
 
 def test_a_run_found_twice_counts_once(report):
