@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
+import yaml
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
@@ -50,6 +52,14 @@ class Handler(BaseHTTPRequestHandler):
     def whoami(self, hub):
         orgs = [{"name": "lab", "roleInOrg": "write"}, {"name": "library", "roleInOrg": "read"}]
         self.reply({"name": "user", "orgs": orgs, "auth": {"accessToken": {"role": hub.role}}})
+
+    def validate(self, hub):
+        """The real Hub checks the `dataset.type` of each result against this pattern."""
+        card = yaml.safe_load(re.split(r"^---$", json.loads(self.body)["content"], flags=re.M)[1]) or {}
+        types = [result["dataset"]["type"] for model in card.get("model-index", []) for result in model["results"]]
+        if all(re.fullmatch(r"(?:[\w-]+/)?[\w.-]+", name, re.ASCII) for name in types):
+            return self.reply({})
+        return self.reply({"errors": [{"message": "dataset.type fails to match the required pattern"}]}, 400)
 
     def create(self, hub):
         request = json.loads(self.body)
@@ -106,7 +116,7 @@ REPO = r"(?P<repo>[^/]+/[^/]+)"
 ROUTES = {
     "/api/whoami-v2": Handler.whoami,
     "/api/repos/create": Handler.create,
-    "/api/validate-yaml": lambda handler, hub: handler.reply({}),
+    "/api/validate-yaml": Handler.validate,
     f"/api/models/{REPO}": lambda handler, hub, repo: handler.reply({"id": repo, "private": repo in hub.private}),
     f"/api/models/{REPO}/tree/main": Handler.tree,
     f"/api/models/{REPO}/preupload/main": Handler.preupload,

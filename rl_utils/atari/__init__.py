@@ -15,6 +15,8 @@ __all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "FireToServe", "SB3Fr
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner for each emulator
 
+_MAX_SERVES = 30  # in a row, each of which ends its episode
+
 _Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 _Reset = tuple[Any, dict[str, Any]]
 
@@ -90,13 +92,15 @@ class FireOnReset(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
         observation, info = self.env.reset(seed=seed, options=options)
-        while self._has_fire:
+        if not self._has_fire:
+            return observation, info
+        for _attempt in range(_MAX_SERVES):
             observation, _, terminated, truncated, step_info = self.env.step(1)
             info = {**info, **step_info}  # if the game ended on this press, its score is in here
             if not (terminated or truncated):
-                break
+                return observation, info
             self.env.reset(options=options)
-        return observation, info
+        raise UserError("every episode ends on its first press of FIRE, so none can be played: raise its time limit")
 
 
 class FireToServe(gym.Wrapper):

@@ -37,7 +37,10 @@ def open_seekable(path: Path) -> Any:
 def open_hdf5(path: Path) -> Any:
     h5py = import_extra("h5py", "datasets", "reading HDF5")
     if not is_gzipped(path):
-        return h5py.File(path, "r", locking=False)  # cluster file systems often cannot lock
+        try:
+            return h5py.File(path, "r", locking=False)  # cluster file systems often cannot lock
+        except OSError:  # If this process has the file open already, HDF5 demands the same way of locking.
+            return h5py.File(path, "r")
     unpacked = open_seekable(path)
     file = h5py.File(unpacked, "r")
     weakref.finalize(file, file.id.close)  # HDF5 must let go of a Python file before the interpreter exits

@@ -70,7 +70,7 @@ def _front_matter(hub: Any, env_id: str, algorithm: str, score: str, earlier: di
     result = hub.EvalResult(
         task_type="reinforcement-learning",
         task_name="reinforcement-learning",
-        dataset_type=env_id,
+        dataset_type=_dataset_type(env_id),
         dataset_name=env_id,
         metric_type="mean_reward",
         metric_name="mean_reward",
@@ -122,3 +122,9 @@ def _block(*commands: list[str]) -> str:
     text = "\n".join(map(shlex.join, commands))
     fence = _ticks(text, 3)
     return f"{fence}bash\n{text}\n{fence}"
+
+
+def _dataset_type(env_id: str) -> str:
+    """The Hub takes only a name, or an owner and a name, of ASCII letters, digits and a few signs."""
+    owner, slash, name = env_id.rpartition(":")[2].rpartition("/")
+    return re.sub(r"[^\w-]", "-", owner, flags=re.ASCII) + slash + re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)

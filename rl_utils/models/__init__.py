@@ -169,6 +169,9 @@ def _read_by_kind(path: Path) -> Any:
 
 def _fit(saved: dict[str, Any], own: dict[str, torch.Tensor], path: object) -> dict[str, torch.Tensor]:
     """The saved weights, in the shapes of the network's own. The first layer that does not fit is an error."""
+    # torch.compile puts `_orig_mod.` into a module's keys. Either side may have been compiled.
+    own_names = {name.replace("_orig_mod.", ""): name for name in own}
+    saved = {own_names.get(str(name).replace("_orig_mod.", ""), name): value for name, value in saved.items()}
     if differing := [name for name in (*own, *saved) if name not in own or name not in saved]:
         name = differing[0]
         in_file, in_network = (_describe(state, name) for state in (saved, own))

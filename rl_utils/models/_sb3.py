@@ -65,6 +65,7 @@ def read_policy(path: Path) -> dict[str, torch.Tensor]:
 
     weights = {}
     for name, value in saved.items():
+        name = name.replace("_orig_mod.", "")  # torch.compile puts this into the keys.
         layer, _, parameter = name.rpartition(".")
         if layer in _LAYERS[policy]:
             weights[f"{_LAYERS[policy][layer]}.{parameter}"] = value

@@ -71,7 +71,7 @@ class Metrics:
             name=self._folder.resolve().name,
             id=run_id,
             resume="allow",
-            dir=self._folder,
+            dir=str(self._folder),  # wandb 0.19.0 refuses a Path
             settings=wandb.Settings(x_disable_stats=True, x_disable_machine_info=True),  # these probe the host
         )
         run.config.update(_saved_args.values(args), allow_val_change=True)

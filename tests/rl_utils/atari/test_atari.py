@@ -11,6 +11,7 @@ from helpers import PONG, dqn, il
 from rl_utils import atari
 from rl_utils.envs import Envs
 from rl_utils.envs._guard import build_env
+from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 
 
@@ -136,3 +137,9 @@ def test_the_games_own_screens_are_skipped_only_if_no_wrapper_can_see_them():
     frames = [[env.reset(seed=0)[0], *(env.step(step % 6)[0] for step in range(30))] for env in envs]
     assert np.array_equal(frames[0], frames[1]) and np.array_equal(frames[0], frames[2])
     assert set(seen) == {(210, 160)} and envs[1].unwrapped.step(0)[0].shape == (128,)
+
+
+def test_a_game_that_always_ends_on_fire_is_refused():
+    env = atari.FireOnReset(gym.wrappers.TimeLimit(atari.make(PONG), 1))
+    with pytest.raises(UserError, match="first press of FIRE"):
+        env.reset(seed=0)

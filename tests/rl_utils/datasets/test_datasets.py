@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cv2
 import gymnasium as gym
+import h5py
 import numpy as np
 import pytest
 from dataset_helpers import SAMPLES, assert_chained, assert_expected, assert_same, edited_hdf5, unzipped, whole
@@ -250,3 +251,9 @@ def test_convert_never_overwrites(capsys):
 def test_without_h5py_the_error_gives_the_install_command(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "h5py", None)
     assert 'pip install "cleanrl-compressed[datasets]"' in refusal(capsys, command, ["info", str(PONG_DATA)])
+
+
+def test_an_hdf5_file_that_is_open_already_is_read():
+    Path("buffer.hdf5").write_bytes(gzip.decompress(PONG_DATA.read_bytes()))
+    with h5py.File("buffer.hdf5", "r"):
+        assert_same(whole(datasets.read("buffer.hdf5")), whole(datasets.read(PONG_DATA)))

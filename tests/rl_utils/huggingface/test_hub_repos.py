@@ -268,3 +268,13 @@ def test_a_long_rate_limit_stops_the_push_and_says_when_to_try_again(hub, waits)
     with pytest.raises(UserError, match="limits our rate, so try again in 3600 s"):
         push("first")
     assert waits == [] and hub.commits == 0
+
+
+@pytest.mark.parametrize(
+    ("env_id", "accepted"),
+    [("my_envs:Maze-v0", "Maze-v0"), ("ale_py:ALE/Pong-v5", "ALE/Pong-v5"), ("a.b/Büro-v0", "a-b/B-ro-v0")],
+)
+def test_a_card_names_its_env_in_a_way_that_the_hub_accepts(hub, env_id, accepted):
+    push("first", args=Args(exp_name="first", env_id=env_id))
+    (result,) = huggingface_hub.ModelCard(hub.repos[REPO]["README.md"].decode()).data.eval_results
+    assert (result.dataset_type, result.dataset_name) == (accepted, env_id)

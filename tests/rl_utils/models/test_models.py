@@ -163,3 +163,9 @@ def test_a_zip_that_was_cut_short_is_damaged():
     Path("cut.zip").write_bytes(Path("model.zip").read_bytes()[:5000])
     with pytest.raises(UserError, match="damaged or incomplete"):
         read_weights(find_model("cut.zip").path)
+
+
+def test_weights_of_a_compiled_module_load():
+    source = dqn.QNetwork(SPACES)
+    torch.save({f"_orig_mod.{name}": value for name, value in source.state_dict().items()}, "compiled.pt")
+    torch.testing.assert_close(load_model(dqn.QNetwork(SPACES), "compiled.pt")(FRAMES), source(FRAMES))
