@@ -10,7 +10,7 @@ _RECORD = "report.json"
 _VERSION = 1
 _FILES = (
     *("report.md", "scores.csv", "scores.tex", "runs.csv", "settings.csv", "curves.png", "curves.pdf"),
-    *("aggregate.csv", "aggregate.tex", "intervals.png", "intervals.pdf"),
+    *("aggregate.csv", "aggregate.tex", "intervals.png", "intervals.pdf", "improvement.csv", "improvement.tex"),
 )
 
 

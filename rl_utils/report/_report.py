@@ -47,6 +47,9 @@ def report(
         tables["aggregate"] = _summary.aggregate_table(aggregates)
         records["aggregate"] = _summary.aggregate_records(aggregates)
         drawn.append("intervals")
+    if improvements := _summary.improvements(aggregates, seed):
+        tables["improvement"] = _summary.improvement_table(improvements)
+        records["improvement"] = improvements
     lists = {
         "Notes": [*_summary.notes(groups, aggregates), *grouping.notes],
         "Left out": _reasons([*left_out, *grouping.repeats]),

@@ -1,5 +1,6 @@
 """What a report says: scores for each env, scores over games, and what a reader must know before quoting them."""
 
+import itertools
 import json
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from rl_utils.report._runs import Result
 
 # The bootstrap's variance of a mean of n seeds is too small by a factor of (n - 1) / n, and its tails are too short.
 _ENOUGH_SEEDS = 5
+_MOST_COMPARED = 12  # groups, which make 66 pairs
 
 Record = dict[str, Any]  # one row of a CSV file
 
@@ -23,9 +25,14 @@ class Aggregate(NamedTuple):
     """One group's human-normalised scores over games."""
 
     name: str
-    seeds: dict[str, int]
-    """The number of seeds of each game."""
+    family: str
+    scores: dict[str, list[float]]
+    """For each game, a score for each seed."""
     estimates: dict[str, Estimate]
+
+    @property
+    def seeds(self) -> dict[str, int]:
+        return {game: len(scores) for game, scores in self.scores.items()}
 
 
 def env_scores(groups: list[Group]) -> list[Record]:
@@ -95,7 +102,8 @@ def aggregates(groups: list[Group], seed: int) -> list[Aggregate]:
     return [
         Aggregate(
             name=f"{group.name} on {family}" if several_families else group.name,
-            seeds={game: len(scores) for game, scores in games.items()},
+            family=family,
+            scores=games,
             estimates=_statistics.aggregate(list(games.values()), seed),
         )
         for group, family, games in collected
@@ -107,7 +115,7 @@ def aggregate_records(aggregates: list[Aggregate]) -> list[Record]:
     for aggregate in aggregates:
         record: Record = {"group": aggregate.name, "games": len(aggregate.seeds), "runs": sum(aggregate.seeds.values())}
         for measure, estimate in aggregate.estimates.items():
-            column = measure.lower()
+            column = measure.lower().replace(" ", "_")
             record |= {column: estimate.value, f"{column}_low": estimate.low, f"{column}_high": estimate.high}
         records.append(record)
     return records
@@ -115,14 +123,41 @@ def aggregate_records(aggregates: list[Aggregate]) -> list[Record]:
 
 def aggregate_table(aggregates: list[Aggregate]) -> Table:
     rows = []
-    for name, seeds, estimates in aggregates:
-        cells = [
-            f"{value:.3f}" if low is None else f"{value:.3f} [{low:.3f}, {high:.3f}]"
-            for value, low, high in estimates.values()
-        ]
-        rows.append([name, str(len(seeds)), str(sum(seeds.values())), *cells])
+    for aggregate in aggregates:
+        counts = len(aggregate.seeds), sum(aggregate.seeds.values())
+        rows.append([aggregate.name, *map(str, counts), *map(_with_interval, aggregate.estimates.values())])
     title = "Final human-normalised scores over games, with 95% stratified bootstrap intervals"
     return Table(title, ["Group", "Games", "Runs", *_statistics.MEASURES], rows, name_columns=1)
+
+
+def _with_interval(estimate: Estimate) -> str:
+    value, low, high = estimate
+    return f"{value:.3f}" if low is None else f"{value:.3f} [{low:.3f}, {high:.3f}]"
+
+
+def improvements(aggregates: list[Aggregate], seed: int) -> list[Record]:
+    """The probability of improvement for each pair of groups, on the games that both played."""
+    if len(aggregates) > _MOST_COMPARED:
+        return []
+    records = []
+    for x, y in itertools.combinations(aggregates, 2):
+        shared = sorted(x.scores.keys() & y.scores.keys())
+        if shared and x.family == y.family:
+            of_x, of_y = [x.scores[game] for game in shared], [y.scores[game] for game in shared]
+            value, low, high = _statistics.probability_of_improvement(of_x, of_y, seed)
+            records.append(
+                {"x": x.name, "y": y.name, "games": len(shared), "probability": value, "low": low, "high": high}
+            )
+    return records
+
+
+def improvement_table(records: list[Record]) -> Table:
+    rows = []
+    for record in records:
+        estimate = Estimate(record["probability"], record["low"], record["high"])
+        rows.append([record["x"], record["y"], str(record["games"]), _with_interval(estimate)])
+    title = "Probability of improvement on shared games, with 95% stratified bootstrap intervals"
+    return Table(title, ["X", "Y", "Games", "X beats Y"], rows, name_columns=2)
 
 
 def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
@@ -136,11 +171,14 @@ def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
     if not aggregates:
         return lines
     lines.append(CREDIT)
+    if len(aggregates) > _MOST_COMPARED:
+        lines.append(f"The probability of improvement is given for up to {_MOST_COMPARED} groups: name fewer folders.")
 
     all_games = {game for aggregate in aggregates for game in aggregate.seeds}
     if any(aggregate.seeds.keys() != all_games for aggregate in aggregates):
         lines.append("The groups cover different games, so their scores over games cannot be compared; see --env-ids.")
-    for name, seeds, _ in aggregates:
+    for aggregate in aggregates:
+        name, seeds = aggregate.name, aggregate.seeds
         if missing := sorted(all_games - seeds.keys()):
             lines.append(f"{name} lacks {_some(missing)}.")
         fewest, most = min(seeds.values()), max(seeds.values())

@@ -159,6 +159,14 @@ def test_runs_of_an_edited_script_all_count_and_are_kept_apart_by_name(report):
     }
 
 
+def test_groups_are_compared_on_the_games_that_they_share(report):
+    run("a", [5], n_step=1)
+    run("b", [-9], n_step=1, env_id=BOXING)
+    run("c", [2], n_step=3)
+    assert re.search(r"DQN n_step=1 +DQN n_step=3 +1 +1.000\n", report())
+    assert [(row["games"], row["probability"]) for row in rows("improvement")] == [("1", "1.0")]
+
+
 def test_two_spellings_of_a_game_are_one_env(report):
     for seed in range(5):  # These normalise to 0, 0, 0, 1 and 1.
         run(f"{seed}", [-20.7 if seed < 3 else 14.6], seed=seed, env_id=PONG if seed < 3 else f"ale_py:{PONG}")

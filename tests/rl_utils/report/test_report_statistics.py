@@ -9,14 +9,14 @@ import pytest
 
 from rl_utils._display.plots import mean_curve
 from rl_utils.report._atari import RANDOM_AND_HUMAN, find_game
-from rl_utils.report._statistics import aggregate, mean_and_spread
+from rl_utils.report._statistics import aggregate, mean_and_spread, probability_of_improvement
 
 
 def test_the_iqm_is_over_runs_and_the_median_and_mean_are_over_games():
     # Sorted, the runs are 0 1 2 | 3 4 5 6 7 8 | 9 10 100, and the games' means are 3, 4.5 and 31.25.
     games = [[0, 1, 2, 9], [3, 4, 5, 6], [7, 8, 10, 100]]
     values = {name: estimate.value for name, estimate in aggregate(games, seed=0).items()}
-    assert values == pytest.approx({"IQM": 33 / 6, "Median": 4.5, "Mean": 38.75 / 3})
+    assert values == pytest.approx({"IQM": 33 / 6, "Median": 4.5, "Mean": 38.75 / 3, "Optimality gap": 1 / 12})
 
 
 def test_a_game_with_more_seeds_counts_once_in_the_mean():
@@ -36,15 +36,31 @@ def test_the_bootstrap_draws_seeds_within_each_game():
 
 def test_the_intervals_are_the_percentiles_of_every_possible_resample():
     games = [[0.1, 0.9, 0.4], [2.0, 0.3, 1.1], [0.55, 3.3]]
-    exact = {"IQM": [], "Median": [], "Mean": []}
+    exact = {"IQM": [], "Median": [], "Mean": [], "Optimality gap": []}
     for resample in itertools.product(*(itertools.product(game, repeat=len(game)) for game in games)):
         means = sorted(sum(game) / len(game) for game in resample)
         exact["IQM"].append(sum(sorted(itertools.chain(*resample))[2:6]) / 4)
+        exact["Optimality gap"].append(1 - sum(sum(min(x, 1) for x in game) / len(game) for game in resample) / 3)
         exact["Median"].append(means[1])
         exact["Mean"].append(sum(means) / 3)
     for name, (_, low, high) in aggregate(games, seed=0).items():
         bounds = np.percentile(exact[name], [2.2, 2.8, 97.2, 97.8])
         assert bounds[0] - 1e-9 <= low <= bounds[1] + 1e-9 and bounds[2] - 1e-9 <= high <= bounds[3] + 1e-9
+
+
+def test_a_score_above_the_humans_closes_no_gap():
+    assert aggregate([[0.5, 9], [-0.5, 1]], seed=0)["Optimality gap"].value == (0.5 + 0 + 1.5 + 0) / 4
+
+
+def test_the_probability_of_improvement():
+    # On the first game X wins 3 of 6 pairings and ties 1, and on the second it wins all.
+    assert probability_of_improvement([[1, 3], [5]], [[0, 2, 3], [4]], seed=0) == (
+        pytest.approx((3.5 / 6 + 1) / 2),
+        None,
+        None,
+    )
+    # Half of X's seeds win, so a resample's wins are Binomial(10, 1/2).
+    assert probability_of_improvement([[0, 2] * 5], [[1, 1]], seed=0) == pytest.approx((0.5, 0.2, 0.8))
 
 
 def test_the_bootstrap_is_seeded():
