@@ -19,3 +19,7 @@ class PatchConv2d(nn.Conv2d):
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride=kernel_size)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """The released name of the argument is `x`, where torch's is `input`."""
+        return super().forward(x)

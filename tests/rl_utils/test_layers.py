@@ -32,7 +32,7 @@ def test_an_exported_network_takes_any_batch():
 
 def test_the_released_patch_convolution_has_its_kernel_for_a_stride():
     layer, x = PatchConv2d(2, 3, 4), torch.randn(1, 2, 9, 13)
-    torch.testing.assert_close(layer(x), F.conv2d(x, layer.weight, layer.bias, stride=4))
+    torch.testing.assert_close(layer(x=x), F.conv2d(x, layer.weight, layer.bias, stride=4))
 
 
 def patch_network(channels, size=5, activation=nn.ReLU):
