@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import tempfile
 
@@ -72,3 +73,8 @@ def hub(monkeypatch, tmp_path):
     yield server
     server.shutdown()
     server.server_close()
+
+
+def pytest_configure():
+    # Importing TorchRL makes "spawn" every test's way to start a process, unless one has been settled already.
+    multiprocessing.set_start_method(multiprocessing.get_start_method(), force=True)

@@ -68,7 +68,7 @@ def test_batches_are_those_of_the_plain_buffer_also_after_saving(kind, form):
 def test_nothing_decodes_the_whole_array(monkeypatch):
     buffer = fill(adapter.CompressedVectorReplayBuffer(20, 2), "pictures", range(20))
     monkeypatch.setattr(adapter, "_ROWS_AT_ONCE", 4)
-    monkeypatch.setattr(_array, "_WARN_BYTES", 4 * FRAMES[0].nbytes)
+    monkeypatch.setattr(_array, "_WARN_BYTES", 2 * 4 * FRAMES[0].nbytes)  # obs and obs_next
     monkeypatch.setattr(
         _array.warnings, "warn", lambda message, *_, **__: "decodes" in str(message) and pytest.fail(message)
     )
