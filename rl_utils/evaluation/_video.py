@@ -1,52 +1,22 @@
 """Recording an env to an H.264 file, frame by frame and with no display."""
 
-import ctypes.util
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
+from rl_utils.envs import _rendering
 from rl_utils.errors import UserError, import_extra, notice, one_line
 
 
-def _headless() -> bool:
-    return sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
-
-
 def require_display() -> None:
-    if _headless() and not os.environ.get("SDL_VIDEODRIVER"):
+    if _rendering.is_headless() and not os.environ.get("SDL_VIDEODRIVER"):
         raise UserError("--watch needs a display and there is none; --capture-video works without one")
 
 
 def require_encoder() -> Any:
     return import_extra("imageio_ffmpeg", "video", "recording video")
-
-
-def _render(env: gym.Env) -> np.ndarray:
-    # The settings hold for this frame only. Left in the environment, a MuJoCo backend that does not work would break
-    # `import mujoco` in child processes, and SDL's dummy driver would pass for a display.
-    settings = _settings_without_display(env) if _headless() else {}
-    os.environ.update(settings)
-    try:
-        return np.ascontiguousarray(env.render())
-    finally:
-        for name in settings:
-            del os.environ[name]
-
-
-def _settings_without_display(env: gym.Env) -> dict[str, str]:
-    """The environment variables that keep pygame and MuJoCo from looking for a display, unless the user set them."""
-    if not env.has_wrapper_attr("mujoco_renderer"):
-        return {} if "SDL_VIDEODRIVER" in os.environ else {"SDL_VIDEODRIVER": "dummy"}
-    if "MUJOCO_GL" in os.environ or env.get_wrapper_attr("mujoco_renderer").viewer is not None:
-        return {}
-    backends = [name for name, library in (("egl", "EGL"), ("osmesa", "OSMesa")) if ctypes.util.find_library(library)]
-    if not backends:
-        raise UserError("MuJoCo needs EGL or OSMesa to render with no display (Debian: apt install libosmesa6)")
-    return {"MUJOCO_GL": backends[0]}
 
 
 class Recorder:
@@ -61,7 +31,7 @@ class Recorder:
         if self._stopped:
             return
         try:
-            frame = _render(env)
+            frame = _rendering.render(env)
             if self._writer is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 # Atari's metadata gives the emulator's rate, and an agent sees every fourth frame.

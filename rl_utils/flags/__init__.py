@@ -31,6 +31,7 @@ __all__ = [
     "Fraction",
     "FrameStack",
     "FreeOnResume",
+    "ImageSize",
     "LayerSize",
     "LayerSizes",
     "LearningRate",
@@ -71,6 +72,7 @@ BatchSize = Annotated[PositiveInt, at_most(65_536)]
 EnvCount = Annotated[PositiveInt, at_most(4096)]
 EpisodeCount = Annotated[NonNegativeInt, at_most(1_000_000)]
 FrameStack = Annotated[PositiveInt, at_most(128)]
+ImageSize = Annotated[PositiveInt, at_most(1024)]
 LayerSize = Annotated[PositiveInt, at_most(8192)]
 LayerSizes = Annotated[tuple[LayerSize, ...], Rule("at most 32 sizes", lambda sizes: len(sizes) <= 32)]
 Length = Annotated[PositiveInt, at_most(100_000)]  # of a window, a rollout or an inner loop
@@ -150,6 +152,8 @@ class RunArgs(_presets.WithPresets):
     """Names the algorithm in model cards, and keeps one script from continuing another's run."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """For each value of a script's `preset` flag, the values that replace other flags' defaults."""
+    env_presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """The same for some values of `env_id`. They apply under every preset, whose own values win."""
     after_checkpoint: ClassVar[Callable[[Any, Path], None] | None] = None
     """A method that is given the folder after each checkpoint. A sweep defines it, and evaluations then save too."""
 
@@ -211,6 +215,10 @@ class RunArgs(_presets.WithPresets):
     def schedule(self) -> tuple[int, int | None]:
         """The steps in the whole run, and between evaluations."""
         return self.total_timesteps or 0, self.eval_frequency
+
+    def frames_per_step(self) -> int | None:
+        """For a field whose papers count the simulator's frames, and not the agent's steps. The logs then give both."""
+        return None
 
     def game_options(self) -> dict[str, Any]:
         """The options of `Games` that flags give."""

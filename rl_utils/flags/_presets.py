@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import itertools
+from collections import defaultdict
 from typing import Any, Self
 
 import tyro
@@ -10,7 +12,9 @@ from rl_utils.flags._types import flag_name
 
 
 class _Applied(str):
-    """The name of a preset whose values the flags have already. A copy of the flags carries this mark along."""
+    """The name of a preset, with the values that the flags have from it already. A copy of the flags carries them."""
+
+    values: dict[str, Any]
 
 
 class WithPresets:
@@ -24,18 +28,22 @@ class WithPresets:
 
     def __post_init__(self: Any) -> None:
         passed = vars(self).pop("_passed", None)
-        if passed is None or not values(self) or isinstance(self.preset, _Applied):
+        if passed is None or self.preset not in self.presets:
             return
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        before, after = getattr(self.preset, "values", {}), values(self)
+        names = (before.keys() | after.keys()) & defaults.keys()
         if passed >= defaults.keys():  # `replace(Args(), preset=...)` and a bare `tyro.cli` pass even the defaults.
-            passed = {name for name in values(self) if getattr(self, name) != defaults[name]}
-        vars(self).update({name: value for name, value in values(self).items() if name not in passed})
+            passed = {name for name in names if getattr(self, name) != before.get(name, defaults[name])}
+        vars(self).update({name: after.get(name, defaults[name]) for name in names - passed})
         vars(self)["preset"] = _Applied(self.preset)
+        self.preset.values = after
 
 
 def values(args: Any) -> dict[str, Any]:
-    """What the chosen preset sets. It is empty if the script has no presets, or none is chosen."""
-    return getattr(args, "presets", {}).get(getattr(args, "preset", None), {})
+    """What the env and the chosen preset set. It is empty if the script has no presets, or none is chosen."""
+    preset = getattr(args, "presets", {}).get(getattr(args, "preset", None))
+    return {} if preset is None else getattr(args, "env_presets", {}).get(getattr(args, "env_id", None), {}) | preset
 
 
 def take_from(words: list[str], args_class: type) -> tuple[Any, list[str]]:
@@ -47,15 +55,26 @@ def take_from(words: list[str], args_class: type) -> tuple[Any, list[str]]:
     while "--preset" in rest[:-1] and rest[(at := rest.index("--preset")) + 1] in (*presets, "None"):
         chosen["preset"] = None if rest[at + 1] == "None" else rest[at + 1]
         del rest[at : at + 2]  # Any other value stays, for tyro to refuse.
+    for word, value in itertools.pairwise(rest):
+        if word == "--env-id":
+            chosen["env_id"] = value
     fields = dataclasses.fields(args_class)
     required = {f.name: tyro.MISSING for f in fields if f.default is f.default_factory is dataclasses.MISSING}
     return args_class(**required | chosen), rest
 
 
+def _as_flags(preset: dict[str, Any]) -> str:
+    shown = {flag: " ".join(map(str, value)) if isinstance(value, tuple) else value for flag, value in preset.items()}
+    return ", ".join(f"{flag_name(flag)} {value}" for flag, value in shown.items())
+
+
 def description(args_class: type) -> str | None:
     """The top of `--help`, with a list of what each preset sets. None leaves it to tyro."""
-    paragraphs = []
+    envs_of = defaultdict(list)
+    for env_id, preset in getattr(args_class, "env_presets", {}).items():
+        envs_of[_as_flags(preset)].append(env_id)
+    paragraphs = [f"--env-id {', '.join(env_ids)} sets: {settings}." for settings, env_ids in envs_of.items()]
     for name, preset in getattr(args_class, "presets", {}).items():
-        settings = ", ".join(f"{flag_name(flag)} {value}" for flag, value in preset.items())
-        paragraphs.append(f"--preset {name} sets: {settings}. A flag typed beside it wins.")
+        if preset:
+            paragraphs.append(f"--preset {name} sets: {_as_flags(preset)}. A flag typed beside it wins.")
     return "\n\n".join([inspect.getdoc(args_class) or "", *paragraphs]) if paragraphs else None

@@ -340,7 +340,8 @@ class Run(ReleasedCalls):
         self._schedule.episode_returns.append((self.step, scores))
         self._unsaved = True
         self._metrics.write(self.step, {"eval/mean_return": mean, "eval/std_return": float(np.std(scores))})
-        notice(f"evaluation at step {self.step:,}: {describe(scores)}")
+        frames = f" (frame {self.step * each:,})" if (each := self._args.frames_per_step()) else ""
+        notice(f"evaluation at step {self.step:,}{frames}: {describe(scores)}")
 
     def _check_health(self) -> None:
         """Raise if a loss or a weight is not finite."""

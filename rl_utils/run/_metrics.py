@@ -30,6 +30,7 @@ class Metrics:
 
     def __init__(self, folder: Path, args: RunArgs, status: dict[str, Any], step: int, sizes: dict[str, int]) -> None:
         self._folder = folder
+        self._frames_per_step = args.frames_per_step()
         self._wandb: Any = None
         self._wandb_failed = False
         self._writer: Any = None
@@ -79,6 +80,8 @@ class Metrics:
         return run
 
     def write(self, step: int, scalars: dict[str, float]) -> None:
+        if self._frames_per_step:
+            scalars = scalars | {"charts/frames": step * self._frames_per_step}
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(Event(step=step, summary=Summary(value=values)))
         if self._wandb:

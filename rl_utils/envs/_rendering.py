@@ -1,0 +1,74 @@
+"""Getting a picture from an env on a machine that may have no display."""
+
+import ctypes.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import gymnasium as gym
+import numpy as np
+
+from rl_utils.errors import UserError
+
+MUJOCO_ADVICE = (
+    "with no display, MuJoCo needs EGL (Debian: apt install libegl1 libgl1-mesa-dri), "
+    "or OSMesa (apt install libosmesa6) and MUJOCO_GL=osmesa"
+)
+
+
+def is_headless() -> bool:
+    return sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+@contextmanager
+def _setting(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for the block only.
+
+    Left behind, a MuJoCo backend that does not work would break `import mujoco` in child processes, and SDL's dummy
+    driver would pass for a display.
+    """
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+
+
+@contextmanager
+def mujoco_backend() -> Iterator[None]:
+    """Keep MuJoCo from looking for a display that is not there, unless the user chose its backend."""
+    if "MUJOCO_GL" in os.environ or not is_headless():
+        yield
+        return
+    backends = [name for name, library in (("egl", "EGL"), ("osmesa", "OSMesa")) if ctypes.util.find_library(library)]
+    if not backends:
+        raise UserError(MUJOCO_ADVICE)
+    with _setting("MUJOCO_GL", backends[0]):
+        yield
+
+
+def render(env: gym.Env) -> np.ndarray:
+    """`env.render()`, for an env whose render_mode is rgb_array."""
+    if env.has_wrapper_attr("mujoco_renderer"):
+        viewer = env.get_wrapper_attr("mujoco_renderer").viewer
+        if viewer is None:
+            with mujoco_backend():
+                return np.ascontiguousarray(env.render())
+        # Gymnasium draws into whichever OpenGL context is current, and that may be another env's.
+        viewer.make_context_current()
+    elif is_headless() and "SDL_VIDEODRIVER" not in os.environ:
+        with _setting("SDL_VIDEODRIVER", "dummy"):
+            return np.ascontiguousarray(env.render())
+    return np.ascontiguousarray(env.render())
+
+
+def release(env: gym.Env) -> None:
+    """Call this before closing an env that has rendered.
+
+    Gymnasium leaves MuJoCo's buffers to the garbage collector, which frees them in whichever OpenGL context is
+    current by then. That would spoil the pictures of another env.
+    """
+    if env.has_wrapper_attr("mujoco_renderer") and (viewer := env.get_wrapper_attr("mujoco_renderer").viewer):
+        viewer.make_context_current()
+        viewer.con.free()
