@@ -34,13 +34,13 @@ from rl_utils.transitions import action_column, episode_ends
 
 
 @dataclass(kw_only=True)
-class Args(flags.RecordingArgs, flags.SpeedArgs):
+class Args(flags.LoggingArgs, flags.SpeedArgs):
     """Deep Q-learning on Atari, with a losslessly compressed replay buffer."""
 
     # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
     # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
-    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*), recording (--save-dataset, --dataset-steps)
-    # and speed (--async-envs, --eval-num-envs, --compile, --cudagraphs).
+    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*), recording (--log-dataset, --save-dataset,
+    # --dataset-steps) and speed (--async-envs, --eval-num-envs, --compile, --cudagraphs).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -426,6 +426,7 @@ def train(args: Args) -> Path:
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": rb}
+        log = run.dataset_log(args.log_dataset, env_maker(args), envs)  # With --log-dataset, it keeps every step.
         run.resume(state, model=q_network, envs=envs, buffer=rb, updates_after=args.learning_starts)
 
         while True:
@@ -450,6 +451,8 @@ def train(args: Args) -> Path:
 
             # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
             rb.add(obs, next_obs, actions, rewards, terminations, truncations=truncations)
+            if log:
+                log.add(obs, next_obs, actions, rewards, terminations, truncations)
 
             # LEARN. envs.step() took num_envs steps. Check each, so that no frequency depends on num_envs.
             for global_step in run.steps:

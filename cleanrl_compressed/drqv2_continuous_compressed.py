@@ -147,6 +147,8 @@ class Args(flags.SpeedArgs):
     """how far the target critic moves towards the trained one after each update"""
     max_shift: flags.NonNegativeInt = 4
     """how many pixels a picture may be shifted in each direction; 0 turns the augmentation off"""
+    saturation_penalty: flags.NonNegativeFloat = 0.0
+    """the weight of a penalty that keeps the actor's tanh from saturating; the paper has none"""
 
     # Noise
     start_noise: flags.NoiseScale = 1.0
@@ -388,9 +390,13 @@ class Actor(nn.Module):
         self.trunk = trunk(input_size, feature_size)
         self.policy = mlp(feature_size, hidden_size, action_size)
 
+    def unbounded(self, features: torch.Tensor) -> torch.Tensor:
+        """z(h): (batch, input size) -> (batch, action size)"""
+        return self.policy(self.trunk(features))
+
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        """(batch, input size) -> (batch, action size), between -1 and 1"""
-        return self.policy(self.trunk(features)).tanh()
+        """mu(h) = tanh z(h), which lies between -1 and 1"""
+        return self.unbounded(features).tanh()
 
 
 class Critic(nn.Module):
@@ -529,11 +535,16 @@ def actor_loss(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The paper's equation 2, and mu(h). The features are detached, so the actor does not train the encoder.
 
-    L = -mean of min(Q1, Q2)(h, smoothed(mu(h)))
+        L = -mean of min(Q1, Q2)(h, smoothed(mu(h))) + --saturation-penalty * mean of z(h)^2
+
+    The second term is ours, and is off by default. With a high learning rate, the untrained critic drives z so far out
+    within a few updates that tanh passes no gradient any more, and the actor repeats one action for ever.
     """
-    actions = agent.actor(features)
+    unbounded = agent.actor.unbounded(features)
+    actions = unbounded.tanh()
     q1, q2 = agent.critic(features, smoothed(actions, sigma, args.noise_clip))
-    return -torch.minimum(q1, q2).mean(), actions.detach()
+    loss = -torch.minimum(q1, q2).mean() + args.saturation_penalty * unbounded.square().mean()
+    return loss, actions.detach()
 
 
 def train(args: Args) -> Path:

@@ -1,4 +1,4 @@
-"""Behaviour cloning on Atari from recorded play, with the dataset losslessly compressed in memory.
+"""Behaviour cloning on Atari from recorded play, with the dataset losslessly compressed.
 
 Paper: Pomerleau (1988), ALVINN: An Autonomous Land Vehicle in a Neural Network, NeurIPS
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -24,22 +24,24 @@ from torch import nn
 from rl_utils import atari, cli, datasets, flags
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.envs import Envs
-from rl_utils.errors import UserError, notice
+from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import SavedModel, find_model, load_model
+from rl_utils.offline import OfflineArgs, match_env_to_data
 from rl_utils.run import Run
 
 _EXPERT_STREAM = 5  # With the seed, this number names a random stream that nothing else draws from.
 
 
 @dataclass(kw_only=True)
-class Args(flags.RunArgs):
+class Args(OfflineArgs):
     """Behaviour cloning on Atari from recorded play. One step is one update."""
 
-    # The base adds the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
-    # (--run-dir, --resume, --save-model), playback (--evaluate, --capture-video, --watch),
-    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs).
+    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
+    # (--run-dir, --resume, --save-model), playback (--evaluate, --capture-video, --watch), logging (--track,
+    # --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs). They also name the data
+    # (--dataset, --dataset-fraction, or --expert and --save-dataset) and its env (--env-id, and those in `env_maker`).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -50,49 +52,11 @@ class Args(flags.RunArgs):
     checkpoint_frequency: flags.PositiveInt = 10_000
     """updates between checkpoints; one is also written at the end, and on SIGINT, SIGTERM or SIGHUP"""
 
-    # The data. Its files may move before a run resumes, since a checkpoint knows their content.
-    dataset: flags.FreeOnResume[tuple[str, ...]] = ()
-    """files, folders or local Minari ids: Tianshou, RL Unplugged, Minari, Dopamine, SB3 or our own"""
-    dataset_fraction: flags.Fraction = 1.0
-    """the share of each file to load, spread evenly over it"""
+    # The data
     holdout_fraction: flags.Fraction = 0.05
     """the share of the episodes that is kept out of training, to measure accuracy on"""
     compression: str = "zstd-3"
-    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
-
-    # Recording an expert
-    expert: str | None = None
-    """record this DQN first: a model file, an SB3 .zip, a run folder or a Hub repo id"""
-    save_dataset: flags.FreeOnResume[str | None] = None
-    """the file to record the expert to, or with --evaluate the model that is played"""
-    expert_steps: flags.BufferSize = 100_000
-    """transitions to record"""
-    expert_epsilon: flags.Fraction = 0.2
-    """the expert's chance of a random action; its mistakes show the clone how to recover"""
-    num_envs: flags.EnvCount = 1
-    """how many envs the expert plays at once"""
-
-    # The environment. A flag that is left at None follows the expert, or else the data, or else --init-model.
-    env_id: str = ""
-    """the Gymnasium id of the env; required unless the data or the expert names it"""
-    mode: flags.ForEnv[flags.NonNegativeInt | None] = None
-    """the game's mode; by default as in the data"""
-    difficulty: flags.ForEnv[flags.NonNegativeInt | None] = None
-    """the game's difficulty; by default as in the data"""
-    full_action_space: flags.ForEnv[flags.AutoSwitch] = None
-    """offer all 18 actions, not only the game's own; by default as in the data"""
-    sticky_actions: flags.ForEnv[flags.StickyActions] = None
-    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
-    frame_stack: flags.ForEnv[flags.FrameStack | None] = None
-    """how many frames make one observation; by default as in the data, and 4 if it holds single frames"""
-    padding: flags.ForEnv[Literal["reset", "zero"] | None] = None
-    """what fills the frame stack after a reset; by default as in the data"""
-    max_pooled: flags.ForEnv[flags.AutoSwitch] = None
-    """whether a frame is the maximum of two screens; by default as in the data"""
-    cleanrl_frames: flags.CleanRLFrames[flags.AutoSwitch] = None
-    """make frames as CleanRL's scripts do; by default as in the data"""
-    sb3_frames: flags.SB3Frames[flags.AutoSwitch] = None
-    """make and pad frames as SB3 does; by default as in the data"""
+    """how frames are held, such as zstd-3, tiles or none; our own files are read in place if they have this codec"""
 
     # Learning
     learning_rate: flags.LearningRate = 1e-4
@@ -113,28 +77,13 @@ class Args(flags.RunArgs):
     """whole games in each evaluation; 0 turns evaluation off"""
     eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
-    dataset_steps: flags.BufferSize = 100_000
-    """transitions that --evaluate records with --save-dataset"""
 
     algorithm = "BC"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
 
-    def schedule(self) -> tuple[int, int]:
-        """The updates in the whole run, and between evaluations."""
-        total = self.total_timesteps or self.epochs * self.updates_per_epoch
-        return total, self.eval_frequency or self.updates_per_epoch
-
     def check(self) -> None:
         super().check()
-        if not (self.dataset or self.expert or self.evaluate):
-            raise UserError("give --dataset, or --expert to record one")
-        if bool(self.expert) != bool(self.save_dataset) and not self.evaluate:
-            raise UserError("--expert and --save-dataset go together")
-        if self.epochs == 0 and (self.expert is None or self.total_timesteps):
-            raise UserError("--epochs 0 only records: it needs --expert, and contradicts --total-timesteps")
-        if self.dataset_fraction == 0 or self.holdout_fraction == 1:
-            raise UserError("--dataset-fraction 0 and --holdout-fraction 1 leave nothing to train on")
-        if [self.cleanrl_frames, self.sb3_frames, self.max_pooled is False].count(True) > 1:
-            raise UserError("--cleanrl-frames, --sb3-frames and frames that are not --max-pooled exclude each other")
+        if self.holdout_fraction == 1:
+            raise UserError("--holdout-fraction 1 leaves nothing to train on")
 
 
 def make_env(
@@ -150,7 +99,7 @@ def make_env(
     difficulty: int | None = None,
     full_action_space: bool | None = None,
 ) -> gym.Env:
-    """Recording, evaluation and video all use this. A clone must be shown the kind of frames that it learned from."""
+    """Recording, evaluation and video all use this. A policy must be shown the kind of frames that it learned from."""
     env = atari.make(env_id, render_mode, sticky_actions)
     env = datasets.game_variant(env, mode, difficulty, full_action_space)
     # Each of these four starts a game with up to 30 no-ops, repeats an action for 4 screens, and makes an 84x84 gray
@@ -164,7 +113,7 @@ def make_env(
     else:
         env = gym.wrappers.AtariPreprocessing(env)
     env = gym.wrappers.RecordEpisodeStatistics(env)
-    # Most data was recorded under a wrapper that serves the ball. A clone of it never learns to, and would stall.
+    # Most data was recorded under a wrapper that serves the ball. A policy never learns to, and would stall.
     env = atari.FireToServe(env)
     padding = padding or ("zero" if sb3_frames else "reset")
     return gym.wrappers.FrameStackObservation(env, frame_stack or 4, padding_type=padding)
@@ -199,8 +148,8 @@ class Batch(NamedTuple):
 class CompressedDataset(SavedBuffer):
     """Read-only transitions from any number of files, whose frames are stored compressed.
 
-    Layout: the rows of the files follow one another, each file's in time order. A row holds no pixels, only two keys
-    into a frame store, which keeps each frame once, however many stacks it is in.
+    Layout: the rows of the files follow one another, each file's in time order. Each frame is kept once, however
+    many stacks it is in. Our own files stay on disk, and a batch reads only its rows. Any other is loaded.
     """
 
     _settings = ("_gamma", "_holdout_fraction")  # A saved state must have the same.
@@ -225,23 +174,26 @@ class CompressedDataset(SavedBuffer):
 
         # Neighbouring frames are nearly equal, so a held-out row whose neighbour is trained on would test nothing.
         # Whole episodes are held out instead. In shuffled data each row counts as one.
-        episode_of_row = np.cumsum(self._rows.column("episode_starts")) - 1
-        n_episodes = episode_of_row[-1] + 1
+        firsts = np.flatnonzero(self._rows.column("episode_starts"))
+        n_episodes = len(firsts)
         if n_episodes == 1:  # All that can be done is to hold out its end.
-            is_held_out = np.arange(len(self)) >= max(len(self) * (1 - holdout_fraction), 1)
+            held_out = np.arange(math.ceil(max(len(self) * (1 - holdout_fraction), 1)), len(self))
         else:
             n_held_out = min(math.ceil(n_episodes * holdout_fraction), n_episodes - 1)
             episode_is_held_out = self._rng.permutation(n_episodes) < n_held_out
-            is_held_out = episode_is_held_out[episode_of_row]
-        self._hold_out(self._rng.permutation(np.flatnonzero(is_held_out)))
+            lengths = np.diff(firsts[1:], prepend=0, append=len(self))
+            held_out = np.flatnonzero(episode_is_held_out.repeat(lengths))
+        self._hold_out(self._rng.permutation(held_out))
 
     def _hold_out(self, rows: np.ndarray) -> None:
         self.held_out_rows = rows  # in random order, so that the first few are a fair sample
-        self._for_training = np.ones(len(self), bool)
-        self._for_training[rows] = False
         # Some formats drop an episode's final observation. After a termination nothing needs it. After a truncation
         # a Q-learning target would bootstrap from it, so that row can be cloned but is not a whole transition.
-        self._whole = self._for_training & (self._rows.column("has_next") | self._rows.column("terminations"))
+        self._whole = self._rows.column("has_next")
+        self._whole |= self._rows.column("terminations")
+        self._whole[rows] = False
+        self._for_training = np.ones(len(self), bool)
+        self._for_training[rows] = False
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -258,7 +210,7 @@ class CompressedDataset(SavedBuffer):
     def check_actions(self, n_actions: int) -> None:
         """Refuse data whose actions are not those of an env with this many."""
         for part in self._rows.parts:
-            low, high = part.columns["actions"].min(), part.columns["actions"].max()
+            low, high = part.action_range
             if low < 0 or high >= n_actions or part.origin.n_actions not in (None, n_actions):
                 high = max(high, (part.origin.n_actions or 0) - 1)
                 found = f"{part.path} has actions from {low} to {high}"
@@ -271,11 +223,8 @@ class CompressedDataset(SavedBuffer):
     def get_pairs(self, rows: ArrayLike) -> tuple[torch.Tensor, torch.Tensor]:
         """The observations and actions of the given rows, as fresh tensors."""
         rows = np.array(rows, np.int64).reshape(-1)
-        tensors = to_device_together(
-            self.device,
-            observations=self._rows.frames("keys", rows, self.device),  # Tiles are decoded on the device itself.
-            actions=self._rows.values("actions", rows),
-        )
+        taken = self._rows.take(rows, ["observations", "actions"], self.device)  # A device decodes tiles itself.
+        tensors = to_device_together(self.device, **taken)
         return tensors["observations"], tensors["actions"]
 
     def sample(self, batch_size: int) -> Batch:
@@ -285,21 +234,23 @@ class CompressedDataset(SavedBuffer):
     def get(self, rows: ArrayLike) -> Batch:
         """The transitions in the given rows, as fresh tensors."""
         rows = np.array(rows, np.int64).reshape(-1)
+        fields = ["observations", "actions", "next_observations", "terminations", "rewards"]
+        taken = self._rows.take(rows, fields, self.device)
         tensors = to_device_together(
             self.device,
-            observations=self._rows.frames("keys", rows, self.device),
-            actions=self._rows.values("actions", rows).reshape(-1, 1),
-            next_observations=self._rows.frames("next_keys", rows, self.device),
-            dones=self._rows.values("terminations", rows).astype(np.float32).reshape(-1, 1),
-            rewards=self._rows.values("rewards", rows).reshape(-1, 1),
+            observations=taken["observations"],
+            actions=taken["actions"].reshape(-1, 1),
+            next_observations=taken["next_observations"],
+            dones=taken["terminations"].astype(np.float32).reshape(-1, 1),
+            rewards=taken["rewards"].reshape(-1, 1),
             discounts=np.full((len(rows), 1), self._gamma, np.float32),
         )
         return Batch(**tensors, indices=rows)
 
     def _draw(self, allowed: np.ndarray, count: int) -> np.ndarray:
-        """Draw from all rows, and again for those not allowed. A list of allowed rows would add a tenth to memory."""
+        """Draw from all rows, and again for those not allowed. A list of allowed rows would take far more memory."""
         if not allowed.any():
-            raise ValueError("there are no such rows to sample")
+            raise UserError("there are no such rows to sample: all are held out, or lack their next observation")
         rows = self._rng.integers(len(self), size=count)
         while (rejected := ~allowed[rows]).any():
             rows[rejected] = self._rng.integers(len(self), size=rejected.sum())
@@ -385,10 +336,7 @@ def evaluate(
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
     """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    # With --evaluate, --save-dataset records the clone. A run's saved flags may name its expert's recording instead.
-    records = args.evaluate and args.save_dataset != find_model(model_path).flags.get("save_dataset")
-    recording = {"save_dataset": args.save_dataset, "dataset_steps": args.dataset_steps} if records else {}
-    options: dict[str, Any] = args.game_options() | recording | output
+    options = args.game_options() | args.recording_options(model_path) | output
     return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, epsilon=args.eval_epsilon, **options)
 
 
@@ -413,44 +361,6 @@ def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: i
         obs, actions = data.get_pairs(rows[start : start + 256])
         correct.append(q_network(obs).argmax(dim=1) == actions)
     return torch.cat(correct).float().mean()
-
-
-def match_env_to_data(args: Args, sources: Sequence[datasets.Dataset]) -> None:
-    """Give each env flag that is still None the value that the data was made with, if the data tells."""
-    frames = "cleanrl" if args.cleanrl_frames else "sb3" if args.sb3_frames else None
-    if frames is None and False in (args.cleanrl_frames, args.sb3_frames):
-        frames = "gymnasium"
-    origin = datasets.common_origin(
-        sources,
-        env_id=args.env_id or None,
-        mode=args.mode,
-        difficulty=args.difficulty,
-        full_action_space=args.full_action_space,
-        sticky_actions=args.sticky_actions,
-        frame_stack=args.frame_stack,
-        padding=args.padding or ("zero" if args.sb3_frames else None),
-        max_pooled=args.max_pooled,
-        frames=frames,
-    )
-    if not origin.env_id:
-        raise UserError("neither the data nor an expert names the env: give --env-id")
-    if origin.frame_skip not in (None, 4):
-        skip = origin.frame_skip or "a varying number of"
-        raise UserError(f"the data was recorded at {skip} frames a step, not 4, so a clone could not be scored like it")
-    if origin.other_settings:
-        notice(f"warning: the data's env had {', '.join(origin.other_settings)}, and the clone's env does not")
-    args.env_id = origin.env_id
-    args.mode, args.difficulty = origin.mode, origin.difficulty
-    args.full_action_space = origin.full_action_space
-    args.sticky_actions = origin.sticky_actions
-    args.frame_stack = origin.frame_stack
-    args.max_pooled = origin.max_pooled
-    if origin.padding:
-        args.padding = "zero" if origin.padding == "zero" else "reset"
-    if origin.frames:
-        args.cleanrl_frames = origin.frames == "cleanrl" and origin.max_pooled is not False
-        args.sb3_frames = origin.frames == "sb3" and origin.max_pooled is not False
-    args.check()
 
 
 def record_expert(args: Args, expert: SavedModel, path: str, device: torch.device) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import lz4.block
 import lz4.frame
+import numpy as np
 import zstandard
 from isal import isal_zlib
 
@@ -133,6 +134,11 @@ class Codec:
             return self._decompress(data, limit)
         except _DAMAGE as error:
             raise UserError(f"damaged {self.family} data: {error}") from error
+
+    def decompress_joined(self, pieces: list[bytes], limit: int) -> tuple[bytes, np.ndarray]:
+        """`decompress` for each piece. Returns the results end to end, and their lengths."""
+        results = [self.decompress(piece, limit) for piece in pieces]
+        return b"".join(results), np.fromiter(map(len, results), np.int64, len(results))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codec, (self.name,)

@@ -14,8 +14,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from cleanrl_compressed import cql_offline as cql
 from cleanrl_compressed import ddpg_continuous as ddpg
 from cleanrl_compressed import dqn_atari_compressed as dqn
+from cleanrl_compressed import drqv2_continuous_compressed as drqv2
 from cleanrl_compressed import il_offline as il
 from cleanrl_compressed import ppo_atari_compressed as ppo
 from cleanrl_compressed import rainbow_atari_compressed as rainbow
@@ -41,6 +43,9 @@ _SMALL = {
     ppo: "--total-timesteps 48 --num-envs 2 --num-steps 8 --update-epochs 1 --num-minibatches 2 --no-async-envs",
     ddpg: "--total-timesteps 120 --learning-starts 30 --batch-size 8 --buffer-size 70 --env-id Pendulum-v1",
     il: f"--total-timesteps 8 --batch-size 4 --env-id {PONG}",
+    cql: f"--total-timesteps 8 --batch-size 4 --n-quantiles 5 --target-network-frequency 3 --env-id {PONG}",
+    drqv2: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --env-id Dot-v0 --image-size 16 "
+    "--strides 2 1 --hidden-size 16 --feature-size 8 --max-shift 2 --noise-steps 50",
     rnnsac: "--total-timesteps 240 --learning-starts 100 --batch-size 4 --buffer-size 150 --sequence-length 6",
 }
 
@@ -51,7 +56,7 @@ def scripts_with(name):
 
 
 def small(script):
-    data = ["--dataset", str(PONG_DATA)] if script is il else []
+    data = ["--dataset", str(PONG_DATA)] if script in (il, cql) else []
     return [*_SMALL[script].split(), *data, "--eval-episodes", "0", "--device", "cpu"]
 
 
@@ -170,3 +175,35 @@ class Lamp(gym.Env):
 
 def make_toy_env(env_id, render_mode=None, frame_stack=4, **atari_options):
     return gym.wrappers.FrameStackObservation(Lamp(render_mode), frame_stack)
+
+
+class Dot(gym.Env):
+    """A dot is on the left or on the right, and pushing towards it pays up to 1. Pushes go from 10 to 14."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+    action_space = gym.spaces.Box(10, 14, (1,), np.float32)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def _move(self):
+        self.side = self.np_random.choice([-1, 1])
+        return np.array([self.side], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._move(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = float(action[0] - 12) / 2 * self.side
+        return self._move(), reward, False, False, {}
+
+    def render(self):
+        screen = np.zeros((32, 32, 3), np.uint8)
+        screen[10:22, 11 + 9 * self.side :][:, :10, (self.side + 1) // 2] = 255
+        return screen
+
+
+gym.register("Dot-v0", Dot, max_episode_steps=14)

@@ -27,8 +27,13 @@ def write(path: Path, kind: str, version: int, content: Any, *, deflate: bool = 
 def write_to(file: IO[bytes], kind: str, version: int, content: Any, *, deflate: bool = False) -> None:
     method = zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED
     with zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
-        manifest = {"format": f"cleanrl-compressed {kind}", "version": version, "content": _pack(content, archive)}
-        archive.writestr(_MANIFEST, json.dumps(manifest))
+        add_content(archive, kind, version, content)
+
+
+def add_content(archive: zipfile.ZipFile, kind: str, version: int, content: Any) -> None:
+    """Write the tree and its manifest, after any members that the caller has written itself."""
+    manifest = {"format": f"cleanrl-compressed {kind}", "version": version, "content": _pack(content, archive)}
+    archive.writestr(_MANIFEST, json.dumps(manifest))
 
 
 def read(path: Path, kind: str, newest_version: int, file: IO[bytes] | None = None) -> Any:

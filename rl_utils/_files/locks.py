@@ -12,6 +12,8 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+LOCK_FILE = ".lock"
+
 
 class FolderLock:
     """The system drops this lock when its process dies, so none is left behind.
@@ -20,7 +22,7 @@ class FolderLock:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._file = (folder / ".lock").open("a")
+        self._file = (folder / LOCK_FILE).open("a")
         try:
             if sys.platform == "win32":
                 msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)

@@ -97,23 +97,30 @@ def _decode_frame(data: np.ndarray, at: int, end: int, frame: np.ndarray) -> int
 
 @jit
 def decode(
-    clips: bytes, sizes: np.ndarray, references: np.ndarray, keys: np.ndarray, order: np.ndarray, out: np.ndarray
+    clips: bytes,
+    sizes: np.ndarray,
+    references: np.ndarray,
+    bases: np.ndarray,
+    keys: np.ndarray,
+    order: np.ndarray,
+    out: np.ndarray,
 ) -> bool:
     """Fill `out[i]` with the stack at `keys[i]`, in one pass over each clip. Returns False for damaged data.
 
     clips: the clips that `keys` name, joined in ascending order; `sizes` has their lengths.
-    references: (any, frame_bytes). A clip's first byte picks the one that its first frame is coded against.
+    references: (any, frame_bytes). A clip's first byte, plus its entry in `bases`, picks the one that its first
+    frame is coded against.
     order: argsort of `keys`.  out: (len(keys), frames in a stack, frame_bytes).
     """
     data = np.frombuffer(clips, np.uint8)
     depth, frame_bytes = out.shape[1], out.shape[2]
     frame = np.empty(frame_bytes, np.uint8)
     first = end = 0  # order[first:last] are the stacks of this clip that still lack frames
-    for size in sizes:
+    for number, size in enumerate(sizes):
         at, end = end, end + size
-        if size == 0 or data[at] >= len(references):
+        if size == 0 or not 0 <= bases[number] + data[at] < len(references):
             return False
-        copy_bytes(frame, 0, references, np.int64(data[at]) * frame_bytes, frame_bytes)
+        copy_bytes(frame, 0, references, (bases[number] + data[at]) * frame_bytes, frame_bytes)
         at += 1
         last = first + 1
         while last < len(keys) and keys[order[last]] >> OFFSET_BITS == keys[order[first]] >> OFFSET_BITS:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rl_utils._kernels import spans
 from rl_utils._kernels.spans import OFFSET_BITS
+from rl_utils.clips import _decoding
 from rl_utils.clips._stacks import StepStore, conform, find_slide, stored_form
 from rl_utils.codecs import Codec
 from rl_utils.errors import UserError, notice
@@ -25,7 +26,7 @@ NO_KEY = -1
 
 # A sample costs one clip's decompression, and a clip costs one extra stack. So quiet screens get
 # long clips and busy ones short clips, by bytes and with no setting for each game.
-_MIN_FRAMES, _MAX_FRAMES, _BYTE_BUDGET = 8, 32, 4096
+_MIN_FRAMES, _BYTE_BUDGET = 8, 4096
 _DELTA_BYTE_BUDGET = 2048  # `delta` is chosen for speed
 _PLAIN_FRAMES = 128  # uncompressed frames are read in place, so their clips can be long
 _LAYOUT_CHECKS = 32  # stacks that are searched for frames which the store missed
@@ -62,8 +63,8 @@ class ClipStore(StepStore):
         self._stack_axis = stack_axis if len(self.shape) > 1 else None
         self._depth = 1 if self._stack_axis is None else self.shape[self._stack_axis]
         self._frame_bytes = self.observation_nbytes // self._depth
-        self._max_frames = _PLAIN_FRAMES if self._plain else _MAX_FRAMES
-        self._max_clip_bytes = (self._max_frames + 2 * self._depth) * spans.worst_case(self._frame_bytes)
+        self._max_frames = _PLAIN_FRAMES if self._plain else _decoding.MAX_FRAMES
+        self._max_clip_bytes = _decoding.most_bytes(self._depth, self._frame_bytes, self._max_frames)
         self._scratch = np.empty(self._depth * spans.worst_case(self._frame_bytes), np.uint8)
         self._references = np.empty((0, self._frame_bytes), np.uint8)
         self._started = 0
@@ -83,6 +84,15 @@ class ClipStore(StepStore):
         open_clips = sum(len(clip.data) + len(clip.stack) for clip in self._open.values())
         tables = sys.getsizeof(self._clips) + sys.getsizeof(self._holds) + sys.getsizeof(self._free)
         return self._closed_bytes + open_clips + tables + self._references.nbytes
+
+    @property
+    def codec(self) -> Codec:
+        return self._codec
+
+    @property
+    def references(self) -> np.ndarray:
+        """The frames that clips begin from, one a row. They are only ever added to."""
+        return self._references
 
     def check(self, observations: ArrayLike, count: int) -> np.ndarray:
         """`count` observations as one array of the store's dtype. Call it first, so that bad input changes nothing."""
@@ -142,6 +152,10 @@ class ClipStore(StepStore):
             self._clips[number] = self._codec.compress(bytes(clip.data))
             self._closed_bytes += len(self._clips[number]) + _CLIP_OVERHEAD
 
+    def compressed(self, key: int) -> bytes:
+        """The open clip of `key`, as it would be if it were closed now."""
+        return self._codec.compress(bytes(self._open[int(key) >> OFFSET_BITS].data))
+
     def release(self, key: int) -> None:
         """Give up one `append` to the clip of `key`. The clip is freed with its last one."""
         number = int(key) >> OFFSET_BITS
@@ -163,12 +177,10 @@ class ClipStore(StepStore):
         decompress = self._codec.decompress
         data = [opened[n].data if n in opened else decompress(clips[n], limit) for n in numbers]
         out = np.empty((len(flat), self._depth, self._frame_bytes), np.uint8)
-        if self._plain:
-            whole = self._copy_plain(dict(zip(numbers, data, strict=True)), flat, out)
-        else:
+        if not self._plain:
             sizes = np.fromiter(map(len, data), np.int64, len(data))
-            whole = spans.decode(b"".join(data), sizes, self._references, flat, flat.argsort(), out)
-        if not whole:
+            _decoding.decode(b"".join(data), sizes, self._references, np.zeros_like(sizes), flat, out)
+        elif not self._copy_plain(dict(zip(numbers, data, strict=True)), flat, out):
             raise UserError("a clip is damaged or has been freed")
         stacks = out.view(self.dtype)
         if self._stack_axis == -1:

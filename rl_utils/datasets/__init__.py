@@ -11,6 +11,7 @@ from rl_utils.datasets._packed import Packed, pack
 from rl_utils.datasets._packed_set import PackedSet
 from rl_utils.datasets._record import record, record_policy
 from rl_utils.datasets._restack import restack
+from rl_utils.datasets._writer import Writer
 
 Slab = Chunk
 """Another name for `Chunk`."""
@@ -22,6 +23,7 @@ __all__ = [
     "Packed",
     "PackedSet",
     "Slab",
+    "Writer",
     "common_origin",
     "game_variant",
     "pack",

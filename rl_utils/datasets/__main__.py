@@ -5,6 +5,7 @@ python -m rl_utils.datasets convert IN OUT
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,19 +13,23 @@ import numpy as np
 import tyro
 
 from rl_utils._display.terminal import format_bytes, short_errors
+from rl_utils.datasets._convert import convert
+from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._file import FILE_COMPRESSION
 from rl_utils.datasets._find import read
 from rl_utils.datasets._origin import common_origin
-from rl_utils.datasets._packed import Packed, pack
-from rl_utils.datasets._record import check_writable
+from rl_utils.datasets._packed_set import PackedSet
 
 
-def _describe_episodes(data: Packed) -> tuple[str, str]:
-    if data.origin.shuffled:
-        return "unknown: the rows are shuffled", "unknown"
-    columns = data.columns
-    firsts = np.flatnonzero(columns["episode_starts"])
-    ended = (columns["terminations"] | columns["truncations"])[np.append(firsts[1:], len(data)) - 1]
-    scores = np.add.reduceat(columns["rewards"].astype(np.float64), firsts)[ended]
+def _describe_episodes(data: PackedSet) -> tuple[str, str]:
+    firsts = np.flatnonzero(data.column("episode_starts"))
+    ended = (data.column("terminations") | data.column("truncations"))[np.append(firsts[1:], len(data)) - 1]
+    scores = np.zeros(len(firsts))
+    for start, stop in spans(len(data), 50_000):
+        rows = np.arange(start, stop)
+        episodes = firsts.searchsorted(rows, side="right") - 1
+        scores[episodes[0] : episodes[-1] + 1] += np.bincount(episodes - episodes[0], data.values("rewards", rows))
+    scores = scores[ended]
     summary = f"mean {scores.mean():.2f}, from {scores.min():g} to {scores.max():g}" if len(scores) else "unknown"
     return f"{len(firsts):,}, of which {len(scores):,} have their end", summary
 
@@ -32,26 +37,26 @@ def _describe_episodes(data: Packed) -> tuple[str, str]:
 def _info(path: str, /) -> None:
     """Print a dataset's format, transitions, episodes, scores and sizes."""
     dataset = read(path)
-    data = pack(dataset)
+    data, origin = PackedSet([dataset], FILE_COMPRESSION), dataset.origin
     files = [found for found in (dataset.path, *dataset.path.rglob("*")) if found.is_file()]
-    episodes, scores = _describe_episodes(data)
+    episodes, scores = ("unknown: the rows are shuffled", "unknown") if origin.shuffled else _describe_episodes(data)
     lines = {
         "format": dataset.format,
         "transitions": f"{len(data):,}",
         "episodes": episodes,
         "scores": scores,
-        **{name: "unknown" if value is None else value for name, value in dataclasses.asdict(data.origin).items()},
-        "other_settings": ", ".join(data.origin.other_settings) or "none known",
+        **{name: "unknown" if value is None else value for name, value in dataclasses.asdict(origin).items()},
+        "other_settings": ", ".join(origin.other_settings) or "none known",
         "size on disk": format_bytes(sum(file.stat().st_size for file in files)),
         "size in memory": f"{format_bytes(data.nbytes)} ({data.nbytes / len(data):.0f} B a transition)",
-        "uncompressed": format_bytes(2 * len(data) * data.clips.observation_nbytes),
+        "uncompressed": format_bytes(2 * len(data) * math.prod(data.observation_shape)),
     }
     width = max(map(len, lines)) + len(": ")
     print("\n".join(f"{name + ':':{width}}{value}" for name, value in lines.items()))
 
 
 def _convert(source: str, target: Path, /, env_id: str | None = None) -> None:
-    """Save any readable dataset in our own format.
+    """Save any readable dataset in our own format. After an interruption, the same command goes on.
 
     Args:
         source: a file, a folder or the id of a local Minari dataset
@@ -59,12 +64,8 @@ def _convert(source: str, target: Path, /, env_id: str | None = None) -> None:
         env_id: the env to name in the file, for data that names none
     """
     dataset = read(source)
-    origin = common_origin([dataset], env_id=env_id)
-    check_writable(target)
-    data = pack(dataset)
-    data.origin = origin
-    data.save(target)
-    print(f"wrote {len(data):,} transitions to {target} ({format_bytes(target.stat().st_size)})")
+    convert(dataset, target, common_origin([dataset], env_id=env_id))
+    print(f"wrote {len(dataset):,} transitions to {target} ({format_bytes(target.stat().st_size)})")
 
 
 def _main(argv: Sequence[str] | None = None) -> None:

@@ -47,7 +47,7 @@ class Dataset:
     def __iter__(self) -> Iterator[Chunk]:
         with reading(self.path):
             for raw in self._chunks():
-                yield _conform(raw)
+                yield conform(raw)
 
     @property
     def observation_shape(self) -> tuple[int, ...]:
@@ -63,7 +63,7 @@ class Dataset:
         raise NotImplementedError
 
 
-def _conform(raw: Chunk) -> Chunk:
+def conform(raw: Chunk) -> Chunk:
     """A reader's chunk, with the documented dtypes."""
     if raw.actions.dtype.kind not in "iu" and (raw.actions % 1 != 0).any():
         raise UserError("the actions are not whole numbers")

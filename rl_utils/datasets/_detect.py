@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rl_utils._files.kinds import Kind, kind_of
-from rl_utils.datasets import _packed, _rl_unplugged, _unpickle
+from rl_utils.datasets import _mapped, _rl_unplugged, _unpickle
 from rl_utils.datasets._dataset import Dataset
 from rl_utils.datasets._errors import NotADataset
 from rl_utils.datasets._io import open_hdf5, open_stream
@@ -24,7 +24,7 @@ def read_file(path: Path) -> Dataset:
     with open_stream(path) as stream:
         kind = kind_of(stream)
     if kind == Kind.DATASET:
-        return _packed.load(path)
+        return _mapped.load(path)
     if kind == Kind.HDF5:
         return _read_hdf5(path)
     if kind == Kind.PICKLE:

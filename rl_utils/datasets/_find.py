@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_utils.datasets import _dopamine, _minari
+from rl_utils._files.locks import LOCK_FILE
+from rl_utils._files.run_folder import STATUS
+from rl_utils.datasets import _dopamine, _log, _minari
 from rl_utils.datasets._dataset import CHUNK_ROWS, Chunk, Dataset
 from rl_utils.datasets._detect import has_data_suffix, read_file
 from rl_utils.datasets._errors import FORMATS, NotADataset, reading
@@ -47,6 +49,17 @@ def _locate(name: str | PathLike[str]) -> Path:
     raise UserError(f"there is no file, folder or local Minari dataset {str(name)!r}")
 
 
+def _why_empty(path: Path) -> str:
+    if (path / _log.MARKER).is_file():
+        return f"{path} is the log of a run that has not reached its first checkpoint yet"
+    if (path / STATUS).is_file():
+        return (
+            f"{path} is a run's folder, not a dataset: train with --log-dataset FOLDER to keep a run's transitions, "
+            "or write a buffer's with rl_utils.datasets.Writer"
+        )
+    return f"{path} holds no dataset in a known format ({FORMATS})"
+
+
 class _Joined(Dataset):
     def __init__(self, path: Path, parts: list[Dataset]) -> None:
         super().__init__(path, common_origin(parts), sum(map(len, parts)))
@@ -81,7 +94,7 @@ class _Search:
         repeats = self._repeats
         parts = self._visit(path)
         if not parts and self._repeats == repeats:
-            raise UserError(f"{path} holds no dataset in a known format ({FORMATS})")
+            raise UserError(_why_empty(path))
         return parts
 
     def report(self) -> None:
@@ -111,6 +124,8 @@ class _Search:
         parts, visited = [], set()
         # Links come last, so that data is reported under its own name. Checkpoint 10 comes after checkpoint 9.
         for path in sorted(folder.iterdir(), key=lambda path: (_is_local_link(path), _dopamine.number(path), path)):
+            if path.name in (_log.MARKER, LOCK_FILE):
+                continue
             if path.name.startswith(".") or path.suffix == ".partial":
                 self._left_out["hidden, or still being written"].append(path)
             elif has_data_suffix(path) and not path.exists():

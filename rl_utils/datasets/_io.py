@@ -1,11 +1,12 @@
 """Opening files that may be gzipped."""
 
-import gzip
 import shutil
 import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
+
+from isal import igzip
 
 from rl_utils.errors import import_extra
 
@@ -16,7 +17,7 @@ def is_gzipped(path: Path) -> bool:
 
 
 def open_stream(path: Path) -> Any:
-    return gzip.open(path) if is_gzipped(path) else path.open("rb")
+    return igzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
 def with_or_without_gz(path: Path) -> Path:
@@ -29,8 +30,9 @@ def open_seekable(path: Path) -> Any:
     if not is_gzipped(path):
         return path.open("rb")
     unpacked = tempfile.TemporaryFile()  # noqa: SIM115
-    with gzip.open(path) as stream:
+    with igzip.open(path) as stream:
         shutil.copyfileobj(stream, unpacked)
+    unpacked.flush()
     return unpacked
 
 

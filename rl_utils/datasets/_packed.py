@@ -1,10 +1,8 @@
-"""A dataset held in memory as clips. Saved as it is, this is our own file format."""
+"""A dataset whose rows can be read in any order, and holding one in memory."""
 
-import dataclasses
-import math
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,21 +10,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from rl_utils._files import archive
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.codecs import Codec
 from rl_utils.compressed_array._pool import POOL_CODECS
+from rl_utils.datasets import _file
 from rl_utils.datasets._dataset import Chunk, Dataset, spans
-from rl_utils.datasets._io import open_seekable
+from rl_utils.datasets._file import FILE_COMPRESSION
 from rl_utils.datasets._origin import Origin
-from rl_utils.errors import UserError, one_line
-from rl_utils.frames import FrameStore, check_compression, frame_store
+from rl_utils.datasets._share import Share
+from rl_utils.errors import UserError
+from rl_utils.frames import FrameStore, TileStore, check_compression, frame_store
 
-_VERSION = 2  # version 1 has only stacks of 4, and the fields of Origin up to `recipe`
-FILE_COMPRESSION = "zstd-3"
-_MAX_OBSERVATION_BYTES = 2**26
-_RUN_ROWS = 1000  # a fraction is taken in runs of up to this many rows, so that clips stay long
-_COLUMNS = {
+KEYS = {"observations": "keys", "next_observations": "next_keys"}
+COLUMNS = {
     "keys": "q",
     "next_keys": "q",
     "actions": "q",
@@ -58,48 +54,66 @@ class Packed(Dataset):
     @property
     def fingerprint(self) -> int:
         """A checksum that tells datasets apart, whatever their compression."""
-        samples = self.clips.read(self.columns["keys"][:: max(len(self) // 16, 1)])
-        return zlib.crc32(samples.data, zlib.crc32(self.columns["actions"].data))
+        samples = self.take(np.arange(0, len(self), max(len(self) // 16, 1)), ["observations"])["observations"]
+        return zlib.crc32(samples.data, self._checksum_of_actions())
+
+    @property
+    def action_range(self) -> tuple[int, int]:
+        """The lowest action and the highest."""
+        return int(self.columns["actions"].min()), int(self.columns["actions"].max())
+
+    def column(self, name: str) -> np.ndarray:
+        """A copy of one of `columns`."""
+        return self.columns[name].copy()
+
+    def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
+        """These fields of `Chunk`, or columns, at the given rows. Frames come as a store's `read_for` gives them."""
+        return read_frames(self.clips, {name: self.columns[KEYS.get(name, name)][rows] for name in names}, device)
+
+    def held_as(self, compression: str, fraction: float) -> "Packed | None":
+        """What `pack` would give, if that can be had without decoding any frame."""
+        if fraction != 1 or compression in POOL_CODECS or not isinstance(self.clips, ClipStore):
+            return None
+        recoded = self.clips.recoded(Codec(compression))
+        return Packed(self.path, self.origin, recoded, self.columns) if recoded else None
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write our own format: versioned, checksummed and lossless."""
-        if not isinstance(self.clips, ClipStore):  # A file holds clips, never a pool.
-            pack(self).save(path)
-            return
-        content = {
-            "origin": dataclasses.asdict(self.origin),
-            "clips": self.clips.state_dict(),
-            "columns": self.columns,
-        }
-        try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            archive.write(Path(path), "dataset", _VERSION, content, deflate=True)
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {one_line(error)}") from error
+        clips = self._empty_store()
+        with _file.writing(Path(path), self.origin, clips.shape, clips.codec) as file:
+            self.write_to(file)
+
+    def write_to(self, file: _file.BlockFile) -> None:
+        file.add_chunks(self, self._empty_store())
+
+    def _empty_store(self) -> ClipStore:
+        compression = FILE_COMPRESSION if isinstance(self.clips, TileStore) else self.clips.codec.name
+        return _file.file_store(self.observation_shape, compression)
+
+    def _checksum_of_actions(self) -> int:
+        return zlib.crc32(self.columns["actions"].data)
 
     def _chunks(self) -> Iterator[Chunk]:
         for start, stop in spans(len(self)):
-            keys, next_keys, actions, rewards, *flags = (self.columns[name][start:stop].copy() for name in _COLUMNS)
-            obs, next_obs = self.clips.read([keys, next_keys])
-            yield Chunk(obs, actions, rewards, next_obs, *flags)
+            yield Chunk(**self.take(np.arange(start, stop), Chunk._fields))
 
 
-def file_store(shape: tuple[int, ...], compression: str) -> ClipStore:
-    """A store that can be saved as a dataset. A file holds clips, so a pool's name gives the default codec."""
-    is_pool = check_compression(compression) in POOL_CODECS
-    return ClipStore(shape, np.uint8, FILE_COMPRESSION if is_pool else compression)
+def read_frames(clips: FrameStore, taken: dict[str, Any], device: Any) -> dict[str, Any]:
+    """Replace the keys under the names of observations with their frames. One read serves both, which share clips."""
+    pictures = [name for name in taken if name in KEYS]
+    if not pictures:
+        return taken
+    return taken | dict(zip(pictures, clips.read_for(device, [taken[name] for name in pictures]), strict=True))
 
 
-def load(path: Path) -> Packed:
-    with open_seekable(path) as file:
-        content = archive.read(path, "dataset", _VERSION, file)
+def from_old_file(path: Path, content: dict[str, Any]) -> Packed:
+    """The content of a file of version 1 or 2."""
     layout = content["clips"]["layout"]
-    if len(layout["shape"]) != 3 or math.prod(layout["shape"]) > _MAX_OBSERVATION_BYTES:
-        raise UserError(f"its observations have shape {layout['shape']}, which is no stack of frames")
+    _file.check_shape(layout["shape"])
     clips = ClipStore(layout["shape"], np.uint8, layout["codec"])
     clips.load_state_dict(content["clips"])
-    columns = {name: content["columns"][name] for name in _COLUMNS}
-    if any(column.shape != columns["keys"].shape[:1] or column.dtype != _COLUMNS[n] for n, column in columns.items()):
+    columns = {name: content["columns"][name] for name in COLUMNS}
+    if any(column.shape != columns["keys"].shape[:1] or column.dtype != COLUMNS[n] for n, column in columns.items()):
         raise UserError("its columns are damaged")
     return Packed(path, Origin(**content["origin"]), clips, columns)
 
@@ -109,7 +123,7 @@ class Stream:
 
     def __init__(self, clips: FrameStore) -> None:
         self._clips, self._key = clips, NO_KEY
-        self._columns: list[Any] = [array(code.replace("?", "B")) for code in _COLUMNS.values()]
+        self._columns: list[Any] = [array(code.replace("?", "B")) for code in COLUMNS.values()]
 
     def add(self, chunk: Chunk) -> None:
         keys, next_keys, *others = self._columns
@@ -117,49 +131,34 @@ class Stream:
             key, self._key, _ = self._clips.add(self._key, obs, next_obs, ended=False)
             keys.append(key)
             next_keys.append(self._key)
-        for column, name in zip(others, list(_COLUMNS)[2:], strict=True):
-            column.frombytes(np.asarray(getattr(chunk, name), _COLUMNS[name]).tobytes())
+        for column, name in zip(others, list(COLUMNS)[2:], strict=True):
+            column.frombytes(np.asarray(getattr(chunk, name), COLUMNS[name]).tobytes())
 
     def finish(self) -> dict[str, np.ndarray]:
         self._clips.close(self._key)
         return {
-            n: np.frombuffer(column, code) for (n, code), column in zip(_COLUMNS.items(), self._columns, strict=True)
+            n: np.frombuffer(column, code) for (n, code), column in zip(COLUMNS.items(), self._columns, strict=True)
         }
 
 
-def _share(length: int, fraction: float) -> np.ndarray:
-    """Which rows to keep: `fraction` of them, in runs spread evenly from the first row to the last."""
-    count = max(round(length * fraction), 1)
-    runs = -(-length // _RUN_ROWS)
-    keep = np.zeros(length, bool)
-    for run in range(runs):
-        first = count * run // runs + (length - count) * run // runs
-        keep[first : first + count * (run + 1) // runs - count * run // runs] = True
-    return keep
-
-
 def pack(dataset: Dataset, compression: str = FILE_COMPRESSION, fraction: float = 1.0) -> Packed:
-    """Compress an evenly spread `fraction` of a dataset, a chunk at a time."""
-    clips = frame_store(dataset.observation_shape, np.uint8, compression)
-    if isinstance(dataset, Packed) and isinstance(dataset.clips, ClipStore) and isinstance(clips, ClipStore):
-        # Clips can change their codec without their frames being decoded.
-        recoded = dataset.clips.recoded(Codec(compression)) if fraction == 1 else None
-        if recoded:
-            return Packed(dataset.path, dataset.origin, recoded, dataset.columns)
-    return pack_into(clips, dataset, fraction)
+    """Compress an evenly spread `fraction` of a dataset. A file of ours that has this codec stays on disk."""
+    if isinstance(dataset, Packed) and (held := dataset.held_as(check_compression(compression), fraction)):
+        return held
+    return pack_into(frame_store(dataset.observation_shape, np.uint8, compression), dataset, fraction)
 
 
 def pack_into(clips: FrameStore, dataset: Dataset, fraction: float) -> Packed:
     """`pack`, into a store that may hold other datasets too."""
-    if not 0 < fraction <= 1:
-        raise UserError(f"the fraction must be above 0 and at most 1, not {fraction}")
-    stream, keep, done = Stream(clips), _share(len(dataset), fraction), 0
+    if isinstance(dataset, Packed) and fraction != 1 and (view := dataset.held_as(FILE_COMPRESSION, fraction)):
+        dataset, fraction = view, 1  # Only the rows that are kept are read.
+    stream, share, done = Stream(clips), Share(len(dataset), fraction), 0
     episode = kept_episode = 0
     with tqdm(
         desc=f"reading {dataset.path.name}", total=len(dataset), unit=" rows", unit_scale=True, disable=None
     ) as bar:
         for chunk in dataset:
-            kept = keep[done : done + len(chunk.actions)]
+            kept = share.keeps(np.arange(done, done + len(chunk.actions)))
             episodes = episode + np.cumsum(chunk.episode_starts)
             if kept.any():  # an episode whose first row is dropped starts at its first kept row
                 chunk = chunk if kept.all() else Chunk._make(field[kept] for field in chunk)

@@ -1,4 +1,4 @@
-"""Several datasets, packed in memory and numbered as one."""
+"""Several datasets, numbered as one."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl_utils.datasets._dataset import Dataset
-from rl_utils.datasets._packed import Packed, pack, pack_into
+from rl_utils.datasets._packed import KEYS, Packed, pack, pack_into, read_frames
 from rl_utils.errors import UserError
 from rl_utils.frames import TileStore, frame_store
 
@@ -24,7 +24,7 @@ class PackedSet:
         self.parts: list[Packed]
         if isinstance(store, TileStore):  # A pool shares frames between parts, so they all go into one store.
             self.parts = [pack_into(store, part, fraction) for part in parts]
-        else:  # Clips share nothing, and a file of ours keeps the store that it was saved with.
+        else:  # Clips share nothing, and a file of ours may stay on disk.
             self.parts = [pack(part, compression, fraction) for part in parts]
         self._stores = list({id(part.clips): part.clips for part in self.parts}.values())
         self._first_rows = np.cumsum([0, *map(len, self.parts)])
@@ -34,7 +34,8 @@ class PackedSet:
 
     @property
     def nbytes(self) -> int:
-        columns = sum(column.nbytes for part in self.parts for column in part.columns.values())
+        """The memory in use. Of a file that stays on disk, that is its index."""
+        columns = sum(part.nbytes - part.clips.nbytes for part in self.parts)
         return columns + sum(store.nbytes for store in self._stores)
 
     def state_dict(self) -> list[int]:
@@ -47,28 +48,41 @@ class PackedSet:
 
     def column(self, name: str) -> np.ndarray:
         """A copy of one of `Packed.columns`, for all rows."""
-        return np.concatenate([part.columns[name] for part in self.parts])
+        if len(self.parts) == 1:
+            return self.parts[0].column(name)
+        return np.concatenate([part.column(name) for part in self.parts])
+
+    def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
+        """These fields of `Chunk`, or of `Packed.columns`, at the given rows. Tiles are decoded on the device."""
+        if ((rows < 0) | (rows >= len(self))).any():
+            raise IndexError(f"rows must be below {len(self)}, and not negative")
+        if len(self.parts) == 1 or len(rows) == 0:
+            return self.parts[0].take(rows, names, device)
+        if len(self._stores) > 1:
+            return self._gather(rows, names)
+        with_keys = self._gather(rows, [KEYS.get(name, name) for name in names])
+        return read_frames(self._stores[0], {name: with_keys[KEYS.get(name, name)] for name in names}, device)
 
     def values(self, name: str, rows: np.ndarray) -> np.ndarray:
         """One of `Packed.columns` at the given rows."""
-        values = np.empty(len(rows), self.parts[0].columns[name].dtype)
-        for part, chosen, own_rows in self._by_part(rows):
-            values[chosen] = part.columns[name][own_rows]
-        return values
+        return self.take(rows, [name])[name]
 
     def frames(self, name: str, rows: np.ndarray, device: Any) -> Any:
         """The observations that "keys" or "next_keys" name at the given rows, as a store's `read_for` gives them."""
-        if len(self._stores) == 1:
-            return self._stores[0].read_for(device, self.values(name, rows))
-        frames = np.empty((len(rows), *self.observation_shape), np.uint8)
+        field = {keys: field for field, keys in KEYS.items()}[name]
+        return self.take(rows, [field], device)[field]
+
+    def _gather(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        gathered: dict[str, np.ndarray] = {}
         for part, chosen, own_rows in self._by_part(rows):
-            frames[chosen] = part.clips.read(part.columns[name][own_rows])
-        return frames
+            for name, values in part.take(own_rows, names).items():
+                if name not in gathered:
+                    gathered[name] = np.empty((len(rows), *values.shape[1:]), values.dtype)
+                gathered[name][chosen] = values
+        return gathered
 
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[Packed, np.ndarray, np.ndarray]]:
         """Each part that has some of the rows, a mask of those, and their numbers within the part."""
-        if ((rows < 0) | (rows >= len(self))).any():
-            raise IndexError(f"rows must be below {len(self)}, and not negative")
         owners = self._first_rows.searchsorted(rows, side="right") - 1
         for owner in np.unique(owners):
             chosen = owners == owner

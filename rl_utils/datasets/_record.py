@@ -11,12 +11,14 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
+from rl_utils.datasets import _blocks
 from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk
+from rl_utils.datasets._file import FILE_COMPRESSION, check_writable, file_store, writing
+from rl_utils.datasets._mapped import load
 from rl_utils.datasets._origin import Origin, origin_of_spec, registered_options
-from rl_utils.datasets._packed import FILE_COMPRESSION, Packed, Stream, file_store, load
 from rl_utils.envs import Envs
 from rl_utils.envs._guard import build_env
-from rl_utils.errors import UserError, notice, one_line
+from rl_utils.errors import UserError, notice
 
 _Policy = Callable[[np.ndarray], np.ndarray]
 
@@ -50,13 +52,25 @@ def record_policy(
 
     An existing file is never overwritten. It is reused if it has the same `recipe` and env, and refused otherwise.
     """
-    with build_env(make_env, env_id) as env:
-        origin = dataclasses.replace(_origin_of_env(env), recipe=recipe)
+    origin = dataclasses.replace(origin_of_env(make_env, env_id), recipe=recipe)
     with closing(Envs(make_env, env_id, num_envs, seed, asynchronous)) as envs:
         record(path, envs, policy, steps, origin, compression=compression)
 
 
-def _origin_of_env(env: gym.Env) -> Origin:
+def origin_of_env(make_env: Callable[..., gym.Env], env_id: str) -> Origin:
+    with build_env(make_env, env_id) as env:
+        return _read_origin(env)
+
+
+def with_spaces(origin: Origin, envs: Envs) -> Origin:
+    """The origin, with what the envs' spaces tell. Envs that no dataset could hold are refused."""
+    frames, actions = envs.single_observation_space, envs.single_action_space
+    if len(frames.shape or ()) != 3 or frames.dtype != np.uint8 or not isinstance(actions, gym.spaces.Discrete):
+        raise UserError(f"a dataset holds uint8 stacks of frames and discrete actions, not {frames} and {actions}")
+    return dataclasses.replace(origin, n_actions=int(actions.n), frame_stack=frames.shape[0])
+
+
+def _read_origin(env: gym.Env) -> Origin:
     spec = env.spec
     wrappers = [vars(wrapper) for wrapper in spec.additional_wrappers] if spec else []
     # `build_env` adds wrappers of its own, which only check values and count scores.
@@ -80,30 +94,28 @@ def record(
     compression: str = FILE_COMPRESSION,
 ) -> None:
     """Save `steps` whole transitions of a policy. A file that was made with the same recipe is kept and reused."""
-    path, frames, actions = Path(path).expanduser(), envs.single_observation_space, envs.single_action_space
-    if len(frames.shape or ()) != 3 or frames.dtype != np.uint8 or not isinstance(actions, gym.spaces.Discrete):
-        raise UserError(f"a dataset holds uint8 stacks of frames and discrete actions, not {frames} and {actions}")
+    path, origin = Path(path).expanduser(), with_spaces(origin, envs)
     if steps < 1:
         raise UserError(f"cannot record {steps} steps")
-    origin = dataclasses.replace(origin, n_actions=int(actions.n), frame_stack=frames.shape[0])
     if origin.recipe and _was_recorded_as(path, origin):
         notice(f"{path} was recorded with these settings already, and is reused")
         return
     check_writable(path)
 
-    clips = file_store(frames.shape, compression)
-    streams = [Stream(clips) for _ in range(min(envs.num_envs, steps))]
+    clips = file_store(envs.single_observation_space.shape, compression)
+    makers = [_blocks.BlockMaker(clips) for _ in range(min(envs.num_envs, steps))]
     with tqdm(desc="recording", total=steps, unit=" steps", unit_scale=True, disable=None) as bar:
         for done in range(0, steps, envs.num_envs):
-            chunk = _step(envs, policy)
-            for env, stream in enumerate(streams[: steps - done]):
-                stream.add(Chunk._make(field[env : env + 1] for field in chunk))
+            for maker, row in zip(makers[: steps - done], _blocks.rows_of(_step(envs, policy)), strict=False):
+                maker.add(*row)
                 bar.update()
-    parts = [stream.finish() for stream in streams]
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     if path.exists():  # another job has taken the name meanwhile; neither recording may be lost
         path = Path(tempfile.mkdtemp(prefix=path.name + "-", dir=path.parent), path.name)
-    Packed(path, origin, clips, columns).save(path)
+    with writing(path, origin, clips.shape, clips.codec) as file:
+        for maker in makers:
+            maker.end_block()
+            file.add(maker.take())
+        file.end_section(clips.references)
     scores = [score for score, _ in envs.pop_finished_games()]
     played = f"; its {len(scores)} whole games scored {np.mean(scores):.2f} on average" if scores else ""
     notice(f"recorded {steps:,} transitions in {path}{played}")
@@ -116,17 +128,6 @@ def _step(envs: Envs, policy: _Policy) -> Chunk:
     next_observations, rewards, terminations, truncations, _ = envs.step(actions)
     has_next = np.ones(envs.num_envs, bool)
     return Chunk(observations, actions, rewards, next_observations, terminations, truncations, has_next, episode_starts)
-
-
-def check_writable(path: Path) -> None:
-    """Fail now, not after the long work. Data is never overwritten."""
-    if path.exists() or path.is_symlink():
-        raise UserError(f"{path} already exists: choose another name, or delete it")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {one_line(error)}") from error
 
 
 def _was_recorded_as(path: Path, origin: Origin) -> bool:

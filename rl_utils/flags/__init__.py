@@ -36,6 +36,7 @@ __all__ = [
     "LayerSizes",
     "LearningRate",
     "Length",
+    "LoggingArgs",
     "NoiseScale",
     "NonNegativeFloat",
     "NonNegativeInt",
@@ -240,6 +241,21 @@ class RecordingArgs(RunArgs):
 
     def game_options(self) -> dict[str, Any]:
         return super().game_options() | {"save_dataset": self.save_dataset, "dataset_steps": self.dataset_steps}
+
+
+@dataclass(kw_only=True)
+class LoggingArgs(RecordingArgs):
+    """For a script that can also keep its training's transitions, with `Run.dataset_log`."""
+
+    log_dataset: _Action[str | None] = None
+    """keep every transition of the training in this folder, as a dataset for offline RL"""
+
+    def check(self) -> None:
+        super().check()
+        if self.log_dataset == "":
+            raise UserError("--log-dataset needs a folder, and got an empty name")
+        if self.log_dataset and self.evaluate:
+            raise UserError("--log-dataset keeps what training plays: with --evaluate, use --save-dataset FILE")
 
 
 @dataclass(kw_only=True)

@@ -8,13 +8,13 @@ import numpy as np
 
 from rl_utils._files.atomic import check_version, read_json, write_json
 from rl_utils._version import VERSION
-from rl_utils.flags import RunArgs, _presets
+from rl_utils.flags import LoggingArgs, RunArgs, _presets
 from rl_utils.flags._types import Role, declared_with
 
 FILE = "args.json"
 _VERSION = 1
 NEVER_SAVED = declared_with(Role.NEVER_SAVED, RunArgs)
-ACTIONS = declared_with(Role.ACTION, RunArgs)
+ACTIONS = declared_with(Role.ACTION, RunArgs) + declared_with(Role.ACTION, LoggingArgs)
 
 
 def default(args: RunArgs, name: str) -> Any:

@@ -17,7 +17,7 @@ _NO_SETTINGS = {"format_version", "written_by", "pushed", "algorithm", "script",
 # user adds is never pooled over by mistake. Flags such as `eval_epsilon` do change a score's meaning.
 _HARMLESS = {
     *("device", "cuda", "torch_deterministic", "async_envs", "compile", "cudagraphs", "compression"),
-    *("exp_name", "run_dir", "checkpoint_frequency", "save_model", "save_dataset", "dataset_steps"),
+    *("exp_name", "run_dir", "checkpoint_frequency", "save_model", "save_dataset", "dataset_steps", "log_dataset"),
     *("track", "wandb_project_name", "wandb_entity", "upload_model", "hf_entity", "hf_private"),
     *("eval_frequency", "eval_episodes", "eval_num_envs", "capture_video"),
     "preset",  # It only sets other flags, and those are saved.

@@ -1,5 +1,6 @@
 """What a training loop calls on. The files beside this one do the work: folder, schedule, saving, logs and signals."""
 
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ import torch
 from rl_utils._display.terminal import command, describe, output_that_cannot_fail
 from rl_utils._files.run_folder import CHECKPOINT
 from rl_utils._released.run import ReleasedCalls
+from rl_utils.datasets import _record
+from rl_utils.datasets._log import DatasetLog
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
@@ -99,6 +102,7 @@ class Run(ReleasedCalls):
         self._signals = Signals()
         self._cleanup = ExitStack()
         self._envs: Envs | None = None
+        self._log: DatasetLog | None = None
         self._recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._scores: list[float] | None = None  # of the evaluation that is under way
         self._begun = False
@@ -144,6 +148,20 @@ class Run(ReleasedCalls):
         _settling.for_model(self._args, model.flags, is_from_sb3=model.origin == "sb3")
         return model.path
 
+    def dataset_log(self, folder: str | None, make_env: Callable[..., gym.Env], envs: Envs) -> DatasetLog | None:
+        """What keeps the run's transitions in `folder`, if there is one. The loop gives each step to its `add`.
+
+        Call this before `resume`. The log is then saved and restored with the checkpoint.
+        """
+        if folder is None or self.finished:
+            return None
+        with self._generators.preserved():  # A user's env may draw from them as it is made.
+            origin = _record.with_spaces(_record.origin_of_env(make_env, self._args.env_id), envs)
+        origin = dataclasses.replace(origin, recipe=f"the training of {self._args.algorithm}, seed {self._args.seed}")
+        shape, run_id = envs.single_observation_space.shape, self._folder.status["id"]
+        self._log = self.closing(DatasetLog(Path(folder).expanduser(), run_id, origin, shape, envs.num_envs))
+        return self._log
+
     def resume(
         self,
         state: dict[str, Any],
@@ -162,6 +180,8 @@ class Run(ReleasedCalls):
         """
         args, total, self._envs = self._args, self._schedule.total, envs
         everything = {"script": state, "envs": envs, "rng": self.rng, "generators": self._generators}
+        if self._log:
+            everything["log"] = self._log
         self._saver = Saver(self._folder, self._schedule, everything, model, args.exp_name if args.save_model else None)
         if self.finished:
             return
@@ -175,6 +195,8 @@ class Run(ReleasedCalls):
             metrics = Metrics(self.dir, args, self._folder.status, self.step, saved.get("event_sizes", {}))
         self._cleanup.push(lambda error_type, *_: metrics.close(failed=error_type is not None))
         self._folder.note_start(self.step, total, _machine.describe(self.device))
+        if self._log:
+            self._log.open()
         activity = f"resuming at step {self.step:,}" if self.step else "training"
         notice(f"{activity} on {self.device} in {self.dir}")
         self._metrics = metrics
@@ -351,6 +373,8 @@ class Run(ReleasedCalls):
     def _write_checkpoint(self, required: bool) -> None:
         beside = {"recent_returns": list(self._recent_returns), "event_sizes": self._metrics.sizes()}
         self._saver.write_checkpoint(beside, required)
+        if self._log:  # This comes second, since a resumed run can write it again from the checkpoint.
+            self._log.publish()
 
     def _end(self) -> None:
         """The `with` block was left with no error: after the last checkpoint, or early by `break` or `return`."""

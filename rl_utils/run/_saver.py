@@ -29,6 +29,8 @@ class Saver:
         """Load the checkpoint into the state and the schedule, and return what was saved beside them."""
         path = self._folder.path / CHECKPOINT
         saved = old_runs.upgrade_checkpoint(checkpoint.load(path))
+        if ("log" in saved["state"]) != ("log" in self._state):
+            raise UserError("--log-dataset cannot be added or dropped on resume, since a log holds its whole run")
         try:
             checkpoint.restore(self._state, saved.pop("state"))
         except (KeyError, RuntimeError, ValueError) as error:

@@ -210,7 +210,7 @@ def test_the_clone_plays_in_minaris_env_or_is_told_what_differs(monkeypatch, cap
     recorded = gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", **options), noop_max=7)
     data = minari_copy("data", env=recorded, action_space='{"n": 18}')
     main(il, "--dataset", data, *QUICK, "--run-dir", "run")
-    assert "warning: the data's env had noop_max=7, and the clone's env does not" in capsys.readouterr().err
+    assert "warning: the data's env had noop_max=7, and the policy's env does not" in capsys.readouterr().err
     env = played_env(monkeypatch, "run")
     assert options.items() <= env.unwrapped.spec.kwargs.items() and env.action_space.n == 18
     assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0.25

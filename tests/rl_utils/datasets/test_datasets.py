@@ -174,7 +174,7 @@ def test_a_folder_reads_each_shard_once():
 
 
 def test_a_fraction_is_spread_evenly(monkeypatch):
-    monkeypatch.setattr(datasets._packed, "_RUN_ROWS", 40)
+    monkeypatch.setattr(datasets._share, "_RUN_ROWS", 40)
     rows, share = whole(PONG_DATA), whole(datasets.pack(datasets.read(PONG_DATA), fraction=0.25))
     kept = np.arange(160) % 40 < 10
     assert_same(share[:7], (field[kept] for field in rows[:7]))

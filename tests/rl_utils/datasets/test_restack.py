@@ -29,7 +29,7 @@ def test_a_new_stack_size_gives_what_gymnasium_would_have(stored, wanted, paddin
 
 
 def test_history_does_not_reach_over_a_gap(monkeypatch):
-    monkeypatch.setattr(datasets._packed, "_RUN_ROWS", 20)
+    monkeypatch.setattr(datasets._share, "_RUN_ROWS", 20)
     source = datasets.read(SAMPLES / "minari/v0.5.4_stacked")
     rows = whole(datasets.restack(datasets.pack(source, fraction=0.5), 5))
     assert not rows.episode_starts[10] and np.array_equal(rows.observations[10, 0], rows.observations[10, 1])

@@ -1,0 +1,87 @@
+"""Saving any dataset in our own format: shard by shard, on several cores, and going on after an interruption."""
+
+import dataclasses
+import multiprocessing
+import shutil
+import signal
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from rl_utils._files.locks import lock_folder
+from rl_utils.codecs import Codec
+from rl_utils.datasets import _dopamine, _file, _mapped
+from rl_utils.datasets._dataset import Chunk, Dataset
+from rl_utils.datasets._errors import reading
+from rl_utils.datasets._origin import Origin
+from rl_utils.errors import notice
+from rl_utils.hardware._machine import usable_cores
+
+_ROWS_FOR_A_PROCESS = 200_000  # Fewer are coded in less time than a process takes to start.
+_CODEC = Codec(_file.FILE_COMPRESSION)
+
+
+def convert(dataset: Dataset, target: Path, origin: Origin) -> None:
+    """Each part is first saved in a folder beside the target. A part that is there already is not read again."""
+    _file.check_writable(target)
+    parts = dataset.parts
+    if len(parts) == 1 and not _can_be_copied(parts[0]):
+        _save((parts[0], target, origin), show_progress=True)
+        return
+    folder = target.with_name(target.name + ".shards.partial")
+    folder.mkdir(exist_ok=True)
+    with lock_folder(folder):
+        shards = {part: folder / _shard_name(part) for part in parts if not _can_be_copied(part)}
+        jobs = [(part, path, part.origin) for part, path in shards.items() if not path.exists()]
+        if len(jobs) < len(shards):
+            notice(f"{len(shards) - len(jobs)} of {len(shards)} shards were converted earlier, and are kept")
+        with _saving(jobs) as saved:
+            for _ in tqdm(saved, "converting", len(jobs), unit=" shards", disable=None):
+                pass
+        with _file.writing(target, origin, dataset.observation_shape, _CODEC) as file:
+            for part in parts:
+                shard = _mapped.load(shards[part]) if part in shards else part
+                assert isinstance(shard, _mapped.Mapped)
+                shard.write_to(file)
+    shutil.rmtree(folder)
+
+
+def _can_be_copied(part: Dataset) -> bool:
+    return isinstance(part, _mapped.Mapped) and part.clips.codec.family == _CODEC.family
+
+
+def _shard_name(part: Dataset) -> str:
+    """It changes with the source, so that a shard of other data is never taken for this one's."""
+    with reading(part.path):
+        file = part.path.stat()
+    source = (part.path.resolve(), file.st_size, file.st_mtime_ns, part.observation_shape)
+    return f"{len(part)}-{zlib.crc32(repr((*source, dataclasses.astuple(part.origin))).encode()):08x}.clips"
+
+
+@contextmanager
+def _saving(jobs: list[tuple[Dataset, Path, Origin]]) -> Iterator[Iterator[None]]:
+    """Dopamine's checkpoints are many and large, and hold no open file, so other processes can take them."""
+    processes = min(usable_cores(), len(jobs), sum(len(part) for part, _, _ in jobs) // _ROWS_FOR_A_PROCESS)
+    if processes < 2 or not all(isinstance(part, _dopamine.Dopamine) for part, _, _ in jobs):
+        yield map(_save, jobs)
+        return
+    # Ctrl-C reaches every process of the terminal. Only this one acts on it, and leaving the block ends the others.
+    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        yield pool.imap_unordered(_save, jobs)
+
+
+def _save(job: tuple[Dataset, Path, Origin], show_progress: bool = False) -> None:
+    part, path, origin = job
+    clips = _file.file_store(part.observation_shape, _CODEC.name)
+
+    def chunks() -> Iterator[Chunk]:
+        with tqdm(desc="converting", total=len(part), unit=" rows", disable=None if show_progress else True) as bar:
+            for chunk in part:
+                yield chunk
+                bar.update(len(chunk.actions))
+
+    with _file.writing(path, origin, clips.shape, clips.codec) as file:
+        file.add_chunks(chunks(), clips)

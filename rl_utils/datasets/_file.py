@@ -1,0 +1,142 @@
+"""Writing our own file format: the blocks, and then an index of them. `docs/formats.md` describes it."""
+
+import dataclasses
+import tempfile
+import zipfile
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from rl_utils._files import archive
+from rl_utils._files.atomic import replace_atomically
+from rl_utils.clips import ClipStore
+from rl_utils.codecs import Codec
+from rl_utils.compressed_array._pool import POOL_CODECS
+from rl_utils.datasets import _blocks
+from rl_utils.datasets._dataset import Chunk
+from rl_utils.datasets._frames import MAX_STACK
+from rl_utils.datasets._origin import Origin
+from rl_utils.errors import UserError, one_line
+from rl_utils.frames import check_compression
+
+VERSION = 3  # Versions 1 and 2 are a `Packed` as it lies in memory. Version 1 has only stacks of 4.
+FILE_COMPRESSION = "zstd-3"
+USUAL = {"terminations": False, "truncations": False, "has_next": True, "episode_starts": False}
+_MAX_OBSERVATION_BYTES = 2**26
+_MAX_ROWS = 2**32 - 1
+_BLOCKS_AT_ONCE = 4096
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) != 3 or shape[0] > MAX_STACK or np.prod(shape, dtype=float) > _MAX_OBSERVATION_BYTES:
+        raise UserError(f"the observations have shape {shape}, which is no stack of up to {MAX_STACK} frames")
+
+
+def file_store(shape: tuple[int, ...], compression: str) -> ClipStore:
+    """A store whose clips a file can hold. Those are never in a pool, and always coded as differences."""
+    check_shape(shape)
+    name = check_compression(compression)
+    return ClipStore(shape, np.uint8, FILE_COMPRESSION if name in POOL_CODECS else "delta" if name == "none" else name)
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, not after the long work. Data is never overwritten."""
+    if path.exists() or path.is_symlink():
+        raise UserError(f"{path} already exists: choose another name, or delete it")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {one_line(error)}") from error
+
+
+class BlockFile:
+    """Takes blocks, and keeps only their index in memory. A *section* is a run of blocks with the same references."""
+
+    def __init__(self, member: IO[bytes]) -> None:
+        self._member = member
+        self._sizes, self._checksums, self._counts = array("I"), array("I"), array("B")
+        self._unusual: dict[str, list[np.ndarray]] = {name: [] for name in USUAL}
+        self._actions_checksum = 0
+        self._action_range: list[int] = []
+        self._references: list[np.ndarray] = []
+        self._section_ends: list[int] = []
+        self._waiting: list[bytes] = []
+        self._rows = 0
+
+    def add(self, blocks: Iterable[bytes]) -> None:
+        for block in blocks:
+            self._waiting.append(block)
+            if len(self._waiting) == _BLOCKS_AT_ONCE:
+                self._write_waiting()
+
+    def end_section(self, references: np.ndarray) -> None:
+        """Give the references that the blocks since the last such call were coded against."""
+        self._write_waiting()
+        self._references.append(references)
+        self._section_ends.append(len(self._sizes))
+
+    def add_chunks(self, chunks: Iterable[Chunk], clips: ClipStore) -> None:
+        """Code these rows with an empty store, as one section."""
+        maker = _blocks.BlockMaker(clips)
+        for chunk in chunks:
+            for row in _blocks.rows_of(chunk):
+                maker.add(*row)
+            self.add(maker.take())
+        maker.end_block()
+        self.add(maker.take())
+        self.end_section(clips.references)
+
+    def index(self) -> dict[str, Any]:
+        if self._rows == 0:
+            raise UserError("a dataset needs at least one transition")
+        return {
+            "sizes": np.array(self._sizes, np.uint32),
+            "checksums": np.array(self._checksums, np.uint32),
+            "counts": np.array(self._counts, np.uint8),
+            "unusual": {name: np.concatenate(rows) for name, rows in self._unusual.items()},
+            "actions_checksum": self._actions_checksum,
+            "action_range": tuple(self._action_range),
+            "references": np.concatenate(self._references),
+            "section_references": np.array([len(references) for references in self._references], np.int64),
+            "section_ends": np.array(self._section_ends, np.int64),
+        }
+
+    def _write_waiting(self) -> None:
+        blocks, self._waiting = self._waiting, []
+        if not blocks:
+            return
+        self._member.write(b"".join(blocks))
+        self._sizes.extend(map(len, blocks))
+        self._checksums.extend(map(zlib.crc32, blocks))
+        self._counts.extend(block[0] for block in blocks)
+        table = _blocks.tables(blocks)
+        if self._rows + len(table) > _MAX_ROWS:
+            raise UserError(f"one file holds at most {_MAX_ROWS:,} transitions: write a folder of several")
+        for name, usual in USUAL.items():
+            self._unusual[name].append((self._rows + np.flatnonzero(_blocks.field(table, name) != usual)).astype("u4"))
+        actions = _blocks.field(table, "actions")
+        self._actions_checksum = zlib.crc32(actions.data, self._actions_checksum)
+        extremes = [*self._action_range, int(actions.min()), int(actions.max())]
+        self._action_range = [min(extremes), max(extremes)]
+        self._rows += len(table)
+
+
+@contextmanager
+def writing(path: Path, origin: Origin, shape: tuple[int, ...], codec: Codec) -> Iterator[BlockFile]:
+    """The file takes the place of `path` only if the block ends well."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replace_atomically(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
+            with container.open(zipfile.ZipInfo("blocks.bin"), "w", force_zip64=True) as member:  # stored as it is
+                start, blocks = file.tell(), BlockFile(member)
+                yield blocks
+            layout = {"origin": dataclasses.asdict(origin), "shape": tuple(shape), "codec": codec.name, "start": start}
+            archive.add_content(container, "dataset", VERSION, layout | blocks.index())
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {one_line(error)}") from error

@@ -1,0 +1,233 @@
+"""Our own files, read in place: memory holds an index, and each batch reads the blocks that it needs."""
+
+import copy
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rl_utils._files import archive
+from rl_utils._files.random_access import RandomAccess
+from rl_utils._kernels.spans import OFFSET_BITS
+from rl_utils.clips import _decoding
+from rl_utils.codecs import Codec
+from rl_utils.datasets import _blocks, _file, _packed
+from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._errors import reading
+from rl_utils.datasets._io import open_seekable
+from rl_utils.datasets._origin import Origin
+from rl_utils.datasets._packed import Packed
+from rl_utils.datasets._share import Share
+from rl_utils.errors import UserError
+
+_ROWS_AT_ONCE = 20_000  # in a pass over a whole file
+_FIRST_FRAME = {"observations": "first", "keys": "first", "next_observations": "next_first", "next_keys": "next_first"}
+
+
+def load(path: Path) -> Packed:
+    """A file of any version. One from before version 3 is loaded whole."""
+    file = open_seekable(path)
+    try:
+        content = archive.read(path, "dataset", _file.VERSION, file)
+        if "clips" not in content:
+            return Mapped(path, BlocksOnDisk(path, file, content), content)
+    except BaseException:
+        file.close()
+        raise
+    file.close()
+    return _packed.from_old_file(path, content)
+
+
+class BlocksOnDisk:
+    """A file's blocks, with the reading methods of a frame store. A key is `block << 32 | first frame`."""
+
+    def __init__(self, path: Path, file: IO[bytes], index: dict[str, Any]) -> None:
+        _file.check_shape(index["shape"])
+        self.shape, self.dtype, self.codec = tuple(index["shape"]), np.dtype(np.uint8), Codec(index["codec"])
+        self.observation_nbytes = int(np.prod(self.shape))
+        self.references = np.array(index["references"], np.uint8, order="C")
+        self._path, self._file = path, RandomAccess(file)
+        self._sizes, self._checksums = index["sizes"], index["checksums"]
+        self._starts = _firsts(self._sizes, np.int64)
+        self._starts += index["start"]
+        self.first_rows = _firsts(index["counts"], np.uint32)
+        self.section_ends = index["section_ends"]
+        self._section_bases = _firsts(index["section_references"], np.int64)
+        # The kernel checks the coded bytes itself, but relies on the size of a reference.
+        if self.references.shape[1:] != (self.observation_nbytes // self.shape[0],) or not (
+            len(self._sizes) == len(self._checksums) == len(self.first_rows) == self.section_ends[-1]
+        ):
+            raise UserError(f"{path} has a damaged index")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, np.ndarray))
+
+    def only(self, wanted: np.ndarray) -> "BlocksOnDisk":
+        """The same file, with only these blocks in its index. They are numbered anew."""
+        other = copy.copy(self)
+        for name in ("_sizes", "_checksums", "_starts", "first_rows"):
+            setattr(other, name, getattr(self, name)[wanted])
+        other.section_ends = wanted.searchsorted(self.section_ends)
+        return other
+
+    def numbers_of(self, rows: np.ndarray) -> np.ndarray:
+        """The block that each of these rows of the file is in."""
+        return self.first_rows.searchsorted(rows.astype(np.uint32), side="right") - 1
+
+    def blocks(self, numbers: np.ndarray) -> list[bytes]:
+        """Each is checked whenever it is read, so a file that changes while it is open is noticed too."""
+        with reading(self._path):
+            blocks = list(map(self._file.read, self._starts[numbers].tolist(), self._sizes[numbers].tolist()))
+        if list(map(zlib.crc32, blocks)) != self._checksums[numbers].tolist():
+            raise UserError(f"{self._path} is damaged, or was changed or shortened after it was opened")
+        return blocks
+
+    def sections(self) -> Iterator[tuple[Iterator[bytes], np.ndarray]]:
+        """The blocks and the references of each section."""
+        bases = [*self._section_bases, len(self.references)]
+        for number, (first, end) in enumerate(zip([0, *self.section_ends], self.section_ends, strict=False)):
+            pieces = (self.blocks(np.arange(first + start, first + stop)) for start, stop in spans(end - first))
+            yield (block for piece in pieces for block in piece), self.references[bases[number] : bases[number + 1]]
+
+    def decode(self, keys: np.ndarray, numbers: np.ndarray, blocks: list[bytes]) -> np.ndarray:
+        """The stacks at these keys, from the blocks that they name, which are given in ascending order."""
+        depth, frame_bytes = self.shape[0], self.references.shape[1]
+        out = np.empty((keys.size, depth, frame_bytes), np.uint8)
+        clips = [block[_blocks.table_end(block) :] for block in blocks]
+        bases = self._section_bases[self.section_ends.searchsorted(numbers, side="right")]
+        with reading(self._path):
+            data, sizes = self.codec.decompress_joined(clips, _decoding.most_bytes(depth, frame_bytes))
+            _decoding.decode(data, sizes, self.references, bases, keys.ravel(), out)
+        return out.reshape(keys.shape + self.shape)
+
+    def read(self, keys: ArrayLike) -> np.ndarray:
+        keys = np.asarray(keys, np.int64)
+        numbers = np.unique(keys >> OFFSET_BITS)
+        return self.decode(keys, numbers, self.blocks(numbers))
+
+    def read_for(self, device: Any, keys: ArrayLike) -> np.ndarray:
+        return self.read(keys)
+
+
+def _firsts(lengths: np.ndarray, dtype: type) -> np.ndarray:
+    """Where each of these pieces begins, if they are laid end to end."""
+    firsts = np.zeros(len(lengths), dtype)
+    firsts[1:] = lengths[:-1]
+    return np.cumsum(firsts, out=firsts)
+
+
+class Mapped(Packed):
+    """A file of version 3, or an evenly spread share of one. A pickle of it holds only the path."""
+
+    clips: Any
+
+    def __init__(self, path: Path, clips: BlocksOnDisk, index: dict[str, Any]) -> None:
+        length = int(index["counts"].sum(dtype=np.int64))
+        super(Packed, self).__init__(path, Origin(**index["origin"]), length)
+        self.clips = clips
+        self._absolute_path = path.absolute()
+        self._content = zlib.crc32(index["checksums"])
+        self._unusual: dict[str, np.ndarray] = index["unusual"]  # for each flag, the rows that differ from most
+        self._action_range, self._actions_checksum = index["action_range"], index["actions_checksum"]
+        self._share: Share | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fraction = self._share.fraction if self._share else 1.0
+        return _reopen, (self._absolute_path, self._content, fraction), {"origin": self.origin}
+
+    @cached_property
+    def columns(self) -> dict[str, np.ndarray]:  # type: ignore[override]
+        """Reading this makes a pass over the file, and takes 32 bytes a row. `take` and `column` do not need it."""
+        pieces = list(self._pieces(list(_packed.COLUMNS)))
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in _packed.COLUMNS}
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the index takes."""
+        return self.clips.nbytes + sum(rows.nbytes for rows in self._unusual.values())
+
+    @property
+    def action_range(self) -> tuple[int, int]:
+        return self._action_range
+
+    def column(self, name: str) -> np.ndarray:
+        if name not in self._unusual:
+            return np.concatenate([piece[name] for piece in self._pieces([name])])
+        flags = np.full(len(self), _file.USUAL[name])
+        flags[self._unusual[name]] = not _file.USUAL[name]
+        return flags
+
+    def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
+        in_file = self._share.source_rows(rows) if self._share else rows
+        own_numbers = self.clips.numbers_of(in_file)
+        numbers = np.unique(own_numbers)
+        blocks = self.clips.blocks(numbers)
+        counts = np.array([block[0] for block in blocks], np.int64)
+        in_tables = (counts.cumsum() - counts)[numbers.searchsorted(own_numbers)]
+        table = _blocks.tables(blocks)[in_tables + in_file - self.clips.first_rows[own_numbers]]
+
+        taken = {}
+        for name in names:
+            if name in _FIRST_FRAME:
+                taken[name] = own_numbers << OFFSET_BITS | table[_FIRST_FRAME[name]]
+            elif name == "episode_starts" and self._share:  # The file's own flag may be on a row that was dropped.
+                starts = self._unusual[name]
+                taken[name] = starts.searchsorted(rows, side="right") > starts.searchsorted(rows)
+            else:
+                taken[name] = _blocks.field(table, name)
+        if pictures := [name for name in names if name in _packed.KEYS]:
+            stacks = self.clips.decode(np.array([taken[name] for name in pictures]), numbers, blocks)
+            taken.update(zip(pictures, stacks, strict=True))
+        return taken
+
+    def held_as(self, compression: str, fraction: float) -> Packed | None:
+        if compression in _packed.POOL_CODECS or Codec(compression).family != self.clips.codec.family:
+            return None
+        if fraction == 1:
+            return self
+        return None if self._share else self._shared(Share(len(self), fraction))
+
+    def write_to(self, file: _file.BlockFile) -> None:
+        if self._share:
+            super().write_to(file)
+            return
+        for blocks, references in self.clips.sections():
+            file.add(blocks)
+            file.end_section(references)
+
+    def _shared(self, share: Share) -> "Mapped":
+        """A view of these rows. Nothing is read but the index, of which it keeps its own part."""
+        view = object.__new__(Mapped)
+        vars(view).update({name: value for name, value in vars(self).items() if name != "columns"})
+        view._share, view._length, view._actions_checksum = share, len(share), None
+        view._unusual = {name: share.kept(rows) for name, rows in self._unusual.items()}
+        view._unusual["episode_starts"] = share.next_kept(self._unusual["episode_starts"])
+        edges = np.zeros(len(self.clips.first_rows) + 1, np.int8)  # A run adds 1 at its first block, until its last.
+        np.add.at(edges, self.clips.numbers_of(share.firsts), 1)
+        np.add.at(edges, self.clips.numbers_of(share.firsts + share.lengths - 1) + 1, -1)
+        view.clips = self.clips.only(np.flatnonzero(np.cumsum(edges, out=edges)))
+        return view
+
+    def _checksum_of_actions(self) -> int:
+        if self._actions_checksum is None:
+            checksum = 0
+            for piece in self._pieces(["actions"]):
+                checksum = zlib.crc32(piece["actions"].data, checksum)
+            self._actions_checksum = checksum
+        return self._actions_checksum
+
+    def _pieces(self, names: list[str]) -> Iterator[dict[str, np.ndarray]]:
+        return (self.take(np.arange(start, stop), names) for start, stop in spans(len(self), _ROWS_AT_ONCE))
+
+
+def _reopen(path: Path, content: int, fraction: float) -> Packed:
+    with reading(path):
+        dataset = load(path)
+    if not isinstance(dataset, Mapped) or dataset._content != content:
+        raise UserError(f"{path} has changed since this dataset was pickled")
+    return dataset if fraction == 1 else dataset._shared(Share(len(dataset), fraction))

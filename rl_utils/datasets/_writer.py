@@ -1,0 +1,110 @@
+"""Making a dataset from arrays."""
+
+import dataclasses
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from rl_utils.datasets import _blocks, _file
+from rl_utils.datasets._dataset import FRAME_SHAPE, Chunk, conform, spans
+from rl_utils.datasets._frames import to_pixels
+from rl_utils.datasets._origin import Origin
+from rl_utils.errors import UserError
+from rl_utils.hardware import to_numpy
+
+
+class Writer:
+    """Writes transitions to a new file as they come, in little memory. The file appears when the block ends well.
+
+        with Writer("pong.clips", Origin(env_id="PongNoFrameskip-v4")) as writer:
+            writer.add(observations, actions, rewards, next_observations, terminations)
+
+    Give one env's rows in time order, and then the next env's. Rows in any other order are kept just as well, but
+    each then stores a stack of its own, and counts as an episode.
+    """
+
+    def __init__(
+        self, path: str | PathLike[str], origin: Origin | None = None, *, compression: str = _file.FILE_COMPRESSION
+    ) -> None:
+        self._path, self._origin, self._compression = Path(path).expanduser(), origin or Origin(), compression
+        _file.check_compression(compression)
+        _file.check_writable(self._path)
+        self._cleanup: ExitStack | None = None
+        self._maker: _blocks.BlockMaker | None = None
+        self._successor: np.ndarray | None = None  # the observation with which the last row's episode goes on
+
+    def __enter__(self) -> Self:
+        self._cleanup = ExitStack()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        cleanup, self._cleanup = self._cleanup or ExitStack(), None
+        if error[0] is not None:
+            cleanup.__exit__(*error)
+            return
+        with cleanup:
+            if self._maker is None:
+                raise UserError(f"{self._path} was not written: a dataset needs at least one transition")
+            self._maker.end_block()
+            self._file.add(self._maker.take())
+            self._file.end_section(self._clips.references)
+            _file.check_writable(self._path)  # Another job may have taken the name meanwhile.
+
+    def add(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        next_observations: Any,
+        terminations: Any,
+        truncations: Any = None,
+        has_next: Any = None,
+    ) -> None:
+        """Add any number of rows, as arrays or tensors. They mean what the fields of a `Chunk` do.
+
+        Stacks may have their frames first or last, as uint8 or as floats from 0 to 1. The others may be (n,) or (n, 1).
+        """
+        if self._cleanup is None:
+            raise RuntimeError("call add inside `with Writer(...) as writer:`")
+        count = len(observations)
+        truncations = np.zeros(count, bool) if truncations is None else truncations
+        has_next = np.ones(count, bool) if has_next is None else has_next
+        numbers = [to_numpy(part).reshape(-1) for part in (actions, rewards, terminations, truncations, has_next)]
+        if any(len(part) != count for part in (next_observations, *numbers)):
+            raise UserError(f"{count} observations need as many next ones, and one action, reward and end each")
+        for start, stop in spans(count):  # A lazy array, such as a CompressedArray, is decoded a piece at a time.
+            obs, next_obs = (_stacks(part[start:stop]) for part in (observations, next_observations))
+            actions, rewards, *flags = (part[start:stop] for part in numbers)
+            if obs.shape != next_obs.shape:
+                raise UserError(f"the observations have shape {obs.shape[1:]}, and the next ones {next_obs.shape[1:]}")
+            unknown_starts = np.ones(len(obs), bool)
+            self._add_chunk(conform(Chunk(obs, actions, rewards, next_obs.copy(), *flags, unknown_starts)))
+
+    def _add_chunk(self, chunk: Chunk) -> None:
+        if self._maker is None:
+            assert self._cleanup is not None
+            shape = chunk.observations.shape[1:]
+            origin = dataclasses.replace(self._origin, frame_stack=shape[0])
+            self._clips = _file.file_store(shape, self._compression)
+            self._file = self._cleanup.enter_context(_file.writing(self._path, origin, shape, self._clips.codec))
+            self._maker = _blocks.BlockMaker(self._clips)
+        self._clips.check(chunk.observations, len(chunk.observations))
+        ends = chunk.terminations | chunk.truncations
+        for row, (obs, next_obs) in enumerate(zip(chunk.observations, chunk.next_observations, strict=True)):
+            goes_on = self._successor is not None and np.array_equal(obs, self._successor)
+            chunk.episode_starts[row] = self._origin.shuffled or not goes_on
+            self._successor = None if ends[row] else next_obs
+        for arguments in _blocks.rows_of(chunk):
+            self._maker.add(*arguments)
+        self._file.add(self._maker.take())
+
+
+def _stacks(rows: Any) -> np.ndarray:
+    """uint8 (n, frames, height, width). Frames of another size than Atari's must be like that already."""
+    rows = to_numpy(rows)
+    if rows.dtype == np.uint8 and rows.ndim == 4 and rows.shape[1:3] != FRAME_SHAPE:
+        return rows
+    return to_pixels(rows).reshape(len(rows), -1, *FRAME_SHAPE)

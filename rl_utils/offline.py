@@ -1,0 +1,129 @@
+"""What every script that learns from a dataset needs: the flags that name the data, and an env to match it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from rl_utils import datasets, flags
+from rl_utils.errors import UserError, notice
+from rl_utils.models import find_model
+
+__all__ = ["OfflineArgs", "match_env_to_data"]
+
+
+@dataclass(kw_only=True)
+class OfflineArgs(flags.RunArgs):
+    """For a script that learns from recorded Atari play. One step is one update."""
+
+    # The data. Its files may move before a run resumes, since a checkpoint knows their content.
+    dataset: flags.FreeOnResume[tuple[str, ...]] = ()
+    """files, folders or local Minari ids: Tianshou, RL Unplugged, Minari, Dopamine, SB3 or our own"""
+    dataset_fraction: flags.Fraction = 1.0
+    """the share of each file to use, spread evenly over it"""
+
+    # Recording an expert
+    expert: str | None = None
+    """record this DQN first: a model file, an SB3 .zip, a run folder or a Hub repo id"""
+    save_dataset: flags.FreeOnResume[str | None] = None
+    """the file to record the expert to, or with --evaluate the model that is played"""
+    expert_steps: flags.BufferSize = 100_000
+    """transitions to record"""
+    expert_epsilon: flags.Fraction = 0.2
+    """the expert's chance of a random action; its mistakes show a learner how to recover"""
+    dataset_steps: flags.BufferSize = 100_000
+    """transitions that --evaluate records with --save-dataset"""
+    num_envs: flags.EnvCount = 1
+    """how many envs the expert plays at once"""
+
+    # The environment. A flag that is left at None follows the expert, or else the data, or else --init-model.
+    env_id: str = ""
+    """the Gymnasium id of the env; required unless the data or the expert names it"""
+    mode: flags.ForEnv[flags.NonNegativeInt | None] = None
+    """the game's mode; by default as in the data"""
+    difficulty: flags.ForEnv[flags.NonNegativeInt | None] = None
+    """the game's difficulty; by default as in the data"""
+    full_action_space: flags.ForEnv[flags.AutoSwitch] = None
+    """offer all 18 actions, not only the game's own; by default as in the data"""
+    sticky_actions: flags.ForEnv[flags.StickyActions] = None
+    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
+    frame_stack: flags.ForEnv[flags.FrameStack | None] = None
+    """how many frames make one observation; by default as in the data, and 4 if it holds single frames"""
+    padding: flags.ForEnv[Literal["reset", "zero"] | None] = None
+    """what fills the frame stack after a reset; by default as in the data"""
+    max_pooled: flags.ForEnv[flags.AutoSwitch] = None
+    """whether a frame is the maximum of two screens; by default as in the data"""
+    cleanrl_frames: flags.CleanRLFrames[flags.AutoSwitch] = None
+    """make frames as CleanRL's scripts do; by default as in the data"""
+    sb3_frames: flags.SB3Frames[flags.AutoSwitch] = None
+    """make and pad frames as SB3 does; by default as in the data"""
+
+    # The length of the run. A script declares these again, with its own defaults.
+    epochs: flags.FreeOnResume[flags.NonNegativeInt] = 100
+    """how many epochs to train for; 0 only records"""
+    updates_per_epoch: flags.PositiveInt = 10_000
+    """updates in one epoch, however large the data is"""
+
+    def schedule(self) -> tuple[int, int]:
+        """The updates in the whole run, and between evaluations."""
+        total = self.total_timesteps or self.epochs * self.updates_per_epoch
+        return total, self.eval_frequency or self.updates_per_epoch
+
+    def check(self) -> None:
+        super().check()
+        if not (self.dataset or self.expert or self.evaluate):
+            raise UserError("give --dataset, or --expert to record one")
+        if bool(self.expert) != bool(self.save_dataset) and not self.evaluate:
+            raise UserError("--expert and --save-dataset go together")
+        if self.epochs == 0 and (self.expert is None or self.total_timesteps):
+            raise UserError("--epochs 0 only records: it needs --expert, and contradicts --total-timesteps")
+        if self.dataset_fraction == 0:
+            raise UserError("--dataset-fraction 0 leaves nothing to train on")
+        if [self.cleanrl_frames, self.sb3_frames, self.max_pooled is False].count(True) > 1:
+            raise UserError("--cleanrl-frames, --sb3-frames and frames that are not --max-pooled exclude each other")
+
+    def recording_options(self, model_path: Path) -> dict[str, Any]:
+        """The options of `Games` with which --evaluate --save-dataset records the model."""
+        # A run's saved flags may name its expert's recording, which is not to be made again.
+        records = self.evaluate and self.save_dataset != find_model(model_path).flags.get("save_dataset")
+        return {"save_dataset": self.save_dataset, "dataset_steps": self.dataset_steps} if records else {}
+
+
+def match_env_to_data(args: OfflineArgs, sources: Sequence[datasets.Dataset]) -> None:
+    """Give each env flag that is still None the value that the data was made with, if the data tells."""
+    frames = "cleanrl" if args.cleanrl_frames else "sb3" if args.sb3_frames else None
+    if frames is None and False in (args.cleanrl_frames, args.sb3_frames):
+        frames = "gymnasium"
+    origin = datasets.common_origin(
+        sources,
+        env_id=args.env_id or None,
+        mode=args.mode,
+        difficulty=args.difficulty,
+        full_action_space=args.full_action_space,
+        sticky_actions=args.sticky_actions,
+        frame_stack=args.frame_stack,
+        padding=args.padding or ("zero" if args.sb3_frames else None),
+        max_pooled=args.max_pooled,
+        frames=frames,
+    )
+    if not origin.env_id:
+        raise UserError("neither the data nor an expert names the env: give --env-id")
+    if origin.frame_skip not in (None, 4):
+        skip = origin.frame_skip or "a varying number of"
+        raise UserError(
+            f"the data was recorded at {skip} frames a step, not 4, so a policy could not be scored like it"
+        )
+    if origin.other_settings:
+        notice(f"warning: the data's env had {', '.join(origin.other_settings)}, and the policy's env does not")
+    args.env_id = origin.env_id
+    args.mode, args.difficulty = origin.mode, origin.difficulty
+    args.full_action_space = origin.full_action_space
+    args.sticky_actions = origin.sticky_actions
+    args.frame_stack = origin.frame_stack
+    args.max_pooled = origin.max_pooled
+    if origin.padding:
+        args.padding = "zero" if origin.padding == "zero" else "reset"
+    if origin.frames:
+        args.cleanrl_frames = origin.frames == "cleanrl" and origin.max_pooled is not False
+        args.sb3_frames = origin.frames == "sb3" and origin.max_pooled is not False
+    args.check()
