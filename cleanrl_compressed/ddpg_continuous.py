@@ -22,11 +22,11 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import nn
 
-from rl_utils import cli, flags
+from rl_utils import cli, flags, pixels
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
-from rl_utils.errors import UserError
+from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
 from rl_utils.hardware import to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
@@ -391,6 +391,8 @@ def train(args: Args) -> Path:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        if pixels.is_picture(envs.single_observation_space):
+            notice("warning: DDPG flattens these pictures, and will hardly learn: use drqv2_continuous_compressed.py")
         actor = Actor(envs).to(run.device)
         critic = QNetwork(envs).to(run.device)
         if initial_model:

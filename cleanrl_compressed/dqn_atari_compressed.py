@@ -56,6 +56,8 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
     """the Gymnasium id of the env"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
+    frame_skip: flags.FrameSkip = 4
+    """how many emulator frames make one step, whatever the env id's own skip is"""
     frame_stack: flags.ForEnv[flags.FrameStack] = 4
     """how many frames make one observation"""
     sticky_actions: flags.ForEnv[flags.StickyActions] = None
@@ -128,17 +130,18 @@ def make_env(
     sticky_actions: float | None = None,
     cleanrl_frames: bool = False,
     sb3_frames: bool = False,
+    frame_skip: int = 4,
 ) -> gym.Env:
     """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
     env = atari.make(env_id, render_mode, sticky_actions)
     # Each of these three starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
     # of the last two against flicker, and shrinks that to 84x84 gray. They differ only in how pixels are rounded.
     if cleanrl_frames:
-        env = atari.CleanRLFrames(env)
+        env = atari.CleanRLFrames(env, frame_skip)
     elif sb3_frames:
-        env = atari.SB3Frames(env)
+        env = atari.SB3Frames(env, frame_skip)
     else:
-        env = gym.wrappers.AtariPreprocessing(env)
+        env = gym.wrappers.AtariPreprocessing(env, frame_skip=frame_skip)
     # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
     env = gym.wrappers.RecordEpisodeStatistics(env)
     env = atari.EpisodicLife(env)
@@ -151,6 +154,7 @@ def env_maker(args: Args) -> Callable[..., gym.Env]:
     """`make_env`, with the values of the flags."""
     return partial(
         make_env,
+        frame_skip=args.frame_skip,
         frame_stack=args.frame_stack,
         sticky_actions=args.sticky_actions,
         cleanrl_frames=args.cleanrl_frames,

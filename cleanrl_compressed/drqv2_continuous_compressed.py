@@ -70,15 +70,16 @@ CPU = {
     "fast_rendering": True,
     "strides": (2, 2, 1),
     "hidden_size": 256,
-    "batch_size": 128,
+    "batch_size": 64,
     "n_step": 3,
     "gamma": 0.96,
     "learning_rate": 5e-4,
     "learning_starts": 1000,
     "tau": 0.02,
     "max_shift": 2,
-    "noise_steps": 12_500,
-    "eval_frequency": 5000,
+    "saturation_penalty": 0.02,
+    "start_noise": 0.7,
+    "noise_steps": 10_000,
 }
 
 

@@ -39,9 +39,10 @@ class Args(OfflineArgs):
     """Behaviour cloning on Atari from recorded play. One step is one update."""
 
     # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
-    # (--run-dir, --resume, --save-model), playback (--evaluate, --capture-video, --watch), logging (--track,
-    # --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs). They also name the data
-    # (--dataset, --dataset-fraction, or --expert and --save-dataset) and its env (--env-id, and those in `env_maker`).
+    # (--run-dir, --resume, --save-model), playback (--evaluate, --capture-video, --watch, --dataset-steps), logging
+    # (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs). They also name
+    # the data (--dataset, --dataset-fraction), an expert to record it from (--expert, --expert-*, --num-envs,
+    # --save-dataset) and its env (--env-id, and those in `env_maker`).
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -98,6 +99,7 @@ def make_env(
     mode: int | None = None,
     difficulty: int | None = None,
     full_action_space: bool | None = None,
+    frame_skip: int = 4,
 ) -> gym.Env:
     """Recording, evaluation and video all use this. A policy must be shown the kind of frames that it learned from."""
     env = atari.make(env_id, render_mode, sticky_actions)
@@ -105,13 +107,13 @@ def make_env(
     # Each of these four starts a game with up to 30 no-ops, repeats an action for 4 screens, and makes an 84x84 gray
     # frame. The first takes the last screen. The others take the maximum of the last two, and round it differently.
     if max_pooled is False:
-        env = atari.UnpooledFrames(env)
+        env = atari.UnpooledFrames(env, frame_skip)
     elif cleanrl_frames:
-        env = atari.CleanRLFrames(env)
+        env = atari.CleanRLFrames(env, frame_skip)
     elif sb3_frames:
-        env = atari.SB3Frames(env)
+        env = atari.SB3Frames(env, frame_skip)
     else:
-        env = gym.wrappers.AtariPreprocessing(env)
+        env = gym.wrappers.AtariPreprocessing(env, frame_skip=frame_skip)
     env = gym.wrappers.RecordEpisodeStatistics(env)
     # Most data was recorded under a wrapper that serves the ball. A policy never learns to, and would stall.
     env = atari.FireToServe(env)
@@ -123,6 +125,7 @@ def env_maker(args: Args) -> Callable[..., gym.Env]:
     """`make_env`, with the values of the flags."""
     return partial(
         make_env,
+        frame_skip=args.frame_skip,
         sticky_actions=args.sticky_actions,
         padding=args.padding,
         max_pooled=args.max_pooled,

@@ -91,12 +91,16 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
     """the Gymnasium id of the env"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
+    frame_skip: flags.FrameSkip = 4
+    """how many emulator frames make one step, whatever the env id's own skip is"""
     frame_stack: flags.ForEnv[flags.FrameStack] = 4
     """how many frames make one observation"""
     sticky_actions: flags.ForEnv[flags.StickyActions] = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
     max_episode_steps: flags.ForEnv[flags.PositiveInt | None] = None
     """truncate a game after this many steps, if the env id's own limit has not done so"""
+    cleanrl_frames: flags.CleanRLFrames[bool] = False
+    """make frames as CleanRL's scripts do, to play a model trained there"""
 
     # The replay buffer
     compression: str = "zstd-3"
@@ -177,12 +181,15 @@ def make_env(
     frame_stack: int = 4,
     sticky_actions: float | None = None,
     max_episode_steps: int | None = None,
+    cleanrl_frames: bool = False,
+    frame_skip: int = 4,
 ) -> gym.Env:
     """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
     env = atari.make(env_id, render_mode, sticky_actions)
-    # This starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
-    # of the last two against flicker, and shrinks that to 84x84 gray.
-    env = gym.wrappers.AtariPreprocessing(env)
+    # Each of these two starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
+    # of the last two against flicker, and shrinks that to 84x84 gray. They differ only in how pixels are rounded.
+    make_frames = atari.CleanRLFrames if cleanrl_frames else gym.wrappers.AtariPreprocessing
+    env = make_frames(env, frame_skip=frame_skip)
     if max_episode_steps is not None:
         env = gym.wrappers.TimeLimit(env, max_episode_steps)
     # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
@@ -197,9 +204,11 @@ def env_maker(args: Args) -> Callable[..., gym.Env]:
     """`make_env`, with the values of the flags."""
     return partial(
         make_env,
+        frame_skip=args.frame_skip,
         frame_stack=args.frame_stack,
         sticky_actions=args.sticky_actions,
         max_episode_steps=args.max_episode_steps,
+        cleanrl_frames=args.cleanrl_frames,
     )
 
 

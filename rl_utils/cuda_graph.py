@@ -1,7 +1,8 @@
 """Replaying a function as a CUDA graph, which launches all of its GPU kernels with one call from Python."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
@@ -13,10 +14,14 @@ __all__ = ["CudaGraph"]
 _WARM_UP_CALLS = 3  # Adam makes its moments, and cuDNN picks its kernels, in the first calls.
 
 
-class _Capture(NamedTuple):
-    graph: Any
+@dataclass
+class _Case:
+    """All that belongs to one shape of the arguments."""
+
     inputs: list[Any]  # The graph reads these tensors, and writes the tensors in `outputs`.
-    outputs: Any
+    calls: int = 0
+    graph: Any = None
+    outputs: Any = None
 
 
 class CudaGraph:
@@ -36,26 +41,36 @@ class CudaGraph:
         self._optimizers = optimizers
         self._stream = self._cuda.Stream(device)
         self._learning_rates = [torch.zeros((), device=device) for _ in self._groups()]
-        self._calls: dict[tuple[Any, ...], int] = {}
-        self._captures: dict[tuple[Any, ...], _Capture] = {}
+        self._cases: dict[tuple[Any, ...], _Case] = {}
 
     def __call__(self, *arguments: Any) -> Any:
+        # A process's first capture makes tensors for the random generator. Made in inference mode, they would fail
+        # every later capture outside it, up to torch 2.10. Leaving that mode turns gradients on, which is undone.
+        needs_gradients = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
+            outputs = self._run(arguments)
+        # The next call overwrites the outputs, so the caller gets copies.
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, outputs)
+
+    def _run(self, arguments: tuple[Any, ...]) -> Any:
         inputs, structure = pytree.tree_flatten(arguments)
         shapes = tuple(value.shape for value in inputs if isinstance(value, torch.Tensor))
-        self._calls[shapes] = self._calls.get(shapes, 0) + 1
-        if self._calls[shapes] <= _WARM_UP_CALLS:
-            return self._warm_up(arguments)
-        if shapes not in self._captures:
-            self._captures[shapes] = self._capture(inputs, structure)
-        capture = self._captures[shapes]
-        for fixed, fresh in zip(capture.inputs, inputs, strict=True):
-            if isinstance(fixed, torch.Tensor):
-                fixed.copy_(fresh)
+        if shapes not in self._cases:
+            self._cases[shapes] = _Case(pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, inputs))
+        case = self._cases[shapes]
+        case.calls += 1
+        # The warm-up gets the very tensors that the capture will. Given others, such as views, torch.compile might
+        # compile again in mid-capture, which it cannot.
+        for index, fresh in enumerate(inputs):
+            case.inputs[index] = case.inputs[index].copy_(fresh) if isinstance(fresh, torch.Tensor) else fresh
+        if case.calls <= _WARM_UP_CALLS:
+            return self._warm_up(pytree.tree_unflatten(case.inputs, structure))
+        if case.graph is None:
+            case.graph, case.outputs = self._capture(pytree.tree_unflatten(case.inputs, structure))
         for learning_rate, group in zip(self._learning_rates, self._groups(), strict=True):
             learning_rate.fill_(group["lr"])
-        capture.graph.replay()
-        # The next replay overwrites the outputs, so the caller gets copies.
-        return pytree.tree_map_only(torch.Tensor, lambda output: output.detach().clone(), capture.outputs)
+        case.graph.replay()
+        return case.outputs
 
     def _groups(self) -> list[dict[str, Any]]:
         """Loading a checkpoint replaces an optimizer's groups, so they are looked up each time."""
@@ -70,9 +85,8 @@ class CudaGraph:
         main_stream.wait_stream(self._stream)
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
 
-    def _capture(self, inputs: list[Any], structure: Any) -> _Capture:
-        """Recording runs no kernel, so it changes no weight."""
-        inputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
+    def _capture(self, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+        """The graph and its outputs. Recording runs no kernel, so it changes no weight."""
         # A Python number would be frozen into the graph. The optimizers get their numbers back afterwards,
         # so that a checkpoint is the same with and without graphs.
         groups = self._groups()
@@ -82,8 +96,8 @@ class CudaGraph:
         graph = self._cuda.CUDAGraph()
         try:
             with self._cuda.graph(graph, stream=self._stream):
-                outputs = self._function(*pytree.tree_unflatten(inputs, structure))
+                outputs = self._function(*arguments)
         finally:
             for group, before in zip(groups, settings, strict=True):
                 group.update(before)
-        return _Capture(graph, inputs, pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, outputs))
+        return graph, pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)

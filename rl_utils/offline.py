@@ -47,6 +47,8 @@ class OfflineArgs(flags.RunArgs):
     """offer all 18 actions, not only the game's own; by default as in the data"""
     sticky_actions: flags.ForEnv[flags.StickyActions] = None
     """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
+    frame_skip: flags.FrameSkip = 4
+    """how many emulator frames make one step; data with another skip is refused"""
     frame_stack: flags.ForEnv[flags.FrameStack | None] = None
     """how many frames make one observation; by default as in the data, and 4 if it holds single frames"""
     padding: flags.ForEnv[Literal["reset", "zero"] | None] = None
@@ -108,11 +110,10 @@ def match_env_to_data(args: OfflineArgs, sources: Sequence[datasets.Dataset]) ->
     )
     if not origin.env_id:
         raise UserError("neither the data nor an expert names the env: give --env-id")
-    if origin.frame_skip not in (None, 4):
+    if origin.frame_skip not in (None, args.frame_skip):
         skip = origin.frame_skip or "a varying number of"
-        raise UserError(
-            f"the data was recorded at {skip} frames a step, not 4, so a policy could not be scored like it"
-        )
+        cure = f"give --frame-skip {skip}" if origin.frame_skip else "a policy could not be scored like it"
+        raise UserError(f"the data was recorded at {skip} frames a step, not {args.frame_skip}, so {cure}")
     if origin.other_settings:
         notice(f"warning: the data's env had {', '.join(origin.other_settings)}, and the policy's env does not")
     args.env_id = origin.env_id

@@ -23,7 +23,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-pytest.register_assert_rewrite("helpers", "host_runs", "array_helpers", "dataset_helpers")
+pytest.register_assert_rewrite("helpers", "host_runs", "array_helpers", "dataset_helpers", "fake_device")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
@@ -36,6 +36,7 @@ def only_marked_tests_see_a_gpu(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     elif not HAS_CUDA:
         pytest.skip("needs a CUDA device")
 
@@ -47,11 +48,9 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def toy_pixels(monkeypatch):
-    """Makes the DQN, Rainbow and PPO scripts train on a small pixel env, by replacing `make_env` and nothing else."""
     import helpers
 
-    for script in (helpers.dqn, helpers.rainbow, helpers.ppo):
-        monkeypatch.setattr(script, "make_env", helpers.make_toy_env)
+    helpers.use_toy_pixels(monkeypatch)
 
 
 @pytest.fixture
@@ -75,6 +74,13 @@ def hub(monkeypatch, tmp_path):
     server.server_close()
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--dummy-accelerator", action="store_true", help="have torch count a device, as beside a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--dummy-accelerator"):
+        torch.utils.backend_registration._setup_privateuseone_for_python_backend("dummy")
+        torch.ones(1, requires_grad=True).backward()  # This starts autograd's thread for the device.
     # Importing TorchRL makes "spawn" every test's way to start a process, unless one has been settled already.
     multiprocessing.set_start_method(multiprocessing.get_start_method(), force=True)

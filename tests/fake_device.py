@@ -1,24 +1,27 @@
 """A second torch device, named "fake", that computes on the CPU but is as strict as CUDA and MPS.
 
-    @fake_device.forked
-    def test_dqn(toy_pixels):
+    @fake_device.isolated
+    def test_dqn():
         with fake_device.counting() as traffic:
             train(dqn, "--device", "fake")
         assert traffic.waits < 100
 
-A device cannot be taken out of torch again, so `forked` runs the function in a forked process. Fixtures, patches and
-files carry over. The result comes back, and an exception fails the test; changes to objects and `capsys` text do not.
+A device cannot be taken out of torch again, so `isolated` runs the function in a fresh process. A fork of this one
+would not do: on a machine with a GPU, autograd refuses to run in a fork of a process that has used it. Arguments are
+pickled, and the folder and the environment carry over, but patches do not: the pixel scripts always get the toy env.
+The result comes back, and an exception fails the test.
 
 It refuses: tensors of both devices in one operation, other than 0-d ones and indices from the host; float64;
 `.numpy()` without `force`; LSTM state that is not contiguous, and training an LSTM in eval mode; and fused Adam state
 on another device or in another layout than its parameter. Like a real device it has its own random generator, so it
 draws other numbers than the CPU, and a resume is exact only if that generator was saved.
 
-It records and replays graphs as CUDA does: a replay runs no Python, and recording refuses to talk to the host.
+It records and replays graphs as CUDA does: a replay runs no Python, and recording refuses to talk to the host or to
+compile. After a first capture in inference mode, one outside it fails, as on torch 2.6 to 2.10.
 
 `counting()` gives a `Traffic`, which says what crossed between host and device. No real GPU kernel runs, nothing is
 asynchronous, and the way in is an experimental API of torch, so this shows what is sent and never how fast.
-An operation takes some 50 microseconds, so keep runs short. An exception inside `backward()` aborts the forked process.
+An operation takes some 50 microseconds, so keep runs short. An exception inside `backward()` aborts the process.
 """
 
 import collections
@@ -26,8 +29,10 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
+import multiprocessing
 import os
-import pickle
+import sys
 import traceback
 import types
 import weakref
@@ -54,6 +59,7 @@ class Traffic:
 _counts = []
 _memory = {}  # the size of each live storage on the device, by its address
 _generator = torch.Generator()
+_in_inference_mode = []  # for each capture so far
 
 
 @contextlib.contextmanager
@@ -96,12 +102,29 @@ class _Backend(getattr(backend_registration, "_DummyBackendModule", object)):
     def graph(self, graph, stream):
         """The operations must run here to give tensors, so what they changed is put back."""
         generator_state = _generator.get_state()
-        with counting() as traffic, graph:
+        with _rules_of_capture(), counting() as traffic, graph:
             yield
         assert traffic.waits == traffic.copies == 0, f"a graph cannot hold this: {traffic}"
         for tensor, before in reversed(graph.overwritten):
             tensor.copy_(before)
         _generator.set_state(generator_state)
+
+
+@contextlib.contextmanager
+def _rules_of_capture():
+    _in_inference_mode.append(torch.is_inference_mode_enabled())
+    if _in_inference_mode[0] and not _in_inference_mode[-1]:
+        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        yield
+
+
+def lend_graphs_to_the_cpu(monkeypatch):
+    """torch.compile cannot trace this device. So the CPU gets captures with the same rules, and idle replays."""
+    backend, graph = _Backend(), types.SimpleNamespace(replay=lambda: None)
+    backend.CUDAGraph, backend.graph = lambda: graph, lambda graph, stream: _rules_of_capture()
+    monkeypatch.setattr(torch, "get_device_module", lambda device: backend)
+    _in_inference_mode.clear()
 
 
 class _Graph(TorchDispatchMode):
@@ -326,28 +349,29 @@ def installed():
         yield
 
 
-def forked(function):
-    """Makes a test, or any function with a picklable result, run in a forked process that has the device."""
+def isolated(function):
+    """Makes a test, or any top-level function with picklable arguments, run in a fresh process that has the device."""
 
     @functools.wraps(function)
     def in_child(*args, **kwargs):
-        if not (hasattr(os, "fork") and hasattr(backend_registration, "_DummyBackendModule")):
-            pytest.skip("the fake device needs fork, and a torch whose devices can be written in Python")
-        # A dispatch mode needs this. Here it is imported once, and not in each child.
-        importlib.import_module("torch._dynamo")
-        reader, writer = os.pipe()
-        if (child := os.fork()) == 0:
-            try:
-                with open(writer, "wb") as pipe:
-                    pipe.write(_outcome(function, args, kwargs))
-            finally:
-                os._exit(0)
-        os.close(writer)
-        with open(reader, "rb") as pipe:
-            message = pipe.read()
-        status = os.waitpid(child, 0)[1]
-        assert message, f"the process with the fake device died with status {status}"
-        failure, result = pickle.loads(message)
+        if sys.platform == "win32" or not hasattr(backend_registration, "_DummyBackendModule"):
+            pytest.skip("the fake device needs a fork server, and a torch whose devices can be written in Python")
+        # The server imports these once and computes nothing, so each process that it starts is both fresh and quick.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["pytest", "torch._dynamo", "rl_utils.cli"])
+        reader, writer = context.Pipe(duplex=False)
+        order = writer, dict(os.environ), function.__module__, function.__name__, args, kwargs
+        child = context.Process(target=_serve, args=order)
+        child.start()
+        writer.close()
+        try:
+            failure, result = reader.recv()
+        except EOFError:
+            child.join()
+            failure = f"the process with the fake device died with status {child.exitcode}"
+        finally:
+            child.kill()
+            child.join()
         if failure:
             pytest.fail(failure, pytrace=False)
         return result
@@ -356,13 +380,17 @@ def forked(function):
 
 
 def run_on(device, check, *arguments):
-    """Calls `check(device, *arguments)`, in a forked process if the device is the fake one."""
-    (forked(check) if device == NAME else check)(device, *arguments)
+    """Calls `check(device, *arguments)`, in a fresh process if the device is the fake one."""
+    (isolated(check) if device == NAME else check)(device, *arguments)
 
 
-def _outcome(function, args, kwargs):
+def _serve(pipe, environment, module, name, args, kwargs):
+    os.environ.clear()
+    os.environ.update(environment)
     try:
+        function = inspect.unwrap(getattr(importlib.import_module(module), name))
+        importlib.import_module("helpers").use_toy_pixels(pytest.MonkeyPatch())
         with installed():
-            return pickle.dumps((None, function(*args, **kwargs)))
+            pipe.send((None, function(*args, **kwargs)))
     except BaseException:  # pytest's own failures and SystemExit are not Exceptions.
-        return pickle.dumps((traceback.format_exc(), None))
+        pipe.send((traceback.format_exc(), None))

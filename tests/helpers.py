@@ -207,3 +207,9 @@ class Dot(gym.Env):
 
 
 gym.register("Dot-v0", Dot, max_episode_steps=14)
+
+
+def use_toy_pixels(monkeypatch):
+    """Makes the DQN, Rainbow and PPO scripts train on a small pixel env, by replacing `make_env` and nothing else."""
+    for script in (dqn, rainbow, ppo):
+        monkeypatch.setattr(script, "make_env", make_toy_env)

@@ -24,12 +24,10 @@ from helpers import (
     SCRIPTS,
     Lamp,
     dqn,
-    il,
     interrupted_at,
     main,
     rainbow,
     scalars,
-    small,
     train,
     weights,
 )
@@ -50,6 +48,9 @@ SHRINK = {
     "ppo_atari_compressed": "--total-timesteps 8 --num-envs 2 --num-steps 4 --update-epochs 1",
     "ddpg_continuous": "--total-timesteps 20 --learning-starts 16 --batch-size 2 --buffer-size 99",
     "il_offline": "--updates-per-epoch 2 --eval-frequency 99 --expert-steps 50 --num-envs 1",
+    "cql_offline": "--updates-per-epoch 2 --total-timesteps 2 --n-quantiles 2",
+    "drqv2_continuous_compressed": "--total-timesteps 4 --learning-starts 2 --batch-size 2 --hidden-size 8 "
+    "--image-size 32 --fast-rendering",
     "rnnsac_pomdp": "--total-timesteps 100 --learning-starts 90",
     "benchmark.adapters": "--hosts SB3 TorchRL Tianshou --steps 50",
     "benchmark.buffers": "--games Pong --steps 50 --scaling-size 300",
@@ -266,23 +267,6 @@ def test_the_pasted_buffer_takes_the_place_of_sb3s_in_a_hand_written_loop(monkey
         monkeypatch.undo()
     assert theirs["rb"].dones.any() and ours["rb"].nbytes < theirs["rb"].observations.nbytes / 20
     torch.testing.assert_close(ours["q_network"].state_dict(), theirs["q_network"].state_dict())
-
-
-def edited(script, page):
-    source = Path(script.__file__).read_text()
-    for diff in blocks(page, "diff"):
-        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+")
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    Path("edited.py").write_text(source)
-    return import_script(Path("edited.py").resolve())
-
-
-@pytest.mark.slow
-def test_cql():
-    main(edited(il, "docs/imitation.md"), *small(il), "--run-dir", "run")
-    ((_, total),), ((_, td_loss),) = scalars("run", "losses/loss"), scalars("run", "losses/td_loss")
-    assert td_loss > 0 and total - td_loss == pytest.approx(np.log(6), abs=0.1)
 
 
 @pytest.mark.slow

@@ -6,9 +6,10 @@ import fake_device
 import numpy as np
 import pytest
 import torch
+from helpers import python
 
 
-@fake_device.forked
+@fake_device.isolated
 def test_it_refuses_what_a_real_device_would():
     there, lstm = torch.ones(3, device="fake"), torch.nn.LSTM(3, 2, batch_first=True).to("fake")
     state = torch.zeros(1, 2, 4, device="fake")[..., :2]
@@ -26,7 +27,7 @@ def test_it_refuses_what_a_real_device_would():
     assert (there * torch.tensor(2.0)).tolist() == [2, 2, 2]
 
 
-@fake_device.forked
+@fake_device.isolated
 def test_it_learns_as_the_cpu_does_and_checks_adams_layout():
     networks = [torch.nn.Conv2d(2, 2, 3)]
     networks.append(copy.deepcopy(copy.deepcopy(networks[0]).to("fake")))
@@ -43,7 +44,7 @@ def test_it_learns_as_the_cpu_does_and_checks_adams_layout():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@fake_device.forked
+@fake_device.isolated
 def test_it_counts(mode):
     with mode(), fake_device.counting() as traffic:
         there = torch.arange(1000.0).to("fake")
@@ -56,7 +57,7 @@ def test_it_counts(mode):
     assert traffic.waits == 4 and 8000 <= traffic.peak_bytes < 8100
 
 
-@fake_device.forked
+@fake_device.isolated
 def test_it_has_a_generator_of_its_own():
     torch.manual_seed(1)
     backend, host_state = torch.get_device_module("fake"), torch.get_rng_state()
@@ -66,16 +67,33 @@ def test_it_has_a_generator_of_its_own():
     assert torch.rand(3, device="fake").equal(first)
 
 
+def gradient(device):
+    weight = torch.ones(1, device=device, requires_grad=True)
+    (3 * weight).backward()
+    return weight.grad.item()
+
+
 def test_it_works_after_this_process_has_used_autograd():
-    def gradient(device):
-        weight = torch.ones(1, device=device, requires_grad=True)
-        (3 * weight).backward()
-        return weight.grad.item()
-
-    assert gradient("cpu") == fake_device.forked(gradient)("fake") == 3
+    assert gradient("cpu") == fake_device.isolated(gradient)("fake") == 3
 
 
-def test_results_and_failures_come_back():
-    assert fake_device.forked(lambda: torch.ones(2, device="fake").sum().item())() == 2
-    with pytest.raises(pytest.fail.Exception, match="ZeroDivisionError"):
-        fake_device.forked(lambda: 1 / 0)()
+@pytest.mark.slow
+def test_it_works_on_a_machine_with_an_accelerator():
+    if not hasattr(torch.utils.backend_registration, "_DummyBackendModule"):
+        pytest.skip("needs a torch whose devices can be written in Python")
+    test = f"{__file__}::test_it_works_after_this_process_has_used_autograd"
+    assert "1 passed" in python("-m", "pytest", test, "--dummy-accelerator", "-p", "no:cacheprovider").stdout
+
+
+def test_a_failure_comes_back():
+    with pytest.raises(pytest.fail.Exception, match="nowhere"):
+        fake_device.isolated(gradient)("nowhere")
+
+
+@fake_device.isolated
+def test_a_first_capture_in_inference_mode_spoils_later_ones():
+    backend = torch.get_device_module("fake")
+    with torch.inference_mode(), backend.graph(backend.CUDAGraph(), None):
+        pass
+    with pytest.raises(RuntimeError, match="inference tensor"), backend.graph(backend.CUDAGraph(), None):
+        pass

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, dqn, il, python, scripts_with, small, weights
+from helpers import ROOT, SCRIPTS, cql, dqn, drqv2, il, python, scripts_with, small, weights
 
 import rl_utils
 
@@ -49,11 +49,12 @@ def test_a_script_declares_or_names_every_flag_and_uses_those_it_declares(name):
     script = SCRIPTS[name]
     source, declared = inspect.getsource(script), vars(script.Args)["__annotations__"]
     comment = source[source.index("# The base") : source.index("exp_name:")]
-    read_by_run = {"exp_name", "preset", "total_timesteps", "eval_frequency", "checkpoint_frequency"}
+    read_by_run = {"exp_name", "preset", "total_timesteps", "eval_frequency", "checkpoint_frequency", "epochs"}
     for flag in script.Args.__dataclass_fields__:
         if flag not in declared and flag in {field.name for field in dataclasses.fields(script.Args)}:
             spelled = "--" + flag.replace("_", "-")
-            assert spelled in comment or spelled[: spelled.rindex("-", 0, 8)] + "-*" in comment, flag
+            in_env_maker = "those in `env_maker`" in comment and f"args.{flag}" in inspect.getsource(script.env_maker)
+            assert in_env_maker or spelled in comment or spelled[: spelled.rindex("-", 0, 8)] + "-*" in comment, flag
         elif flag in declared and flag not in read_by_run and "ClassVar" not in str(declared[flag]):
             assert re.search(rf"\bargs\.{flag}\b", source), flag
 
@@ -62,7 +63,11 @@ def test_repeated_code_is_identical():
     assert len({inspect.getsource(SCRIPTS[name].epsilon_greedy) for name in scripts_with("epsilon_greedy")}) == 1
     for name in ("QNetwork", "play_games", "evaluate"):
         assert inspect.getsource(getattr(dqn, name)) == inspect.getsource(getattr(il, name))
-    learners = [SCRIPTS[name] for name in scripts_with("frame_stack") if name not in scripts_with("dataset")]
+    for name in ("make_env", "env_maker", "Batch", "CompressedDataset", "play_games"):
+        assert inspect.getsource(getattr(cql, name)) == inspect.getsource(getattr(il, name))
+    for name in ("add", "sample", "get"):
+        assert len({inspect.getsource(getattr(script.CompressedReplayBuffer, name)) for script in (dqn, drqv2)}) == 1
+    learners = [SCRIPTS[name] for name in scripts_with("frame_skip") if name not in scripts_with("dataset")]
     assert len(learners) > 2 and len({str(script.make_env("PongNoFrameskip-v4")) for script in learners}) == 1
 
 

@@ -121,11 +121,18 @@ class FireToServe(gym.Wrapper):
         return self.env.reset(seed=seed, options=options)
 
 
-class _ColourFrames(gym.Wrapper):
-    """Like `AtariPreprocessing` (up to 30 no-ops, 4 frames a step, 84x84 gray), but from the colour screen."""
+class _ColourFrames(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Like `AtariPreprocessing` (up to 30 no-ops, 4 frames a step, 84x84 gray), but from the colour screen.
 
-    def __init__(self, env: gym.Env) -> None:
+    SB3 and CleanRL repeat an action 4 times on top of the env id's own skip, so on ALE/Pong-v5 they pool screens 12
+    and 16 of a step. Likewise, a `frame_skip` that is a multiple of 4 looks at only four evenly spaced screens.
+    """
+
+    def __init__(self, env: gym.Env, frame_skip: int = 4) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, frame_skip=frame_skip)  # for a dataset's origin
         super().__init__(env)
+        self._frame_skip = frame_skip
+        self._gap = frame_skip // 4 if frame_skip % 4 == 0 else 1  # between two screens
         self._ale = _emulator(env)
         self.observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
 
@@ -134,17 +141,18 @@ class _ColourFrames(gym.Wrapper):
 
     def step(self, action: Any) -> _Step:
         total, screens = 0.0, []
-        for _ in range(4):
+        for frame in range(1, self._frame_skip + 1):
             _, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
-            screens.append(self._ale.getScreenRGB())
+            if frame % self._gap == 0 or terminated or truncated:
+                screens.append(self._ale.getScreenRGB())
             if terminated or truncated:
                 break
         return self._observe(screens), total, terminated, truncated, info
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
         _, info = self.env.reset(seed=seed, options=options)
-        for _ in range(self.np_random.integers(1, 31)):
+        for _ in range(self._gap * self.np_random.integers(1, 31)):
             self.env.step(0)
         return self._observe([self._ale.getScreenRGB()]), info
 
@@ -165,7 +173,7 @@ class SB3Frames(_ColourFrames):
 
 
 class UnpooledFrames(_ColourFrames):
-    """Frames as they come out of a dataset of raw screens: every fourth one, without max-pooling."""
+    """Frames as they come out of a dataset of raw screens: each step's last, without max-pooling."""
 
     def _observe(self, screens: list[np.ndarray]) -> np.ndarray:
         return shrink(screens[-1])

@@ -96,7 +96,7 @@ def game_variant(env: gym.Env, mode: int | None, difficulty: int | None, full_ac
     return gym.make(spec, mode=mode, difficulty=difficulty, full_action_space=all_actions)
 
 
-# The wrappers that skip 4 frames and make one of them, and what they set in an Origin.
+# The wrappers that skip frames and make one of them, and what they set in an Origin.
 _OWN_FRAME_WRAPPERS: dict[str, dict[str, Any]] = {
     "CleanRLFrames": {"frames": "cleanrl", "max_pooled": True},
     "SB3Frames": {"frames": "sb3", "max_pooled": True},
@@ -140,7 +140,7 @@ def origin_of_spec(spec: dict[str, Any], raw_screens: bool = False) -> Origin:
 def _frame_settings(emulator_skip: Any, wrappers: dict[str, dict[str, Any]], raw_screens: bool) -> dict[str, Any]:
     settings: dict[str, Any]
     if own := [name for name in wrappers if name in _OWN_FRAME_WRAPPERS]:
-        wrapper_skip, settings = 4, dict(_OWN_FRAME_WRAPPERS[own[0]])
+        wrapper_skip, settings = wrappers[own[0]].get("frame_skip", 4), dict(_OWN_FRAME_WRAPPERS[own[0]])
     elif "AtariPreprocessing" in wrappers:
         wrapper_skip = wrappers["AtariPreprocessing"].get("frame_skip", 4)
         settings = {"frames": "gymnasium", "max_pooled": True} if wrapper_skip > 1 else {"max_pooled": False}

@@ -29,6 +29,7 @@ __all__ = [
     "ForEnv",
     "ForNetwork",
     "Fraction",
+    "FrameSkip",
     "FrameStack",
     "FreeOnResume",
     "ImageSize",
@@ -84,6 +85,7 @@ ForEnv = Annotated[_T, Role.ENV]  # It goes to `make_env`. It follows a saved mo
 ForNetwork = Annotated[_T, Role.NETWORK]  # It shapes the networks, and follows a saved model too.
 CleanRLFrames = Annotated[_T, Role.ENV, Role.CLEANRL_FRAMES]  # It makes frames as CleanRL does, for its models' sake.
 SB3Frames = Annotated[_T, Role.ENV, Role.SB3_FRAMES]  # It makes them as SB3 does. An SB3 model turns it on.
+FrameSkip = Annotated[PositiveInt, at_most(128), Role.ENV, Role.FRAME_SKIP]  # A foreign model may need another.
 FreeOnResume = Annotated[_T, Role.FREE_ON_RESUME]  # It may differ when a run continues. So may any flag `eval_*`.
 _Action = Annotated[_T, Role.FREE_ON_RESUME, Role.ACTION]  # It is about this invocation, so --evaluate forgets it.
 _NeverSaved = Annotated[_T, Role.NEVER_SAVED]

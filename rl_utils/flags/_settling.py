@@ -8,6 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
 from rl_utils._released import old_runs
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs, _saved_args
@@ -62,6 +64,7 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
                 notice(f"using the model's {flag_name(name)} {saved[name]}")
         args.check()
         return
+    _warn_of_frame_skip(args, chosen)
     frame_flags = args.library_frames or old_runs.library_frames(args)
     if chosen & set(frame_flags.values()):
         return
@@ -76,6 +79,24 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
     elif "CleanRL" in frame_flags:
         flag = flag_name(frame_flags["CleanRL"])
         notice(f"if CleanRL trained this model, add {flag}: its scripts make slightly different frames")
+
+
+def _warn_of_frame_skip(args: RunArgs, chosen: set[str]) -> None:
+    """A foreign model's file records no wrappers, so only the user can say how long its steps were."""
+    spec = gym.registry.get(args.env_id)
+    own_skip = spec.kwargs.get("frameskip", 1) if spec else 1
+    names = [name for base in type(args).__mro__ for name in declared_with(Role.FRAME_SKIP, base)]
+    if own_skip == 1 or chosen & set(names):
+        return
+    if isinstance(own_skip, int):
+        theirs, about = 4 * own_skip, ""
+    else:  # The skip is drawn from range(low, high).
+        theirs, about = 2 * (own_skip[0] + own_skip[1] - 1), "about "
+    cure = f"add {flag_name(names[0])} {theirs}" if names else "this script needs a longer frame skip in its make_env"
+    notice(
+        f"warning: {args.env_id} skips frames itself, so SB3's and CleanRL's usual wrappers play {about}{theirs} "
+        f"frames a step on it, and this script plays 4. If the model was trained that way, {cure}"
+    )
 
 
 def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:

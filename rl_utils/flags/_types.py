@@ -39,6 +39,7 @@ class Role(enum.Enum):
     NETWORK = enum.auto()
     CLEANRL_FRAMES = enum.auto()
     SB3_FRAMES = enum.auto()
+    FRAME_SKIP = enum.auto()
     FREE_ON_RESUME = enum.auto()
     ACTION = enum.auto()
     NEVER_SAVED = enum.auto()

@@ -31,6 +31,12 @@ def pick_device(name: str, cuda: bool) -> torch.device:
     return device
 
 
+def check_compiler(device: torch.device) -> None:
+    """For --compile."""
+    if device.type == "mps" and torch.__version__ < "2.8":  # Torch compares its version by number, not as text.
+        raise UserError(f"--compile on MPS needs torch 2.8, and this is {torch.__version__}: upgrade, or --no-compile")
+
+
 @contextmanager
 def tuned(deterministic: bool) -> Iterator[None]:
     """Set the process up for a run. All that can change a result is put back afterwards."""

@@ -23,6 +23,7 @@ from rl_utils._files.run_folder import MODEL_SUFFIX, best_model
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.flags import _saved_args
 from rl_utils.models._sb3 import is_sb3_model, read_policy
+from rl_utils.models._tensors import load_tensors, plain_name
 
 __all__ = ["SavedModel", "find_model", "load_model", "read_weights", "save_model", "saved_flags"]
 
@@ -125,7 +126,7 @@ def load_model(model: _Model, path: str | PathLike[str], device: torch.device | 
             f"{path} does not hold the weights of this script's networks: it has {len(states)}, not {len(networks)}"
         )
     # Check every network before changing any.
-    fitted = [_fit(state, network.state_dict(), path) for network, state in zip(networks, states, strict=True)]
+    fitted = [_fit(state, network, path) for network, state in zip(networks, states, strict=True)]
     for network, state in zip(networks, fitted, strict=True):
         network.load_state_dict(state)
         network.to(device)
@@ -164,14 +165,18 @@ def _read_by_kind(path: Path) -> Any:
                 raise UserError(f"{path} is a TorchScript program; {_FORMATS}")
     elif kind != Kind.OLD_TORCH:
         raise UserError(f"{path} is not a model file that can be read: it is {kind}; {_FORMATS}")
-    return torch.load(path, map_location="cpu", weights_only=True)
+    return load_tensors(path)
 
 
-def _fit(saved: dict[str, Any], own: dict[str, torch.Tensor], path: object) -> dict[str, torch.Tensor]:
+def _fit(saved: dict[str, Any], network: nn.Module, path: object) -> dict[str, torch.Tensor]:
     """The saved weights, in the shapes of the network's own. The first layer that does not fit is an error."""
-    # torch.compile puts `_orig_mod.` into a module's keys. Either side may have been compiled.
-    own_names = {name.replace("_orig_mod.", ""): name for name in own}
-    saved = {own_names.get(str(name).replace("_orig_mod.", ""), name): value for name, value in saved.items()}
+    own = network.state_dict()
+    own_names = {plain_name(name): name for name in own}  # The network may have been compiled too.
+    # CleanRL also saves what is not learned: constants that our networks make themselves, and the last noise drawn.
+    not_learned = {plain_name(name) for name, _ in network.named_buffers()}
+    not_learned |= {name.removesuffix("mu") + "epsilon" for name in own_names if name.endswith("_mu")}
+    not_learned -= own_names.keys()
+    saved = {own_names.get(name, name): value for name, value in saved.items() if name not in not_learned}
     if differing := [name for name in (*own, *saved) if name not in own or name not in saved]:
         name = differing[0]
         in_file, in_network = (_describe(state, name) for state in (saved, own))

@@ -16,6 +16,7 @@ import torch
 
 from rl_utils._files.kinds import Kind, kind_of
 from rl_utils.errors import UserError
+from rl_utils.models._tensors import load_tensors
 
 _MAX_MEMBER_BYTES = 2**30  # an Atari policy takes 14 MB
 _SUPPORTED = "only the CnnPolicy of SB3's DQN and PPO, with its default layers, can be read"
@@ -61,11 +62,10 @@ def read_policy(path: Path) -> dict[str, torch.Tensor]:
         if policy not in _LAYERS:
             raise UserError(f"{path} holds an SB3 {policy}: {_SUPPORTED}")
         _check_settings(path, attributes)
-        saved = torch.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
+        saved = load_tensors(io.BytesIO(archive.read("policy.pth")))
 
     weights = {}
     for name, value in saved.items():
-        name = name.replace("_orig_mod.", "")  # torch.compile puts this into the keys.
         layer, _, parameter = name.rpartition(".")
         if layer in _LAYERS[policy]:
             weights[f"{_LAYERS[policy][layer]}.{parameter}"] = value

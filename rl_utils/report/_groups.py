@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl_utils.report._defaults import defaults, script_source
+from rl_utils.report._defaults import defaults, script_source, set_by_env, usual_values
 from rl_utils.report._runs import LeftOut, Result
 
 # Entries of args.json that are no flags, and the two flags that tell the runs of a group apart.
@@ -24,6 +24,7 @@ _HARMLESS = {
 }
 
 _UNRECORDED = "unrecorded"
+_USUAL = "usual"  # for a flag whose usual value depends on the env
 
 
 @dataclass
@@ -66,7 +67,7 @@ def group_runs(results: list[Result], split_by: Collection[str] = (), ignore: Co
 
         alike = defaultdict(list)
         for run in runs:
-            values = tuple(_text(run.flags[name]) if name in run.flags else assumed[name] for name in sorted(names))
+            values = tuple(_setting(run, name) if name in run.flags else assumed[name] for name in sorted(names))
             alike[values].append(run)
 
         groups: dict[tuple[str, ...], Group] = {}
@@ -101,6 +102,21 @@ def _text(value: Any) -> str:
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True, default=str)
     return str(value)
+
+
+def _setting(run: Result, name: str) -> str:
+    """Runs that each have their env's own value of a flag are one experiment."""
+    text = _text(run.flags[name])
+    return _USUAL if name in set_by_env(run) and text == _text(usual_values(run).get(name)) else text
+
+
+def _departures(group: Group) -> set[str]:
+    """The settings in which any of its runs departs from its preset or its script's defaults."""
+    found = set()
+    for run in group.all_runs():
+        usual = usual_values(run)
+        found |= {name for name in usual.keys() & run.flags.keys() if _text(run.flags[name]) != _text(usual[name])}
+    return found
 
 
 def _rank(text: str) -> tuple[int, float, str]:
@@ -149,7 +165,7 @@ def _add(group: Group, run: Result) -> LeftOut | None:
 
 
 def _name(groups: list[Group], title: str) -> None:
-    """Name each group of one script by the settings in which it differs from the others."""
+    """Name each group of one script by the settings in which it departs from the usual, or from the others."""
     # A preset sets a dozen flags at once, and its name says more than a list of them would.
     by_preset = defaultdict(list)
     for group in groups:
@@ -157,13 +173,14 @@ def _name(groups: list[Group], title: str) -> None:
         by_preset[presets.pop() if len(presets) == 1 else "None"].append(group)
 
     for preset, alike in by_preset.items():
-        words = [title]
-        if len(by_preset) > 1 and preset != "None":
-            words.append(f"preset={preset}")
         names = dict.fromkeys(name for group in alike for name in group.settings)
-        differing = [name for name in names if len({group.settings.get(name) for group in alike}) > 1]
         for group in alike:
-            own = [f"{name}={group.settings[name]}" for name in differing if name in group.settings]
+            departures = _departures(group)
+            words = [title]
+            if preset != "None" and (len(by_preset) > 1 or "preset" in departures):
+                words.append(f"preset={preset}")
+            differing = {name for name in names if len({other.settings.get(name) for other in alike}) > 1}
+            own = [f"{name}={value}" for name, value in group.settings.items() if name in departures | differing]
             group.name = " ".join([*words, *own])
 
 

@@ -20,7 +20,7 @@ from rl_utils.datasets._log import DatasetLog
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
-from rl_utils.flags import RunArgs, _settling
+from rl_utils.flags import RunArgs, SpeedArgs, _settling
 from rl_utils.hardware import _machine
 from rl_utils.huggingface._client import writable_repo_id
 from rl_utils.models import find_model
@@ -91,6 +91,8 @@ class Run(ReleasedCalls):
         self.resumed = self._folder.continued and (self.dir / CHECKPOINT).exists()
         """Whether the loop will begin from a checkpoint."""
         self.device: torch.device = _machine.pick_device(args.device, args.cuda)
+        if isinstance(args, SpeedArgs) and args.compile:
+            _machine.check_compiler(self.device)
         _playing.check_output(args)
         self._repo_id = writable_repo_id(args) if args.upload_model and not self.finished else None
         if args.track:

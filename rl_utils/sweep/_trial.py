@@ -81,6 +81,8 @@ def _train(order: dict[str, Any], worker: _Worker) -> None:
     args = cli.parse(TrialArgs, [*order["argv"], "--run-dir", order["folder"]])
     if args.async_envs is None:  # Count the trial's cores, not the node's.
         args.async_envs = 1 < args.num_envs < order["cpus"]
+    if args.device == "auto" and not order["gpus"]:  # No environment variable hides a Mac's GPU.
+        args.cuda = False
     script.train(args)
 
 

@@ -31,6 +31,7 @@ def run_trial(config: dict[str, Any], job: dict[str, Any]) -> None:
         "argv": argv,
         "folder": str(folder),
         "cpus": job["cpus"],
+        "gpus": len(ray.get_gpu_ids()),
     }
     process: Any = subprocess.Popen(
         [sys.executable, "-c", _GO_BETWEEN, sys.executable, "-m", "rl_utils.sweep._trial", json.dumps(order)],

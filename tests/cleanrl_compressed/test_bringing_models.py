@@ -1,5 +1,7 @@
 """Models from elsewhere, through the scripts: --init-model, SB3's zips, CleanRL's call, and --save-dataset."""
 
+import io
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -22,10 +24,11 @@ from helpers import (
     weights,
 )
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, WarpFrame
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from rl_utils import checkpoint, datasets
+from rl_utils import atari, checkpoint, datasets
 from rl_utils.evaluation import Games
 from rl_utils.models import read_weights
 
@@ -42,6 +45,8 @@ def test_init_model_starts_networks_and_targets_and_is_not_loaded_again(name, to
     assert weights("run").equal(weights(source)) and not weights(whole).equal(weights(source))
     state = checkpoint.load("run/checkpoint.zip")["state"]["script"]
     for key in (key for key in state if key.startswith("target_")):
+        if name == "drqv2":
+            state["critic"] = {k.removeprefix("critic."): v for k, v in state["agent"].items() if "critic." in k}
         torch.testing.assert_close(state[key], state.get(key.removeprefix("target_")) or state["q_network"])
     source.rename("gone")
     assert weights(train(script, "--init-model", source)).equal(weights(whole))
@@ -118,3 +123,61 @@ def test_recurrent_sacs_inputs_and_sizes_follow_its_flags_and_its_model_needs_no
     assert shapes == [(7, 2 + 1), (6, 7), (5, 6), (4 * 3, 5), (4 * 3, 3), (2, 3)]  # two positions and the reward
     main(SCRIPTS["rnnsac"], "--evaluate", "run", "--eval-episodes", 1)
     assert "mean return" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("script", "skip"), [(dqn, 4), (ppo, 16), (rainbow, 16), (il, 3)])
+def test_the_frame_skip_is_the_flags_whatever_the_id_says(script, skip):
+    for frames in ({}, {"cleanrl_frames": True}):
+        env = script.env_maker(script.Args(frame_skip=skip, **frames))("ALE/Pong-v5")
+        env.reset(seed=0)
+        start = env.unwrapped.ale.getFrameNumber()
+        env.step(0)
+        assert env.unwrapped.ale.getFrameNumber() - start == skip
+
+
+def test_a_skip_of_16_gives_the_frames_that_sb3_makes_of_an_id_that_skips_4():
+    theirs = WarpFrame(MaxAndSkipEnv(gym.make("ALE/Pong-v5", repeat_action_probability=0)))
+    ours = atari.SB3Frames(atari.make("ALE/Pong-v5", sticky_actions=0), frame_skip=16)
+    theirs.reset(seed=0)
+    ours.env.reset(seed=0)  # below the no-ops
+    for action in np.random.default_rng(0).integers(6, size=40):
+        assert np.array_equal(ours.step(action)[0], theirs.step(action)[0][..., 0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--env-id ALE/Pong-v5", "--frame-skip 16"),
+        ("--env-id Pong-v4", "--frame-skip 12"),
+        ("--env-id ALE/Pong-v5 --frame-skip 4", None),
+        (f"--env-id {PONG}", None),
+    ],
+)
+def test_a_foreign_model_on_an_id_that_skips_is_told_of_the_flag(flags, advice, toy_pixels, capsys):
+    (train(dqn) / "dqn_atari_compressed.cleanrl_model").rename("bare.pt")
+    main(dqn, "--evaluate", "bare.pt", "--eval-episodes", 1, *flags.split())
+    said = capsys.readouterr().err
+    assert advice in said if advice else "skip" not in said
+
+
+def test_cleanrls_rainbow_loads_with_its_noise_and_atoms_even_if_compiled(toy_pixels, capsys):
+    run = train(rainbow, "--hidden-size", 8, "--n-atoms", 5)
+    ours = read_weights(run / "rainbow_atari_compressed.cleanrl_model")
+    noise = {name.removesuffix("mu") + "epsilon": torch.ones_like(ours[name]) for name in ours if name.endswith("_mu")}
+    theirs = {"support": torch.linspace(-10, 10, 5)} | ours | noise
+    torch.save({f"_orig_mod.{name}": value for name, value in theirs.items()}, "bare.pt")
+    main(rainbow, "--evaluate", "bare.pt", "--env-id", PONG, "--eval-episodes", 1)
+    assert "add --cleanrl-frames" in capsys.readouterr().err
+    with interrupted_at(1):
+        train(rainbow, "--init-model", "bare.pt", "--hidden-size", 8, "--n-atoms", 5, run_dir="second")
+    assert weights("second").equal(weights(run))
+
+
+def test_an_sb3_zip_of_a_compiled_policy_loads():
+    PPO("CnnPolicy", VecFrameStack(make_atari_env(PONG, seed=0), 4), n_steps=8, batch_size=8).save("plain")
+    with zipfile.ZipFile("plain.zip") as source, zipfile.ZipFile("compiled.zip", "w") as target:
+        target.writestr("data", source.read("data"))
+        with target.open("policy.pth", "w") as member:
+            saved = torch.load(io.BytesIO(source.read("policy.pth")))
+            torch.save({f"_orig_mod.{name}": value for name, value in saved.items()}, member)
+    torch.testing.assert_close(read_weights("compiled.zip"), read_weights("plain.zip"), rtol=0, atol=0)

@@ -2,14 +2,16 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import fake_device
 import pytest
 import torch
-from helpers import SCRIPTS, at_step, interrupted_at, main, scalars, scripts_with, train, weights
+from helpers import SCRIPTS, at_step, interrupted_at, main, refusal, scalars, scripts_with, train, weights
 
 from rl_utils import hardware
 from rl_utils.evaluation import Games
+from rl_utils.hardware import _machine
 
 pytestmark = pytest.mark.slow
 
@@ -21,8 +23,11 @@ RUNS = {
     "ppo": ("--total-timesteps 48 --num-steps 4 --compression tiles", 22),
     "ddpg": ("--total-timesteps 48 --env-id Hopper-v5 --policy-noise 0.2", 38),
     "il": ("--total-timesteps 4 --compression tiles", 2),
+    "cql": ("--total-timesteps 18 --compression tiles", 12),
+    "drqv2": ("--total-timesteps 52 --learning-starts 12 --compression tiles", 32),
     "rnnsac": ("--total-timesteps 56 --learning-starts 40 --sequence-length 4 --burn-in 2", 48),
 }
+NOISY = ["rainbow", "ddpg", "drqv2"]  # These draw noise with the device's own generator.
 CAPTURED = scripts_with("cudagraphs")
 
 
@@ -30,6 +35,7 @@ def run(name, *flags, run_dir="run"):
     return train(SCRIPTS[name], *RUNS[name][0].split(), *flags, run_dir=run_dir)
 
 
+@mock.patch.dict(Games.__init__.__kwdefaults__, max_steps=5)
 def check_moving_between_devices(device, name):
     stop = RUNS[name][1]
     with interrupted_at(stop):
@@ -41,15 +47,14 @@ def check_moving_between_devices(device, name):
     assert [machine["device"].split()[0] for machine in status["machines"]] == [device, "cpu", device]
     assert status["finished"] and len(scalars("run", "eval/mean_return")) == 1
     main(SCRIPTS[name], "--evaluate", "run", "--device", "cpu")
-    if name != "rainbow" and name != "ddpg":  # Those two draw noise with the device's own generator.
+    if name not in NOISY:
         torch.testing.assert_close(weights("run"), weights(run(name, run_dir="cpu")), rtol=0, atol=3e-4)
     assert weights("run").isfinite().all()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_moves_between_devices_and_evaluates(name, device, toy_pixels, monkeypatch):
-    monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 5)
+def test_a_run_moves_between_devices_and_evaluates(name, device, toy_pixels):
     fake_device.run_on(device, check_moving_between_devices, name)
 
 
@@ -60,8 +65,8 @@ def check_exact_resume(device, name):
     assert weights(run(name, "--device", device)).equal(weights(whole))
 
 
-@pytest.mark.parametrize("name", ["rainbow", "ddpg"])
-def test_the_devices_own_generator_resumes(name, toy_pixels):
+@pytest.mark.parametrize("name", NOISY)
+def test_the_devices_own_generator_resumes(name):
     fake_device.run_on("fake", check_exact_resume, name)
 
 
@@ -76,11 +81,13 @@ def test_the_devices_own_generator_resumes(name, toy_pixels):
         ("ppo", "--update-epochs 2", (24, 32), 4 + 1, 2 * 4 + 1 + 2 * 4),
         ("ppo", "--update-epochs 2 --target-kl 99", (24, 32), 4 + 1 + 2, 2 * 4 + 1 + 2 * 4),
         ("ddpg", "", (34, 40), 6, 6 + 6),
+        ("drqv2", "--compression residuals", (24, 36), 12, 12 + 2 * 6),
+        ("cql", "--compression zstd-3", (2, 6), 0, 4),
         ("rnnsac", "", (44, 52), 2, 2 + 2),
     ],
 )
-@fake_device.forked
-def test_waits_and_copies(name, flags, steps, waits, copies, toy_pixels):
+@fake_device.isolated
+def test_waits_and_copies(name, flags, steps, waits, copies):
     seen = []
 
     def note():
@@ -100,9 +107,9 @@ def check_graphs(device, name):
         replays, replay = [], fake_device._Graph.replay
         fake_device._Graph.replay = lambda graph: replays.append(graph) or replay(graph)
     captured = weights(run(name, *flags, run_dir="captured"))
-    assert device != "fake" or len(set(replays)) == (3 if name == "ddpg" else 2)
+    assert device != "fake" or len(set(replays)) == {"ddpg": 3, "cql": 1}.get(name, 2)
     # A real GPU hands out random numbers differently inside a graph.
-    exact = device == "fake" or name in ("dqn", "ppo")
+    exact = device == "fake" or name not in NOISY
     torch.testing.assert_close(captured, plain, rtol=0, atol=2e-6 if device == "fake" else 1e-4 if exact else 1e-2)
 
 
@@ -124,8 +131,34 @@ def test_the_compiled_update_is_one_graph_and_gives_the_plain_weights(name, toy_
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
     compiled = weights(run(name, "--compile", run_dir="compiled"))
-    assert len(graphs) == (2 if name == "ddpg" else 1)  # A break or a recompilation would add one.
+    assert len(graphs) == (2 if name in ("ddpg", "drqv2") else 1)  # A break or a recompilation would add one.
     torch.testing.assert_close(compiled, weights(run(name)), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("ppo", "--num-steps 7 --num-minibatches 3 --total-timesteps 84"), ("drqv2", "")]
+)
+def test_nothing_is_compiled_within_a_capture(name, flags, toy_pixels, monkeypatch):
+    """PPO's last minibatch is smaller than the others. On a device, a batch's tensors are views of one block."""
+    compile = torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend="eager", **options))
+    monkeypatch.setattr(hardware, "_on_host", lambda array, plain=hardware._on_host: as_view(plain(array)))
+    fake_device.lend_graphs_to_the_cpu(monkeypatch)
+    run(name, *flags.split(), "--compile", "--cudagraphs")
+    assert fake_device._in_inference_mode == [False] * (3 if name == "ppo" else 2)
+
+
+def as_view(tensor):
+    return torch.cat([tensor.flatten()] * 2)[tensor.numel() :].view(tensor.shape)
+
+
+def test_compiling_is_refused_where_mps_has_no_compiler(monkeypatch, capsys):
+    monkeypatch.setattr(_machine, "pick_device", lambda name, cuda: torch.device("mps"))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    assert "needs torch 2.8" in refusal(capsys, run, "ddpg", "--compile") and not Path("run").exists()
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.10.0"))
+    _machine.check_compiler(torch.device("mps"))
 
 
 @pytest.mark.gpu

@@ -151,7 +151,7 @@ def test_tiles_give_the_weights_of_no_compression_across_a_resume():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compression", ["zstd-3", "tiles"])
-@fake_device.forked
+@fake_device.isolated
 def test_an_update_does_not_wait_for_the_device(compression):
     def traffic(updates):
         flags = "--dataset", PONG_DATA, SOURCES[2], "--compression", compression, "--total-timesteps", updates

@@ -21,6 +21,8 @@ TINY = {  # on top of `small`, for one or two updates
     "ppo": "--total-timesteps 16",
     "ddpg": "--total-timesteps 34 --policy-noise 0.2",
     "il": "--total-timesteps 1 --holdout-fraction 0",
+    "cql": "--total-timesteps 1 --batch-size 2",
+    "drqv2": "--total-timesteps 24",
     "rnnsac": "--total-timesteps 48 --learning-starts 40",
 }
 

@@ -69,7 +69,7 @@ def sprites(shape, steps):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
-@fake_device.forked
+@fake_device.isolated
 def test_an_update_sends_one_small_message_and_never_waits(shape):
     store, stacks, rng = frame_store(shape, np.uint8, "tiles"), sprites(shape, 240), np.random.default_rng(0)
     keys = [store.start(stacks[0])]

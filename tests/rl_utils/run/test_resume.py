@@ -42,6 +42,8 @@ CASES = {  # flags, and the step to stop at: after some updates, in mid-episode 
     "ppo": (f"--env-id {PONG}", 22),
     "ddpg": ("--env-id Hopper-v5 --policy-noise 0.2 --num-envs 2", 84),
     "il": ("", 3),
+    "cql": ("", 4),
+    "drqv2": ("--env-id Pendulum-v1 --num-envs 2", 38),
     "rnnsac": ("", 172),
 }
 

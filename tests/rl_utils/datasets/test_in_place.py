@@ -1,0 +1,226 @@
+"""Our own format: writing it from arrays, reading it in place, and converting to it."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from dataset_helpers import SAMPLES, assert_same, whole
+from helpers import DATA, dqn, il, refusal
+
+from rl_utils import datasets
+from rl_utils.datasets import _convert, _mapped, _packed, _share
+from rl_utils.datasets.__main__ import _main
+from rl_utils.errors import UserError
+from rl_utils.frames import frame_store
+
+DOPAMINE = next(SAMPLES.glob("dopamine/**/replay_logs"))
+
+
+def rows(count, seed=0):
+    """Episodes of 50 rows with sliding stacks. Every second one is cut, and lacks its last successor."""
+    rng, index = np.random.default_rng(seed), np.arange(count)
+    frames = (rng.random((count + count // 50 * 3 + 4, 6, 7)) < 0.1).astype(np.uint8)
+    obs, next_obs = (frames[(index + index // 50 * 3)[:, None] + np.arange(lead, lead + 2)] for lead in (0, 1))
+    ended, cut = index % 100 == 49, index % 100 == 99
+    next_obs[cut] = obs[cut]
+    numbers = rng.integers(-2, 999, size=count), rng.normal(size=count).astype(np.float32)
+    return datasets.Chunk(obs, *numbers, next_obs, ended, cut, ~cut, index % 50 == 0)
+
+
+def write(path, chunk, piece=77, **options):
+    with datasets.Writer(path, **options) as writer:
+        for start in range(0, len(chunk.actions), piece):
+            writer.add(*(field[start : start + piece] for field in chunk[:-1]))
+    return datasets.read(path)
+
+
+@pytest.mark.parametrize("compression", ["zstd-3", "none", "tiles", "lz4-block/1"])
+def test_what_is_written_is_read_in_order_and_at_random(compression):
+    expected = rows(700)
+    data = write("a.clips", expected, compression=compression)
+    assert_same(whole(data), expected)
+    picked = np.random.default_rng(0).integers(700, size=300)
+    assert_same(data.take(picked, datasets.Chunk._fields).values(), (field[picked] for field in expected))
+    assert data.action_range == (expected.actions.min(), expected.actions.max())
+    assert all(np.array_equal(data.column(name), getattr(expected, name)) for name in expected._fields[4:])
+    # These are the attributes that a dataset in memory has.
+    assert np.array_equal(data.clips.read(data.columns["next_keys"][picked]), expected.next_observations[picked])
+
+
+def test_a_replay_buffer_becomes_a_dataset():
+    expected = rows(120)
+    rb = dqn.CompressedReplayBuffer(200, gym.spaces.Box(0, 255, (2, 6, 7), np.uint8), gym.spaces.Discrete(9))
+    for obs, action, reward, next_obs, ended, *_ in zip(*expected, strict=True):
+        rb.add([obs], [next_obs], [action], [reward], [ended])
+    with datasets.Writer("a.clips") as writer:
+        batch = rb.get(range(len(rb)))
+        writer.add(batch.observations, batch.actions, batch.rewards, batch.next_observations, batch.dones)
+    found = whole("a.clips")
+    assert_same((*found[:5], found.episode_starts), (*expected[:5], expected.episode_starts))
+
+
+def test_the_writer_takes_frames_last_and_scaled_floats():
+    frames = np.random.default_rng(0).integers(256, size=(2, 3, 4, 84, 84), dtype=np.uint8)
+    with datasets.Writer("a.clips") as writer:
+        writer.add(np.moveaxis(frames[0], 1, -1), [1, 2, 3], [0, 0, 0], torch.tensor(frames[1] / 255), [0, 0, 1])
+    found = whole("a.clips")
+    assert_same((found.observations, found.next_observations), frames)
+    assert found.episode_starts.all()
+
+
+def test_a_writer_that_fails_leaves_no_file_and_never_overwrites():
+    good = rows(9)
+    for bad, cause in [
+        (good._replace(rewards=good.rewards[:5]), "one action, reward and end each"),
+        (good._replace(actions=good.actions + 0.5), "whole numbers"),
+        (good._replace(actions=good.actions + 2**40), "more than a dataset holds"),
+        (good._replace(observations=good.observations[:, :1], next_observations=good.observations[:, :1]), "shape"),
+    ]:
+        with pytest.raises(UserError, match=cause), datasets.Writer("a.clips") as writer:
+            writer.add(*good[:-1])
+            writer.add(*bad[:-1])
+    with pytest.raises(UserError, match="at least one"), datasets.Writer("a.clips"):
+        pass
+    assert os.listdir() == []
+    write("a.clips", good)
+    with pytest.raises(UserError, match="already exists"):
+        datasets.Writer("a.clips")
+
+
+@pytest.mark.parametrize("fraction", [0.0001, 0.013, 0.3, 0.97, 1])
+def test_a_fraction_on_disk_is_the_fraction_in_memory(fraction, monkeypatch):
+    monkeypatch.setattr(_share, "_RUN_ROWS", 70)
+    expected = rows(1000)._replace(actions=np.arange(1000))
+    data = write("a.clips", expected)
+    loaded = datasets.pack(data, "tiles")
+    view, copy = (
+        datasets.pack(data, fraction=fraction),
+        _packed.pack_into(frame_store((2, 6, 7), "u1", "none"), loaded, fraction),
+    )
+    assert isinstance(view, _mapped.Mapped) and view.fingerprint == copy.fingerprint
+    found, count = whole(view), max(round(1000 * fraction), 1)
+    runs = [range(count * run // 15, count * (run + 1) // 15) for run in range(15)]
+    kept = [row + (1000 - count) * number // 15 for number, run in enumerate(runs) for row in run]
+    assert_same(found[:-1], (field[kept] for field in expected[:-1]))
+    assert_same(found, whole(copy))
+    assert_same(found, whole(pickle.loads(pickle.dumps(view))))
+    assert all(np.array_equal(view.column(name), getattr(found, name)) for name in found._fields[4:])
+    view.save("part.clips")
+    assert_same(found, whole("part.clips"))
+
+
+def test_training_holds_only_an_index_and_a_fraction_reads_only_its_blocks(monkeypatch):
+    noise = np.random.default_rng(0).integers(256, size=(3001, 1, 40, 40), dtype=np.uint8)
+    with datasets.Writer("a.clips") as writer:
+        writer.add(noise[:-1], np.zeros(3000), np.zeros(3000), noise[1:], np.arange(3000) % 500 == 499)
+    il.CompressedDataset([datasets.read("a.clips")]).sample(1)  # This loads the kernels.
+    tracemalloc.start()
+    batch = il.CompressedDataset([datasets.read("a.clips")]).sample(8)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(batch.observations, noise[batch.indices]) and peak < noise.nbytes / 5
+    data, sizes, read = datasets.read("a.clips"), [], os.pread
+    monkeypatch.setattr(os, "pread", lambda file, size, start: sizes.append(size) or read(file, size, start))
+    assert len(datasets.pack(data, "tiles", 0.01)) == 30 and 0 < sum(sizes) < noise.nbytes / 20
+
+
+def test_any_flipped_byte_or_cut_gives_the_right_rows_or_names_the_file():
+    expected = rows(150)
+    write("good.clips", expected)
+    good, refused = Path("good.clips").read_bytes(), 0
+    flipped = [good[:at] + bytes([good[at] ^ 16]) + good[at + 1 :] for at in range(0, len(good), 23)]
+    for content in flipped + [good[:length] for length in range(0, len(good), 301)]:
+        Path("bad.clips").write_bytes(content)
+        try:
+            assert_same(whole("bad.clips"), expected)
+        except UserError as error:
+            assert "bad.clips" in str(error) and "\n" not in str(error)
+            refused += 1
+    assert refused > len(flipped) * 0.7
+
+
+def test_a_file_that_changes_while_it_is_open_is_named():
+    data, other = write("a.clips", rows(3000)), write("b.clips", rows(3000, seed=1))
+    pickled = pickle.dumps(data)
+    os.truncate("a.clips", 100)
+    with pytest.raises(UserError, match=r"a\.clips is damaged, or was changed or shortened"):
+        data.take(np.array([2999]), ["observations"])
+    shutil.copyfile(other.path, "a.clips")
+    with pytest.raises(UserError, match=r"a\.clips is damaged"):
+        data.take(np.array([0]), ["actions"])
+    with pytest.raises(UserError, match=r"a\.clips has changed"):
+        pickle.loads(pickled)
+
+
+def test_a_pickle_holds_only_the_path(monkeypatch):
+    expected = rows(3000)
+    pickled = pickle.dumps(write("a.clips", expected))
+    monkeypatch.chdir("..")
+    assert len(pickled) < 1000
+    assert_same(whole(pickle.loads(pickled)), expected)
+
+
+def test_forked_workers_read_one_open_file_together():
+    expected = rows(3000)
+    data = write("a.clips", expected)
+
+    def check(seed):
+        for picked in np.random.default_rng(seed).integers(3000, size=(200, 8)):
+            assert np.array_equal(data.take(picked, ["actions"])["actions"], expected.actions[picked])
+
+    workers = [multiprocessing.get_context("fork").Process(target=check, args=[seed]) for seed in range(2)]
+    for action in ("start", "join"):
+        for worker in workers:
+            getattr(worker, action)()
+    assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_convert_upgrades_an_old_file_and_a_run_on_it_still_knows_its_data(version):
+    old = datasets.read(DATA / "formats" / version / "pong.clips")
+    _main(["convert", str(old.path), "new.clips"])
+    new = datasets.read("new.clips")
+    assert isinstance(new, _mapped.Mapped) and (new.origin, new.fingerprint) == (old.origin, old.fingerprint)
+    assert_same(whole(new), whole(old))
+
+
+def test_convert_joins_files_with_their_own_references_and_goes_on_after_an_interruption(monkeypatch, capsys):
+    parts = [rows(120 + seed, seed) for seed in range(4)]
+    for number, part in enumerate(parts):
+        write(f"in/{number}.clips", part, compression="zstd-3" if number == 1 else "gzip1")
+    saved, save = [], _convert._save
+
+    def stop_at_the_third(job):
+        saved.append(job[0].path.name)
+        if len(saved) == 3:
+            raise UserError("the disk is full")
+        save(job)
+
+    monkeypatch.setattr(_convert, "_save", stop_at_the_third)
+    refusal(capsys, _main, ["convert", "in", "all.clips"])
+    assert not Path("all.clips").exists()
+    _main(["convert", "in", "all.clips"])
+    assert saved == ["0.clips", "2.clips", "3.clips", "3.clips"] and sorted(os.listdir()) == ["all.clips", "in"]
+    expected = list(map(np.concatenate, zip(*parts, strict=True)))
+    assert_same(whole("all.clips"), expected)
+    assert_same(
+        whole(datasets.pack(datasets.read("all.clips"), fraction=0.999)),
+        whole(datasets.pack(datasets.pack(datasets.read("all.clips"), "tiles"), "none", 0.999)),
+    )
+
+
+@pytest.mark.slow
+def test_dopamines_checkpoints_are_converted_side_by_side():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(_convert, "_ROWS_FOR_A_PROCESS", 1)
+        monkeypatch.setattr(_convert, "usable_cores", lambda: 2)
+        monkeypatch.setattr(_convert._file.BlockFile, "add_chunks", None)  # Only other processes can code rows now.
+        _main(["convert", str(DOPAMINE), "all.clips"])
+    assert_same(whole("all.clips"), whole(DOPAMINE))
