@@ -3,6 +3,7 @@
 import ctypes.util
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -53,14 +54,28 @@ def render(env: gym.Env) -> np.ndarray:
     if env.has_wrapper_attr("mujoco_renderer"):
         viewer = env.get_wrapper_attr("mujoco_renderer").viewer
         if viewer is None:
-            with mujoco_backend():
-                return np.ascontiguousarray(env.render())
+            return _render_with_a_new_viewer(env)
         # Gymnasium draws into whichever OpenGL context is current, and that may be another env's.
         viewer.make_context_current()
     elif is_headless() and "SDL_VIDEODRIVER" not in os.environ:
         with _setting("SDL_VIDEODRIVER", "dummy"):
             return np.ascontiguousarray(env.render())
     return np.ascontiguousarray(env.render())
+
+
+def _render_with_a_new_viewer(env: gym.Env) -> np.ndarray:
+    try:
+        with mujoco_backend():
+            return np.ascontiguousarray(env.render())
+    except Exception as error:
+        # Gymnasium's half-made viewer would print a second traceback when it is freed. Free it now, quietly.
+        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        sys.unraisablehook = hook
+        raise
 
 
 def release(env: gym.Env) -> None:

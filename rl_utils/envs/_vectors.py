@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import signal
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -94,5 +95,10 @@ def _make_one(make_env: Callable[..., gym.Env], env_id: str, index: int, in_work
 def make_vector(make_env: Callable[..., gym.Env], env_id: str, num_envs: int, asynchronous: bool) -> Any:
     """A vector env that resets an env within the step that ends its episode."""
     makers: Any = [partial(_make_one, make_env, env_id, index, asynchronous) for index in range(num_envs)]
-    vector_class = _Async if asynchronous else _Sync
-    return vector_class(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    same_step = gym.vector.AutoresetMode.SAME_STEP
+    if not asynchronous:
+        return _Sync(makers, autoreset_mode=same_step)
+    # A renderer's threads do not survive a fork, and a worker would wait for them for ever.
+    with build_env(make_env, env_id) as env:
+        renders_with_opengl = env.render_mode is not None and "OpenGL" in sys.modules
+    return _Async(makers, autoreset_mode=same_step, context="spawn" if renders_with_opengl else None)

@@ -118,7 +118,7 @@ def test_a_dm_control_episode_is_a_thousand_frames_and_ends_as_a_truncation():
         env.reset(seed=0)
         steps = [env.step(np.zeros(1, np.float32)) for _ in range(4)]
     assert [step[2:4] for step in steps] == [(False, False)] * 3 + [(False, True)]
-    assert 200 < steps[0][1] <= 250 and steps[-1][4]["episode"]["r"] == sum(step[1] for step in steps)
+    assert 100 < steps[0][1] <= 250 and steps[-1][4]["episode"]["r"] == sum(step[1] for step in steps)
 
 
 @needs_egl

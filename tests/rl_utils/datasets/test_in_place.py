@@ -20,7 +20,7 @@ from rl_utils.datasets.__main__ import _main
 from rl_utils.errors import UserError
 from rl_utils.frames import frame_store
 
-DOPAMINE = next(SAMPLES.glob("dopamine/**/replay_logs"))
+DOPAMINE = SAMPLES / "dopamine" / "dqn_replay_logs"
 
 
 def rows(count, seed=0):
