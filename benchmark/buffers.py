@@ -27,6 +27,7 @@ from cleanrl_compressed import rainbow_atari_compressed as rainbow
 from rl_utils import cli
 from rl_utils._display.terminal import short_errors
 from rl_utils.compressed_array import CompressedArray
+from rl_utils.hardware._machine import keep_freed_memory
 
 _BATCH = 32
 _CLIPS, _TILES, _ON_ARRAYS, _PEER = "ours, zstd-3", "ours, tiles", "SB3 on CompressedArray", "sb3-extra-buffers"
@@ -153,6 +154,7 @@ def _compare(game: str, steps: int, names: tuple[str, ...]) -> dict[str, _Result
         add = _fill(buffers[name], recording, 0, size)
         held, reported = resident() - before, _reported_bytes(buffers[name])
         filled[name] = held / size, reported and reported / size, add
+    keep_freed_memory()  # A training run does. Otherwise every contestant's time depends on page faults.
     return {name: _Result(*filled[name], sample) for name, sample in time_sampling(buffers, _BATCH).items()}
 
 

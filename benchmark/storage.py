@@ -84,8 +84,8 @@ def _write_tianshou(recording: Recording, size: int, path: Path) -> None:
             stored[start : start + len(frames)] = frames
 
 
-def _write_dopamine(recording: Recording, size: int, folder: Path) -> None:
-    folder.mkdir()
+def write_dopamine(recording: Recording, size: int, folder: Path) -> None:
+    folder.mkdir(parents=True)
     columns = {"action": recording.actions, "reward": recording.rewards, "terminal": recording.dones}
     small = {f"$store$_{name}": np.resize(column, size) for name, column in columns.items()}
     for name, values in {**small, "add_count": np.array(size - 1), "invalid_range": np.array([size - 2])}.items():
@@ -115,7 +115,7 @@ def _datasets(args: _Args, folder: Path) -> str:
     for size in (args.size // 10, args.size):
         paths = {name: folder / f"{name}-{size}" for name in ("Tianshou HDF5", "Dopamine", "ours")}
         _write_tianshou(recording, size, paths["Tianshou HDF5"])
-        _write_dopamine(recording, size, paths["Dopamine"])
+        write_dopamine(recording, size, paths["Dopamine"])
         datasets.pack(datasets.read(paths["Tianshou HDF5"])).save(paths["ours"])
         for name, path in paths.items():
             rows.append([name, f"{size:,}", *in_new_process(_load, path, args.compression)])

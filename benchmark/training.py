@@ -9,7 +9,7 @@ import tempfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from benchmark._race import ROOT, Contestant, Course, race, ratio
 from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
 from rl_utils.errors import UserError
-from rl_utils.flags._types import check_values
+from rl_utils.flags._types import check_values, flag_name
 
 # Epsilon is where 90% of a DQN run has it.
 _DQN_FLAGS = {"buffer_size": 100_000, "learning_starts": 1000, "start_e": 0.01}
@@ -28,16 +28,28 @@ COURSES = {
     "ddpg": Course("ddpg_continuous", {"learning_starts": 2000}, warm_up=2100, round=1000, turn=100),
     "rainbow": Course("rainbow_atari_compressed", {"learning_starts": 1000}, warm_up=1040, round=120, turn=120),
     "atari100k": Course("rainbow_atari_compressed", {"preset": "atari100k"}, warm_up=1620, round=100, turn=100),
+    "drqv2": Course("drqv2_continuous_compressed", {"preset": "cpu"}, warm_up=1020, round=100, turn=100),
+    "log": Course("dqn_atari_compressed", _DQN_FLAGS, warm_up=1040, round=400, turn=40),
 }
-_WITHOUT_PEERS = ("rainbow", "atari100k")
+# These have no peer in SB3. Each runs beside itself with other flags.
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "rainbow": {"compression": "tiles"},
+    "atari100k": {"compression": "tiles"},
+    "drqv2": {"compression": "none"},
+    "log": {"log_dataset": "log"},
+}
 
 
 @dataclass
 class _Args:
     """Training speed and memory beside Stable-Baselines3. Each run has a process of its own, and they take turns."""
 
-    algorithms: tuple[Literal["dqn", "ppo", "ddpg", "rainbow", "atari100k"], ...] = ("dqn", "ppo", "ddpg")
-    """which scripts to measure; SB3 has no Rainbow, so that runs beside itself on tiles"""
+    algorithms: tuple[Literal["dqn", "ppo", "ddpg", "rainbow", "atari100k", "drqv2", "log"], ...] = (
+        "dqn",
+        "ppo",
+        "ddpg",
+    )
+    """which scripts to measure; drqv2 is its CPU preset, and log is DQN with and without --log-dataset"""
     rounds: flags.Length = 5
     """stretches of each run that are timed; the table has the medians"""
     release: str | None = None
@@ -59,15 +71,16 @@ def _check_out(commit: str, folder: Path) -> Path:
 def _rows(algorithm: str, args: _Args, release: Path | None) -> list[list[str]]:
     device = {"device": args.device}
     contestants = {"ours": Contestant(device)}
-    if algorithm not in _WITHOUT_PEERS:
+    if algorithm not in _VARIANTS:
         contestants |= {str(args.release): Contestant(device, tree=release)} if release else {}
         contestants["SB3"] = Contestant(device, sb3=True)
     else:
-        contestants["ours, tiles"] = Contestant(device | {"compression": "tiles"})
+        ((flag, value),) = _VARIANTS[algorithm].items()
+        contestants[f"{flag_name(flag)} {value}"] = Contestant(device | {flag: value})
     timings, rows = race(COURSES[algorithm], contestants, args.rounds), []
+    peer = list(timings)[-1]
     for name, timing in timings.items():
-        against_sb3 = ratio(timing, timings["SB3"]) if "SB3" in timings and name != "SB3" else ""
-        speed = [f"{np.median(timing.speeds):.0f}", against_sb3]
+        speed = [f"{np.median(timing.speeds):.0f}", ratio(timing, timings[peer]) if name != peer else ""]
         shares = ["" if name == "SB3" else f"{timing.in_buffer:.1%}", f"{timing.in_envs * 1e6:,.0f}"]
         rows.append([algorithm.upper(), name, *speed, *shares, f"{timing.peak_bytes / 1e6:,.0f}"])
     return rows
@@ -78,7 +91,15 @@ def _main(args: _Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
         release = _check_out(args.release, Path(folder)) if args.release else None
         rows = [row for algorithm in args.algorithms for row in _rows(algorithm, args, release)]
-    header = ["Script", "Run", "Steps/s", "Against SB3 (range)", "Time in the buffer", "Envs, µs a step", "Peak MB"]
+    header = [
+        "Script",
+        "Run",
+        "Steps/s",
+        "Against its last row (range)",
+        "Time in the buffer",
+        "Envs, µs a step",
+        "Peak MB",
+    ]
     print(f"{args.device}: {hardware()}\n\n{table(header, rows)}")
 
 

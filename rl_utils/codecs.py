@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import lz4.block
 import lz4.frame
-import numpy as np
 import zstandard
 from isal import isal_zlib
 
@@ -18,7 +17,8 @@ from rl_utils.errors import UserError
 
 __all__ = ["Codec"]
 
-_Functions = tuple[Callable[[bytes], bytes], Callable[[bytes, int], bytes]]
+# One compresses a piece. The other decompresses a list of pieces, none of which may grow past a limit.
+_Functions = tuple[Callable[[bytes], bytes], Callable[[list[bytes], int], list[bytes]]]
 _DAMAGE: Any = (ValueError, RuntimeError, zstandard.ZstdError, zlib.error, isal_zlib.error, lz4.block.LZ4BlockError)
 
 
@@ -27,8 +27,12 @@ def _check_size(claimed: int, limit: int) -> None:
         raise ValueError(f"it claims to hold {claimed} bytes")
 
 
+def _each(decompress: Callable[[bytes, int], bytes]) -> Callable[[list[bytes], int], list[bytes]]:
+    return lambda pieces, limit: [decompress(piece, limit) for piece in pieces]
+
+
 def _identity(_: int) -> _Functions:
-    return bytes, lambda data, limit: data
+    return bytes, lambda pieces, limit: pieces
 
 
 def _zstd(level: int) -> _Functions:
@@ -40,11 +44,14 @@ def _zstd(level: int) -> _Functions:
             contexts.compressor = zstandard.ZstdCompressor(level=level)
         return contexts.compressor.compress(data)
 
-    def decompress(data: bytes, limit: int) -> bytes:
-        _check_size(zstandard.frame_content_size(data), limit)
+    def decompress(pieces: list[bytes], limit: int) -> list[bytes]:
+        # A clip takes only microseconds, so no Python runs between one and the next.
+        sizes = [0, *map(zstandard.frame_content_size, pieces)]
+        _check_size(min(sizes), limit)
+        _check_size(max(sizes), limit)
         if not hasattr(contexts, "decompressor"):
             contexts.decompressor = zstandard.ZstdDecompressor()
-        return contexts.decompressor.decompress(data)
+        return list(map(contexts.decompressor.decompress, pieces))
 
     return compress, decompress
 
@@ -57,7 +64,7 @@ def _deflate(library: Any, level: int) -> _Functions:
             raise ValueError("it is cut short or too long")
         return out
 
-    return lambda data: library.compress(data, level), decompress
+    return lambda data: library.compress(data, level), _each(decompress)
 
 
 def _lz4_frame(level: int) -> _Functions:
@@ -65,7 +72,7 @@ def _lz4_frame(level: int) -> _Functions:
         _check_size(lz4.frame.get_frame_info(data)["content_size"], limit)
         return lz4.frame.decompress(data)
 
-    return partial(lz4.frame.compress, compression_level=level), decompress
+    return partial(lz4.frame.compress, compression_level=level), _each(decompress)
 
 
 def _lz4_block(level: int) -> _Functions:
@@ -74,8 +81,8 @@ def _lz4_block(level: int) -> _Functions:
         return lz4.block.decompress(data)
 
     if level > 0:
-        return partial(lz4.block.compress, mode="high_compression", compression=level), decompress
-    return partial(lz4.block.compress, mode="fast", acceleration=max(-level, 1)), decompress
+        return partial(lz4.block.compress, mode="high_compression", compression=level), _each(decompress)
+    return partial(lz4.block.compress, mode="fast", acceleration=max(-level, 1)), _each(decompress)
 
 
 class _Family(NamedTuple):
@@ -92,9 +99,9 @@ _FAMILIES = {
     "igzip": _Family(partial(_deflate, isal_zlib), range(4), 2),
     "lz4-frame": _Family(_lz4_frame, range(-65537, 17)),
     "lz4-block": _Family(_lz4_block, range(-65537, 17)),
-    "rle": _Family(lambda _: (rle.encode_numpy, rle.decode_numpy)),
-    "rle-jit": _Family(lambda _: (rle.encode_jit, rle.decode_jit)),
-    "rle-old": _Family(lambda _: (rle.encode_numpy, rle.decode_loop)),
+    "rle": _Family(lambda _: (rle.encode_numpy, _each(rle.decode_numpy))),
+    "rle-jit": _Family(lambda _: (rle.encode_jit, _each(rle.decode_jit))),
+    "rle-old": _Family(lambda _: (rle.encode_numpy, _each(rle.decode_loop))),
 }
 _NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:/?([+-]?[0-9]{{1,9}}))?")
 
@@ -130,15 +137,14 @@ class Codec:
 
     def decompress(self, data: bytes, limit: int = 2**30) -> bytes:
         """Undo `compress`. Damaged data, or data that would grow past `limit` bytes, raises UserError."""
+        return self.decompress_each([data], limit)[0]
+
+    def decompress_each(self, pieces: list[bytes], limit: int = 2**30) -> list[bytes]:
+        """`decompress` for each piece, in less time."""
         try:
-            return self._decompress(data, limit)
+            return self._decompress(pieces, limit)
         except _DAMAGE as error:
             raise UserError(f"damaged {self.family} data: {error}") from error
-
-    def decompress_joined(self, pieces: list[bytes], limit: int) -> tuple[bytes, np.ndarray]:
-        """`decompress` for each piece. Returns the results end to end, and their lengths."""
-        results = [self.decompress(piece, limit) for piece in pieces]
-        return b"".join(results), np.fromiter(map(len, results), np.int64, len(results))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codec, (self.name,)

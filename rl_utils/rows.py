@@ -101,7 +101,7 @@ class RowStore:
         if self._codec.family == "delta":
             out = np.empty((1, self._block_rows, self._row_bytes), np.uint8)
             zeros, first = np.zeros((1, self._row_bytes), np.uint8), np.zeros(1, np.int64)
-            if not spans.decode(packed, np.array([len(packed)]), zeros, first, first, out):
+            if not spans.decode(packed, np.array([len(packed)]), zeros, first, first, first, out):
                 raise UserError("a block of rows is damaged")
             return out.tobytes()
         planes = self._codec.decompress(packed, self._block_rows * self._row_bytes)

@@ -55,6 +55,8 @@ SHRINK = {
     "benchmark.adapters": "--hosts SB3 TorchRL Tianshou --steps 50",
     "benchmark.buffers": "--games Pong --steps 50 --scaling-size 300",
     "benchmark.compression": "--steps 100",
+    "benchmark.drqv2": "--steps 30 --tasks walker-walk --methods residuals --batch-size 2 --rounds 1",
+    "benchmark.offline": "--size 100 --shard-size 50 --updates 1 --memory-cap-gb 1000",
     "benchmark.sb3_ddpg": "--total-timesteps 20 --learning-starts 16 --eval-episodes 1",
     "benchmark.states": "--steps 60",
     "benchmark.storage": "--size 100",
@@ -106,10 +108,10 @@ def short_games(monkeypatch):
 
 @pytest.mark.slow
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
-    from benchmark import _race, adapters, buffers, gpu, pictures, storage, training, tricks
+    from benchmark import _race, adapters, buffers, drqv2, gpu, offline, pictures, storage, training, tricks
 
     # The benchmarks' measuring, without repetitions or processes. tests/test_benchmark.py runs a real race.
-    for module in (adapters, buffers, pictures, storage):
+    for module in (adapters, buffers, drqv2, offline, pictures, storage):
         monkeypatch.setattr(module, "in_new_process", operator.call)
     monkeypatch.setattr(buffers.time_sampling, "__defaults__", (1, 1))
     # Rendering needs the `dmc` extra and EGL, so made-up pictures stand in for dm_control's.
@@ -120,6 +122,9 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
             np.moveaxis(shaded(count), 1, -1) / np.float32(99) if depth else np.moveaxis(shaded(count), 1, -1).copy()
         ),
     )
+    monkeypatch.setattr(drqv2, "render", pictures.render)
+    monkeypatch.setattr(offline.resource, "setrlimit", lambda *limit: None)
+    monkeypatch.setattr(offline, "_whole_command", lambda path: 0)
     timing = _race.Timing(np.ones(1), 0, 0, 0, None)
     for module in (training, gpu, tricks):
         monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))

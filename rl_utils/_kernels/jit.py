@@ -6,7 +6,11 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from rl_utils.compressed_array._compiling import threaded_kernel
+from rl_utils.compressed_array._compiling import helper, threaded_kernel
+
+__all__ = ["LANE", "copy_bytes", "copy_short", "helper", "jit", "word_at"]
+
+LANE = 32  # bytes that `copy_short` touches
 
 # Kernels are compiled on first use. They release the GIL and start no threads, so they survive a fork.
 jit = threaded_kernel
@@ -36,8 +40,25 @@ def _copy_bytes(_: Any, target: Any, target_index: Any, source: Any, source_inde
     return types.void(target, types.intp, source, types.intp, types.intp), generate
 
 
-# Both take contiguous uint8 arrays and check no bounds: the calling kernel must.
+@intrinsic
+def _copy_short(_: Any, target: Any, target_index: Any, source: Any, source_index: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lane = ir.VectorType(ir.IntType(8), LANE)
+        to = builder.bitcast(_address(context, builder, signature.args[0], args[0], args[1]), lane.as_pointer())
+        origin = builder.bitcast(_address(context, builder, signature.args[2], args[2], args[3]), lane.as_pointer())
+        first = builder.insert_element(lane(None), builder.trunc(args[4], lane.element), ir.IntType(32)(0))
+        counts = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANE)(None))
+        wanted = builder.icmp_signed("<", lane(list(range(LANE))), counts)
+        builder.store(builder.select(wanted, builder.load(origin, align=1), builder.load(to, align=1)), to, align=1)
+        return context.get_dummy_value()
+
+    return types.void(target, types.intp, source, types.intp, types.intp), generate
+
+
+# All three take contiguous uint8 arrays and check no bounds: the calling kernel must.
 # word_at(array, index): the 8 bytes from any index, aligned or not.
 word_at: Any = _word_at
 # copy_bytes(target, target_index, source, source_index, count): memcpy. Numba's slice assignment is far slower.
 copy_bytes: Any = _copy_bytes
+# copy_short: the same for up to LANE bytes, with no branch to mispredict. Both arrays need LANE bytes of room.
+copy_short: Any = _copy_short

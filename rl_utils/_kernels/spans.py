@@ -6,7 +6,7 @@ unchanged bytes since the last span. Numbers are varints: 7 bits a byte, low bit
 
 import numpy as np
 
-from rl_utils._kernels.jit import copy_bytes, jit, word_at
+from rl_utils._kernels.jit import LANE, copy_bytes, copy_short, helper, jit, word_at
 
 OFFSET_BITS = 32  # a key is `clip << OFFSET_BITS | index of the stack's first frame`
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -17,7 +17,7 @@ def worst_case(frame_bytes: int) -> int:
     return 2 * frame_bytes + 16
 
 
-@jit
+@helper
 def _put_number(out: np.ndarray, at: int, number: int) -> int:
     while number >= 128:
         out[at] = number & 127 | 128
@@ -27,7 +27,7 @@ def _put_number(out: np.ndarray, at: int, number: int) -> int:
     return at + 1
 
 
-@jit
+@helper
 def _encode_frame(old: np.ndarray, new: np.ndarray, out: np.ndarray, at: int) -> int:
     size, done = len(new), 0
     while True:
@@ -65,6 +65,39 @@ def encode(before: bytes, frames: bytes, first: int, frame_bytes: int, out: np.n
 
 
 @jit
+def encode_until(old: np.ndarray, frames: np.ndarray, least: int, budget: int, out: np.ndarray) -> tuple[int, int]:
+    """Code the rows of `frames`, but stop once `least` of them or more have taken `budget` bytes.
+
+    Returns how many were coded, and the bytes written.
+    """
+    at = _encode_frame(old, frames[0], out, 0)
+    count = 1
+    while count < len(frames) and (count < least or at < budget):
+        at = _encode_frame(frames[count - 1], frames[count], out, at)
+        count += 1
+    return count, at
+
+
+@jit
+def find_slides(stacks: np.ndarray, next_stacks: np.ndarray, frame_bytes: int) -> np.ndarray:
+    """For rows of bytes: whether a stack is the last row's next stack, and its own next one slides by a frame."""
+    slides = np.zeros(len(stacks), np.bool_)
+    for row in range(1, len(stacks)):
+        stack = stacks[row]
+        slides[row] = _equal(stack, next_stacks[row - 1]) and _equal(stack[frame_bytes:], next_stacks[row])
+    return slides
+
+
+@helper
+def _equal(short: np.ndarray, long: np.ndarray) -> bool:
+    """Whether `long` begins with `short`. With no early exit, the compiler compares many bytes at once."""
+    differences = np.uint8(0)
+    for index in range(len(short)):
+        differences = np.uint8(differences | short[index] ^ long[index])
+    return bool(differences == 0)
+
+
+@helper
 def _get_number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     """A varint and the index after it. The number is -1 if it runs past `end` or past 35 bits."""
     number = shift = 0
@@ -78,19 +111,30 @@ def _get_number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     return -1, at
 
 
-@jit
+@helper
 def _decode_frame(data: np.ndarray, at: int, end: int, frame: np.ndarray) -> int:
-    """Patch `frame` in place. Returns the index of the next coded frame, or -1 for damaged data."""
-    done = 0
+    """Patch `frame`, which has LANE spare bytes. Returns the index of the next coded frame, or -1 for damaged data."""
+    done, size = 0, len(frame) - LANE
     while True:
-        length, at = _get_number(data, at, end)
-        if length <= 0:
-            return at if length == 0 else -1
-        skip, at = _get_number(data, at, end)
-        done += skip
-        if skip < 0 or at + length > end or done + length > len(frame):
-            return -1
-        copy_bytes(frame, done, data, at, length)
+        # Nearly every span is short and has a skip of one or two bytes. Such a span takes no branch that varies.
+        header = np.int64(word_at(data, at)) if at + 3 + LANE <= len(data) else np.int64(0)
+        length = header & 255
+        if 0 < length <= LANE and header & 0x808000 != 0x808000:
+            two_bytes = header >> 15 & 1
+            done += (header >> 8 & 127) + two_bytes * (header >> 9 & 127 << 7)
+            at += 2 + two_bytes
+            if at + length > end or done + length > size:
+                return -1
+            copy_short(frame, done, data, at, length)
+        else:
+            length, at = _get_number(data, at, end)
+            if length <= 0:
+                return at if length == 0 else -1
+            skip, at = _get_number(data, at, end)
+            done += skip
+            if skip < 0 or at + length > end or done + length > size:
+                return -1
+            copy_bytes(frame, done, data, at, length)
         at += length
         done += length
 
@@ -114,7 +158,7 @@ def decode(
     """
     data = np.frombuffer(clips, np.uint8)
     depth, frame_bytes = out.shape[1], out.shape[2]
-    frame = np.empty(frame_bytes, np.uint8)
+    frame = np.empty(frame_bytes + LANE, np.uint8)
     first = end = 0  # order[first:last] are the stacks of this clip that still lack frames
     for number, size in enumerate(sizes):
         at, end = end, end + size

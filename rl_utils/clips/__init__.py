@@ -133,6 +133,25 @@ class ClipStore(StepStore):
         self._holds[number] += 1
         return number << OFFSET_BITS | clip.offset
 
+    def extend(self, key: int, frames: np.ndarray) -> int:
+        """`append` stacks that each slide by one of these frames, until the clip is full. Returns how many it took.
+
+        `frames` is uint8 (count, bytes), oldest first. This is for a writer, whose codec is never `none`.
+        """
+        if self.is_full(key):
+            return 0
+        number = int(key) >> OFFSET_BITS
+        clip = self._open[number]
+        frames = np.array(frames[: self._max_frames - clip.offset])
+        newest = np.frombuffer(clip.stack, np.uint8)[-self._frame_bytes :]
+        coded = np.empty(len(frames) * spans.worst_case(self._frame_bytes), np.uint8)
+        count, size = spans.encode_until(newest, frames, _MIN_FRAMES - clip.offset, clip.budget - len(clip.data), coded)
+        clip.data += coded.data[:size]
+        clip.stack = (clip.stack + frames[:count][-self._depth :].tobytes())[-self.observation_nbytes :]
+        clip.offset += count
+        self._holds[number] += count
+        return count
+
     def ends_with(self, key: int, observation: ArrayLike) -> bool:
         """Whether the clip of `key` is open and its newest observation is this one, bit for bit."""
         clip = self._open.get(int(key) >> OFFSET_BITS)
@@ -173,13 +192,14 @@ class ClipStore(StepStore):
         numbers = sorted(set((flat >> OFFSET_BITS).tolist()))
         if numbers and not (numbers[0] >= 0 and numbers[-1] < len(self._clips)):
             raise UserError("a key names a clip that is not in the store")
-        clips, opened, limit = self._clips, self._open, self._max_clip_bytes
-        decompress = self._codec.decompress
-        data = [opened[n].data if n in opened else decompress(clips[n], limit) for n in numbers]
+        closed = [self._clips[number] for number in numbers if number not in self._open]
+        data: list[Any] = self._codec.decompress_each(closed, self._max_clip_bytes)
+        if len(closed) < len(numbers):
+            unpacked = iter(data)
+            data = [self._open[number].data if number in self._open else next(unpacked) for number in numbers]
         out = np.empty((len(flat), self._depth, self._frame_bytes), np.uint8)
         if not self._plain:
-            sizes = np.fromiter(map(len, data), np.int64, len(data))
-            _decoding.decode(b"".join(data), sizes, self._references, np.zeros_like(sizes), flat, out)
+            _decoding.decode(data, self._references, np.zeros(len(data), np.int64), flat, out)
         elif not self._copy_plain(dict(zip(numbers, data, strict=True)), flat, out):
             raise UserError("a clip is damaged or has been freed")
         stacks = out.view(self.dtype)

@@ -1,5 +1,7 @@
 """Turning clips back into stacks, for a store in memory and for a file alike."""
 
+from typing import Any
+
 import numpy as np
 
 from rl_utils._kernels import spans
@@ -13,9 +15,8 @@ def most_bytes(depth: int, frame_bytes: int, max_frames: int = MAX_FRAMES) -> in
     return (max_frames + 2 * depth) * spans.worst_case(frame_bytes)
 
 
-def decode(
-    clips: bytes, sizes: np.ndarray, references: np.ndarray, bases: np.ndarray, keys: np.ndarray, out: np.ndarray
-) -> None:
-    """`spans.decode` explains the arguments."""
-    if not spans.decode(clips, sizes, references, bases, keys, keys.argsort(), out):
+def decode(clips: list[Any], references: np.ndarray, bases: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
+    """`spans.decode` explains the arguments. Here the clips are not joined yet."""
+    sizes = np.array(list(map(len, clips)), np.int64)
+    if not spans.decode(b"".join(clips), sizes, references, bases, keys, keys.argsort(), out):
         raise UserError("a clip is damaged or has been freed")

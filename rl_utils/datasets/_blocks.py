@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils._kernels import spans
 from rl_utils._kernels.spans import OFFSET_BITS
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.datasets._dataset import Chunk
@@ -59,6 +60,25 @@ class BlockMaker:
             key = self._clips.start(obs)
         self._key = self._clips.append(key, next_obs)
         self._table += _ROW.pack(action, reward, flags, key & _OFFSET_MASK, self._key & _OFFSET_MASK)
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        """`add` for each row, but quicker: most rows only bring one new frame, and those are coded together."""
+        rows, count = rows_of(chunk), len(chunk.actions)
+        stacks, next_stacks = (
+            np.ascontiguousarray(self._clips.check(part, count)).reshape(count, -1)
+            for part in (chunk.observations, chunk.next_observations)
+        )
+        frame_bytes = stacks.shape[1] // self._clips.shape[0]
+        others = np.flatnonzero(~spans.find_slides(stacks, next_stacks, frame_bytes)).tolist()
+        for row, end in zip(others, [*others[1:], count], strict=True):
+            while row < end:  # One row is added by itself, and those that slide after it fill the clip.
+                self.add(*rows[row])
+                row += 1
+                taken = self._clips.extend(self._key, next_stacks[row:end, -frame_bytes:]) if row < end else 0
+                for offset, (_, _, *numbers) in enumerate(rows[row : row + taken], self._key & _OFFSET_MASK):
+                    self._table += _ROW.pack(*numbers, offset, offset + 1)
+                self._key += taken
+                row += taken
 
     def unfinished(self) -> list[bytes]:
         """The block that is still growing, as it would be if it ended now."""

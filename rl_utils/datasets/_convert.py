@@ -18,7 +18,7 @@ from rl_utils.datasets._dataset import Chunk, Dataset
 from rl_utils.datasets._errors import reading
 from rl_utils.datasets._origin import Origin
 from rl_utils.errors import notice
-from rl_utils.hardware._machine import usable_cores
+from rl_utils.hardware._machine import keep_freed_memory, usable_cores
 
 _ROWS_FOR_A_PROCESS = 200_000  # Fewer are coded in less time than a process takes to start.
 _CODEC = Codec(_file.FILE_COMPRESSION)
@@ -75,6 +75,7 @@ def _saving(jobs: list[tuple[Dataset, Path, Origin]]) -> Iterator[Iterator[None]
 
 def _save(job: tuple[Dataset, Path, Origin], show_progress: bool = False) -> None:
     part, path, origin = job
+    keep_freed_memory()  # Otherwise each chunk's pages are faulted in anew.
     clips = _file.file_store(part.observation_shape, _CODEC.name)
 
     def chunks() -> Iterator[Chunk]:

@@ -85,8 +85,7 @@ class BlockFile:
         """Code these rows with an empty store, as one section."""
         maker = _blocks.BlockMaker(clips)
         for chunk in chunks:
-            for row in _blocks.rows_of(chunk):
-                maker.add(*row)
+            maker.add_chunk(chunk)
             self.add(maker.take())
         maker.end_block()
         self.add(maker.take())

@@ -34,4 +34,4 @@ def to_pixels(rows: np.ndarray) -> np.ndarray:
 def stack(frames: np.ndarray, newest: np.ndarray, earliest: np.ndarray | int) -> np.ndarray:
     """The stacks of 4 that end at `newest`. History from before `earliest` repeats that frame."""
     history = newest[:, None] + np.arange(1 - DEFAULT_STACK, 1)
-    return frames[np.maximum(history, np.reshape(earliest, (-1, 1)))]
+    return frames.take(np.maximum(history, np.reshape(earliest, (-1, 1))), axis=0)

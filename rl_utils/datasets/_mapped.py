@@ -101,8 +101,8 @@ class BlocksOnDisk:
         clips = [block[_blocks.table_end(block) :] for block in blocks]
         bases = self._section_bases[self.section_ends.searchsorted(numbers, side="right")]
         with reading(self._path):
-            data, sizes = self.codec.decompress_joined(clips, _decoding.most_bytes(depth, frame_bytes))
-            _decoding.decode(data, sizes, self.references, bases, keys.ravel(), out)
+            clips = self.codec.decompress_each(clips, _decoding.most_bytes(depth, frame_bytes))
+            _decoding.decode(clips, self.references, bases, keys.ravel(), out)
         return out.reshape(keys.shape + self.shape)
 
     def read(self, keys: ArrayLike) -> np.ndarray:

@@ -97,8 +97,7 @@ class Writer:
             goes_on = self._successor is not None and np.array_equal(obs, self._successor)
             chunk.episode_starts[row] = self._origin.shuffled or not goes_on
             self._successor = None if ends[row] else next_obs
-        for arguments in _blocks.rows_of(chunk):
-            self._maker.add(*arguments)
+        self._maker.add_chunk(chunk)
         self._file.add(self._maker.take())
 
 

@@ -15,7 +15,7 @@ from dataset_helpers import SAMPLES, assert_same, whole
 from helpers import DATA, dqn, il, refusal
 
 from rl_utils import datasets
-from rl_utils.datasets import _convert, _mapped, _packed, _share
+from rl_utils.datasets import _blocks, _convert, _file, _mapped, _packed, _share
 from rl_utils.datasets.__main__ import _main
 from rl_utils.errors import UserError
 from rl_utils.frames import frame_store
@@ -52,6 +52,22 @@ def test_what_is_written_is_read_in_order_and_at_random(compression):
     assert all(np.array_equal(data.column(name), getattr(expected, name)) for name in expected._fields[4:])
     # These are the attributes that a dataset in memory has.
     assert np.array_equal(data.clips.read(data.columns["next_keys"][picked]), expected.next_observations[picked])
+
+
+@pytest.mark.parametrize(("depth", "noise"), [(1, 0.01), (2, 0.9), (4, 0.02), (4, 0.2)])
+def test_coding_a_chunk_at_once_gives_the_blocks_of_coding_it_row_by_row(depth, noise):
+    rng = np.random.default_rng(0)
+    frames = np.cumsum(rng.random((404, 30, 31)) < noise, axis=0).astype(np.uint8)
+    obs, next_obs = (frames[np.arange(400)[:, None] + np.arange(depth) + lead] for lead in (0, 1))
+    obs[rng.integers(400, size=4), 0, 0, 0] += 1  # These rows do not go on from the one before, and do slide.
+    next_obs[rng.integers(400, size=4), 0, -1, -1] += 1  # These do not slide.
+    chunk = rows(400)._replace(observations=obs, next_observations=next_obs)
+    quick, slow = (_blocks.BlockMaker(_file.file_store(obs.shape[1:], "delta")) for _ in range(2))
+    for start in range(0, 400, 150):
+        quick.add_chunk(datasets.Chunk._make(field[start : start + 150] for field in chunk))
+    for row in _blocks.rows_of(chunk):
+        slow.add(*row)
+    assert quick.state_dict() == slow.state_dict() and len(slow.blocks) > 12
 
 
 def test_a_replay_buffer_becomes_a_dataset():
