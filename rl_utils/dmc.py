@@ -40,7 +40,8 @@ class ControlSuite(gym.Env):
         domain, task = tasks[env_id]
         # A few tasks build their model at random. Every copy of one must get the same, whatever the seed.
         self._env = suite.load(domain, task, task_kwargs={"random": 0}, environment_kwargs={"flat_observation": True})
-        self._camera = 2 if domain == "quadruped" else 0  # as in DrQ-v2
+        self._camera_id = 2 if domain == "quadruped" else 0  # as in DrQ-v2
+        self._cameras: dict[int, Any] = {}  # by the size of their pictures
         self.model = self._env.physics.model.ptr
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / self._env.control_timestep())}
@@ -62,10 +63,14 @@ class ControlSuite(gym.Env):
 
     def picture(self, size: int) -> np.ndarray:
         """uint8 (size, size, 3)"""
-        # MuJoCo makes its buffer at the first picture, and refuses any larger picture afterwards.
-        limits = self.model.vis.global_
-        limits.offwidth = limits.offheight = max(size, _VIDEO_SIZE)
-        return self._env.physics.render(size, size, self._camera)
+        if size not in self._cameras:  # `physics.render` makes a camera each time, which takes longer than drawing.
+            from dm_control.mujoco import Camera
+
+            # MuJoCo makes its buffer at the first picture, and refuses any larger picture afterwards.
+            limits = self.model.vis.global_
+            limits.offwidth = limits.offheight = max(size, _VIDEO_SIZE)
+            self._cameras[size] = Camera(self._env.physics, size, size, self._camera_id)
+        return self._cameras[size].render().copy()  # The camera draws the next picture into the same array.
 
     def render(self) -> Any:
         return self.picture(_VIDEO_SIZE)

@@ -2,7 +2,7 @@
 
 OMP_NUM_THREADS=1 PYTHONPATH=. python tests/make_format_samples.py v2
 
-`save_residuals` writes `formats/frames_v2.pkl`.
+`save_residuals` writes `formats/frames_v2.pkl`, and `save_log` the folder `formats/log_v1`.
 """
 
 import json
@@ -27,6 +27,7 @@ from rl_utils.sweep._state import SweepFolder
 
 FLAGS = {"dqn": ["--env-id", PONG, "--n-step", 2], "ppo": ["--env-id", PONG], "il": ["--dataset", "pong.clips"]}
 FLAGS |= {"ddpg": ["--compression", "zstd3", "--total-timesteps", 1400, "--learning-starts", 1390], "rnnsac": []}
+FLAGS |= {"cql": ["--dataset", "pong.clips"], "drqv2": []}
 FLAGS |= {"rainbow": ["--env-id", PONG, "--encoder", "data-efficient", "--hidden-size", 8, "--compression", "tiles"]}
 
 
@@ -121,6 +122,13 @@ def save_residuals(path):
     store = frame_store(colour.shape[1:], np.uint8, "auto")
     keys = [store.start(picture) for picture in colour]
     path.write_bytes(pickle.dumps({"colour": colour, "depth": depth.state_dict(), "store": store, "keys": keys}))
+
+
+def save_log():
+    """In the current folder: a run of 40 steps, and its log, which is a dataset of version 3."""
+    flags = "--env-id", PONG, "--encoder", "data-efficient", "--hidden-size", 8, "--total-timesteps", 40
+    shrink(train(rainbow, *flags, "--learning-starts", 99, "--buffer-size", 99, "--log-dataset", "log"))
+    Path("log/.lock").unlink()
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
         return frames / 255
     batch, channels, height, width = frames.shape
     if not (_numba_can_read(frames) and channels == 4):
-        return frames.to(torch.float32, memory_format=_layout(frames.device)) / 255
+        layout = _layout(frames.device)  # Bytes are rearranged more quickly than floats, so that comes first.
+        return frames.contiguous(memory_format=layout).to(torch.float32, copy=True, memory_format=layout).div_(255)
     # On the CPU, torch's change of layout costs a tenth of a DQN update. One vectorised pass gives the same bits.
     out = torch.empty(batch, height, width, 4)
     planes = frames.contiguous().numpy().reshape(batch, 4, height * width)

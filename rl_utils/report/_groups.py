@@ -115,6 +115,8 @@ def _departures(group: Group) -> set[str]:
     found = set()
     for run in group.all_runs():
         usual = usual_values(run)
+        if not run.has_length_flag:
+            usual.pop("total_timesteps", None)
         found |= {name for name in usual.keys() & run.flags.keys() if _text(run.flags[name]) != _text(usual[name])}
     return found
 

@@ -28,6 +28,8 @@ class Result:
     status: dict[str, Any]
     evaluations: list[tuple[int, float]]
     """The step and the mean return of each evaluation."""
+    has_length_flag: bool
+    """False if `--total-timesteps` was left empty, so that other flags gave the run's length."""
 
     @property
     def env_id(self) -> str:
@@ -127,8 +129,9 @@ class _Reader:
         _check_types(flags, _saved_args.FILE, algorithm=str, env_id=str, seed=int)
         _check_types(status, STATUS, step=int, total=int, finished=bool)
         # A run can be extended, and imitation counts epochs. This is the length in every case.
+        has_length_flag = flags.get("total_timesteps") is not None
         flags["total_timesteps"] = status["total"]
-        result = Result(folder, flags, status, _evaluations(status))
+        result = Result(folder, flags, status, _evaluations(status), has_length_flag)
 
         sweep, ended = self._sweep_of_trial(folder)
         for rule in ("stop_steps", "stop_return"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import Dot, drqv2, interrupted_at, python, refusal, small, train, weights
 
-from rl_utils import pixels
+from rl_utils import dmc, pixels
 from rl_utils.envs._guard import build_env
 from rl_utils.errors import UserError
 
@@ -129,6 +129,18 @@ def test_dm_control_resumes_exactly_in_a_later_episode_and_in_workers():
     with interrupted_at(26):
         train(drqv2, *flags)
     assert weights(train(drqv2, *flags, "--async-envs")).equal(weights(train(drqv2, *flags, run_dir="whole")))
+
+
+@needs_egl
+@pytest.mark.slow
+def test_a_kept_camera_draws_what_dm_control_does_and_leaves_earlier_pictures_alone():
+    with dmc.ControlSuite("dm_control/reacher-easy-v0") as env:
+        ours, theirs = [], []
+        for seed in range(3):  # Each episode moves the target, which is a part of the model.
+            env.reset(seed=seed)
+            ours.append(env.picture(32))
+            theirs.append(env._env.physics.render(32, 32, 0))
+    assert np.array_equal(ours, theirs) and not np.array_equal(ours[0], ours[1])
 
 
 @needs_egl

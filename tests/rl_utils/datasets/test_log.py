@@ -1,15 +1,17 @@
 """--log-dataset: every transition of a run, once."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from dataset_helpers import assert_same, whole
-from helpers import PONG, at_step, cql, dqn, interrupted_at, main, rainbow, refusal, train, weights
+from helpers import DATA, PONG, at_step, cql, dqn, interrupted_at, main, rainbow, refusal, train, weights
 
-from rl_utils import datasets
+from rl_utils import checkpoint, datasets
 from rl_utils.datasets import _log
 
 pytestmark = pytest.mark.slow
@@ -115,3 +117,15 @@ def test_the_log_names_its_env():
     origin = datasets.read("log").origin
     assert (origin.env_id, origin.n_actions, origin.sticky_actions, origin.frame_skip) == (PONG, 6, 0.25, 8)
     assert origin.clipped_rewards and origin.episodic_life and (origin.frames, origin.padding) == ("sb3", "zero")
+
+
+def test_a_stored_log_reads_and_goes_on():
+    shutil.copytree(DATA / "formats" / "log_v1", ".", dirs_exist_ok=True)
+    stored, buffer = whole("log"), checkpoint.load("run/checkpoint.zip")["state"]["script"]["buffer"]
+    rb = rainbow.CompressedReplayBuffer(99, gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(6))
+    rb.load_state_dict(buffer)
+    batch = rb.get(range(40))
+    assert_same(stored[:2], (batch.observations, batch.actions[:, 0]))
+    main(rainbow, "--resume", "run", "--total-timesteps", 50)
+    assert_same((field[:40] for field in whole("log")), stored)
+    assert whole("log").episode_starts.tolist() == [True] + [False] * 49

@@ -7,13 +7,15 @@ import uuid
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
-from helpers import DATA, python, rnnsac, scalars, train
+from helpers import DATA, cql, dqn, drqv2, python, rainbow, rnnsac, scalars, train
 
 from rl_utils import cli
 from rl_utils._display import plots
 from rl_utils.errors import UserError
-from rl_utils.report import _statistics
+from rl_utils.flags import _saved_args
+from rl_utils.report import _groups, _statistics
 from rl_utils.report.__main__ import _Args, _main
 
 PONG, BOXING = "PongNoFrameskip-v4", "BoxingNoFrameskip-v4"
@@ -22,7 +24,9 @@ FIRST_RELEASE = json.loads((DATA / "formats/v1/dqn/args.json").read_text())
 
 @pytest.fixture(autouse=True)
 def quick(request, monkeypatch):
-    """Only the slow tests draw."""
+    """Only the slow tests draw. The made-up runs have tiny settings, which most tests keep out of the names."""
+    if "whole_names" not in request.fixturenames:
+        monkeypatch.setattr(_groups, "_departures", lambda group: set())
     monkeypatch.setattr(_statistics, "RESAMPLES", 500)
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setattr(plots, "learning_curves", mock.Mock())
@@ -332,3 +336,64 @@ def test_the_command_on_a_real_run():
     scores = [score for _, score in scalars(folder, "eval/mean_return")]
     output = python("-m", "rl_utils.report", "runs").stdout
     assert re.search(rf"StatelessCartPole-v1 +RNNSAC +1 +240 +{scores[-1]:.1f} +{max(scores):.1f}\n", output)
+
+
+@pytest.fixture
+def whole_names():
+    def saved(script, folder, **flags):
+        args = script.Args(**flags)
+        path = run(folder, [1], status={"step": args.schedule()[0], "total": args.schedule()[0]})
+        status = json.loads((path / "status.json").read_text())
+        (path / "status.json").write_text(json.dumps(status | {"evaluations": [[status["total"], 1]]}))
+        _saved_args.write(path, args, args.algorithm, Path(script.__file__).name)
+
+    return saved
+
+
+def test_a_name_shows_every_departure_from_the_preset_or_the_defaults(whole_names, report):
+    whole_names(dqn, "a", n_step=3, gamma=0.9, compression="tiles")
+    whole_names(rainbow, "b", preset="atari100k", n_step=3)
+    whole_names(cql, "c", env_id=PONG, dataset_fraction=0.01, preset="paper", min_q_weight=1)
+    report()
+    assert set(seeds_by_group()) == {
+        "DQN gamma=0.9 n_step=3",
+        "Rainbow preset=atari100k n_step=3",
+        "CQL preset=paper dataset_fraction=0.01 min_q_weight=1",
+    }
+
+
+def test_runs_with_their_own_tasks_settings_are_one_group(whole_names, report):
+    for task in ("walker-run", "cartpole-balance"):
+        whole_names(drqv2, task, env_id=f"dm_control/{task}-v0")
+    report()
+    assert [row["group"] for row in rows("scores")] == ["DrQ-v2"] * 2
+    whole_names(drqv2, "other", env_id="dm_control/walker-run-v0", n_step=3)
+    report()
+    assert sorted(row["group"] for row in rows("scores")) == ["DrQ-v2 n_step=3"] + ["DrQ-v2 n_step=usual"] * 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_run_is_counted_or_listed_with_a_true_reason(seed, report):
+    rng, given = np.random.default_rng(seed), {}
+    for number in range(30):
+        env_id = str(rng.choice([PONG, f"ale_py:{PONG}", BOXING]))
+        flags = {
+            "seed": int(rng.integers(3)),
+            "n_step": int(rng.integers(1, 3)),
+            "exp_name": str(rng.choice(["a", "b"])),
+        }
+        state = rng.choice(["done", "unfinished", "broken"], p=[0.8, 0.1, 0.1])
+        folder = run(f"r{number:02}", [number], env_id=env_id, status={"finished": bool(state == "done")}, **flags)
+        (folder / FIRST_RELEASE["script"]).write_text(text := f"# version {rng.integers(2)}")
+        if state == "broken":
+            (folder / "status.json").write_text("{")
+        given[str(folder)] = state, env_id.removeprefix("ale_py:"), flags["seed"], flags["n_step"], text
+    printed, counted = report(), [row["folder"] for row in rows("runs")]
+    assert len(set(counted)) == len(counted) == sum(int(row["seeds"]) for row in rows("scores"))
+    for folder, facts in given.items():
+        listed = [line for line in printed.splitlines() if line.lstrip("- ").startswith(folder)]
+        assert len(listed) == (folder not in counted) and (listed or facts[0] == "done")
+        if listed and facts[0] == "done":
+            assert (twin := listed[0].split()[-1]) in counted and given[twin] == facts
+        elif listed:
+            assert re.search("unfinished|not finished" if facts[0] == "unfinished" else "cannot read", listed[0])
