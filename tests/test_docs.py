@@ -23,6 +23,7 @@ from helpers import (
     ROOT,
     SCRIPTS,
     Lamp,
+    cql,
     dqn,
     interrupted_at,
     main,
@@ -136,6 +137,10 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
         run_documented(words)
     for page in ("README.md", "docs/datasets.md", "docs/models.md"):
         exec(blocks(page, "python")[0], {})
+    logged = datasets.read("logs/pong")
+    rb = cql.CompressedDataset([logged])  # It has a replay buffer's `get`.
+    exec(blocks("docs/datasets.md", "python")[1], {"datasets": datasets, "rb": rb})
+    assert np.array_equal(next(iter(datasets.read("mine.clips"))).observations, next(iter(logged)).observations)
 
     output = capsys.readouterr().out
     assert all(

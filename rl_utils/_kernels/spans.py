@@ -4,6 +4,8 @@ A coded frame is `(length, skip, length bytes)` for each span, then a zero lengt
 unchanged bytes since the last span. Numbers are varints: 7 bits a byte, low bits first.
 """
 
+from typing import Any
+
 import numpy as np
 
 from rl_utils._kernels.jit import LANE, copy_bytes, copy_short, helper, jit, word_at
@@ -117,7 +119,7 @@ def _decode_frame(data: np.ndarray, at: int, end: int, frame: np.ndarray) -> int
     done, size = 0, len(frame) - LANE
     while True:
         # Nearly every span is short and has a skip of one or two bytes. Such a span takes no branch that varies.
-        header = np.int64(word_at(data, at)) if at + 3 + LANE <= len(data) else np.int64(0)
+        header: Any = np.int64(word_at(data, at)) if at + 3 + LANE <= len(data) else np.int64(0)
         length = header & 255
         if 0 < length <= LANE and header & 0x808000 != 0x808000:
             two_bytes = header >> 15 & 1

@@ -8,13 +8,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from isal import isal_zlib
 
 from rl_utils.errors import UserError, one_line
 
 FORMATS = "Tianshou, RL Unplugged, Minari, Dopamine, SB3 replay buffers and cleanrl-compressed"
-_DAMAGE = (EOFError, OSError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, isal_zlib.error)
+_DAMAGE: Any = (EOFError, OSError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, isal_zlib.error)
 
 
 class NotADataset(UserError):

@@ -116,7 +116,7 @@ class BlocksOnDisk:
 
 def _firsts(lengths: np.ndarray, dtype: type) -> np.ndarray:
     """Where each of these pieces begins, if they are laid end to end."""
-    firsts = np.zeros(len(lengths), dtype)
+    firsts: np.ndarray = np.zeros(len(lengths), dtype)
     firsts[1:] = lengths[:-1]
     return np.cumsum(firsts, out=firsts)
 

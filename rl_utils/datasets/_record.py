@@ -58,7 +58,7 @@ def record_policy(
 
 
 def origin_of_env(make_env: Callable[..., gym.Env], env_id: str) -> Origin:
-    with build_env(make_env, env_id) as env:
+    with closing(build_env(make_env, env_id)) as env:
         return _read_origin(env)
 
 

@@ -77,11 +77,12 @@ class Writer:
             raise UserError(f"{count} observations need as many next ones, and one action, reward and end each")
         for start, stop in spans(count):  # A lazy array, such as a CompressedArray, is decoded a piece at a time.
             obs, next_obs = (_stacks(part[start:stop]) for part in (observations, next_observations))
-            actions, rewards, *flags = (part[start:stop] for part in numbers)
+            actions, rewards, ended, cut, has_next = (part[start:stop] for part in numbers)
             if obs.shape != next_obs.shape:
                 raise UserError(f"the observations have shape {obs.shape[1:]}, and the next ones {next_obs.shape[1:]}")
             unknown_starts = np.ones(len(obs), bool)
-            self._add_chunk(conform(Chunk(obs, actions, rewards, next_obs.copy(), *flags, unknown_starts)))
+            chunk = Chunk(obs, actions, rewards, next_obs.copy(), ended, cut, has_next, unknown_starts)
+            self._add_chunk(conform(chunk))
 
     def _add_chunk(self, chunk: Chunk) -> None:
         if self._maker is None:

@@ -181,7 +181,7 @@ class Run(ReleasedCalls):
         updates_after: how many steps come before the first update. They are too quick to tell the time left from.
         """
         args, total, self._envs = self._args, self._schedule.total, envs
-        everything = {"script": state, "envs": envs, "rng": self.rng, "generators": self._generators}
+        everything: dict[str, Any] = {"script": state, "envs": envs, "rng": self.rng, "generators": self._generators}
         if self._log:
             everything["log"] = self._log
         self._saver = Saver(self._folder, self._schedule, everything, model, args.exp_name if args.save_model else None)
