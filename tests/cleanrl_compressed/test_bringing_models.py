@@ -44,9 +44,9 @@ def test_init_model_starts_networks_and_targets_and_is_not_loaded_again(name, to
         train(script, "--init-model", source)
     assert weights("run").equal(weights(source)) and not weights(whole).equal(weights(source))
     state = checkpoint.load("run/checkpoint.zip")["state"]["script"]
+    if name == "drqv2":
+        state["critic"] = {k.removeprefix("critic."): v for k, v in state["agent"].items() if "critic." in k}
     for key in (key for key in state if key.startswith("target_")):
-        if name == "drqv2":
-            state["critic"] = {k.removeprefix("critic."): v for k, v in state["agent"].items() if "critic." in k}
         torch.testing.assert_close(state[key], state.get(key.removeprefix("target_")) or state["q_network"])
     source.rename("gone")
     assert weights(train(script, "--init-model", source)).equal(weights(whole))

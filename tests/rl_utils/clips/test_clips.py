@@ -56,12 +56,23 @@ def test_the_decoder_stays_in_bounds_on_mutated_clips(edits, cut, offsets):
         assert count >= 0 and 0 <= to <= target.size - count and 0 <= origin <= source.size - count
         target.reshape(-1)[to : to + count] = source.reshape(-1)[origin : origin + count]
 
+    def checked_short_copy(target, to, source, origin, count):
+        """It touches a whole lane on both sides, however few bytes it changes."""
+        assert count <= spans.LANE and to + spans.LANE <= target.size and origin + spans.LANE <= source.size
+        checked_copy(target, to, source, origin, count)
+
+    def checked_word(source, at):
+        assert 0 <= at <= source.size - 8
+        return source[at : at + 8].view(np.int64)[0]
+
     state = one_clip("delta")[0].state_dict()
     clip, keys = mutate(state["clips"][0], edits, cut), np.array(offsets)
-    arguments = clip, np.array([len(clip)]), state["references"], keys, keys.argsort()
+    arguments = clip, np.array([len(clip)]), state["references"], np.array([0]), keys, keys.argsort()
     slow, fast = np.zeros((2, len(keys), 2, 45), np.uint8)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spans, "copy_bytes", checked_copy)
+        patch.setattr(spans, "copy_short", checked_short_copy)
+        patch.setattr(spans, "word_at", checked_word)
         for name in ("_get_number", "_decode_frame"):
             patch.setattr(spans, name, getattr(spans, name).py_func)
         whole = spans.decode.py_func(*arguments, slow)

@@ -102,7 +102,7 @@ def test_mujoco_video_needs_no_display_and_no_setting():
 def test_if_nothing_can_render_the_model_is_kept(monkeypatch, capsys):
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
     run = train(ddpg, "--env-id", "InvertedPendulum-v5", "--eval-episodes", 1, "--capture-video")
-    assert "no video was recorded (MuJoCo needs EGL or OSMesa" in capsys.readouterr().err
+    assert "no video was recorded (with no display, MuJoCo needs EGL" in capsys.readouterr().err
     assert (run / "best.cleanrl_model").exists()
 
 

@@ -335,7 +335,8 @@ def test_the_command_on_a_real_run():
     folder = train(rnnsac, "--eval-episodes", 2, "--eval-frequency", 80, run_dir="runs/real")
     scores = [score for _, score in scalars(folder, "eval/mean_return")]
     output = python("-m", "rl_utils.report", "runs").stdout
-    assert re.search(rf"StatelessCartPole-v1 +RNNSAC +1 +240 +{scores[-1]:.1f} +{max(scores):.1f}\n", output)
+    group = r"RNNSAC( \w+=\S+)+"  # The tests' small settings are departures from the defaults.
+    assert re.search(rf"StatelessCartPole-v1 +{group} +1 +240 +{scores[-1]:.1f} +{max(scores):.1f}\n", output)
 
 
 @pytest.fixture
