@@ -69,7 +69,8 @@ def test_no_module_reaches_for_anothers_underscore_name():
                 owner = ours.get(node.value.id) or ("rl_utils.run.Run" if node.value.id == "run" else None)
                 used += [f"{owner}.{node.attr}"] if owner else []
         reached += [(name, full) for full in used if re.search(r"\._[a-zA-Z]\w*$", full) and full not in MODULES]
-    assert [(name, full) for name, full in reached if not full.endswith("._make")] == []  # That one is NamedTuple's.
+    public = "._make", "._fields"  # These are NamedTuple's.
+    assert [(name, full) for name, full in reached if not full.endswith(public)] == []
 
 
 def test_rl_utils_names_no_scripts_flag_outside_the_module_for_released_scripts():

@@ -54,7 +54,7 @@ def test_a_script_declares_or_names_every_flag_and_uses_those_it_declares(name):
         if flag not in declared and flag in {field.name for field in dataclasses.fields(script.Args)}:
             spelled = "--" + flag.replace("_", "-")
             in_env_maker = "those in `env_maker`" in comment and f"args.{flag}" in inspect.getsource(script.env_maker)
-            assert in_env_maker or spelled in comment or spelled[: spelled.rindex("-", 0, 8)] + "-*" in comment, flag
+            assert in_env_maker or spelled in comment or f"--{flag.split('_')[0]}-*" in comment, flag
         elif flag in declared and flag not in read_by_run and "ClassVar" not in str(declared[flag]):
             assert re.search(rf"\bargs\.{flag}\b", source), flag
 
