@@ -36,7 +36,7 @@ def test_a_preset_can_be_added_to_a_copy_and_taken_back_on_the_command_line():
 
 def test_the_released_lists_come_from_the_roles():
     assert dqn.Args.env_flags == ("frame_skip", "frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
-    assert dqn.Args.free_on_resume == ("compile", "cudagraphs")
+    assert dqn.Args.free_on_resume == ("log_dataset", "compile", "cudagraphs")
     assert dqn.Args.library_frames == il.Args.library_frames == {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
     assert rainbow.Args.network_flags == ("encoder", "hidden_size", "n_atoms", "v_min", "v_max")
     assert (rnnsac.Args.free_on_resume, rnnsac.Args.library_frames) == (("stop_return",), {})
