@@ -21,21 +21,20 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import nn
 
-from rl_utils import atari, cli, datasets, flags
+from rl_utils import atari, cli, datasets, flags, offline
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import SavedModel, find_model, load_model
-from rl_utils.offline import OfflineArgs, match_env_to_data
 from rl_utils.run import Run
 
 _EXPERT_STREAM = 5  # With the seed, this number names a random stream that nothing else draws from.
 
 
 @dataclass(kw_only=True)
-class Args(OfflineArgs):
+class Args(offline.OfflineArgs):
     """Behaviour cloning on Atari from recorded play. One step is one update."""
 
     # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
@@ -364,6 +363,11 @@ def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: i
         obs, actions = data.get_pairs(rows[start : start + 256])
         correct.append(q_network(obs).argmax(dim=1) == actions)
     return torch.cat(correct).float().mean()
+
+
+def match_env_to_data(args: Args, sources: Sequence[datasets.Dataset]) -> None:
+    """A clone must play the env that its data came from. So each env flag that is still None follows the data."""
+    offline.match_env_to_data(args, sources)
 
 
 def record_expert(args: Args, expert: SavedModel, path: str, device: torch.device) -> None:
