@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -44,6 +45,8 @@ def tuned(deterministic: bool) -> Iterator[None]:
     before = cudnn.deterministic, cudnn.benchmark
     was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0  # Torch can set this, but cannot tell it.
     cudnn.deterministic, cudnn.benchmark = deterministic, not deterministic
+    # NumPy 1 works out a type's limits when it is first asked, and warns if denormals are flushed by then.
+    np.finfo(np.float32), np.finfo(np.float64)
     # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
     _flush_denormals(True)
     keep_freed_memory()

@@ -157,6 +157,7 @@ def test_a_subclass_opens_a_state_from_before_its_column_was_saved(capsys):
     assert len(rb) == 9 and "has no _bonuses" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 cannot unpickle NumPy 2's random generators")
 @pytest.mark.parametrize("kind", ["dqn", "rainbow", "ppo", "ddpg", "rnnsac"])
 def test_a_buffer_that_the_last_release_pickled_goes_on(kind):
     old = pickle.loads(gzip.decompress((DATA / "formats" / "buffers_v2.pkl.gz").read_bytes()))[kind]

@@ -136,6 +136,9 @@ def test_a_released_script_skips_an_evaluation_whose_file_cannot_be_written(monk
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_run_leaves_the_callers_floats_and_cudnn_alone(threads):
+    if threads > 1 and torch.__version__ < "2.7":
+        pytest.skip("the OpenMP in torch 2.6 cannot restart its workers, so they keep the run's setting")
+
     def tiny_numbers_survive():
         return bool((torch.full((200_000,), 1e-30) * 1e-10).view(torch.int32).all())  # That many take all threads.
 
