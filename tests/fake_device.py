@@ -123,7 +123,8 @@ def lend_graphs_to_the_cpu(monkeypatch):
     """torch.compile cannot trace this device. So the CPU gets captures with the same rules, and idle replays."""
     backend, graph = _Backend(), types.SimpleNamespace(replay=lambda: None)
     backend.CUDAGraph, backend.graph = lambda: graph, lambda graph, stream: _rules_of_capture()
-    monkeypatch.setattr(torch, "get_device_module", lambda device: backend)
+    # torch.compile expects this function to be a cached one, as torch's own is.
+    monkeypatch.setattr(torch, "get_device_module", functools.cache(lambda device: backend))
     _in_inference_mode.clear()
 
 
