@@ -189,6 +189,17 @@ def test_dqns_page_gives_the_last_and_the_best_score_of_the_kept_run():
         assert f"at {step:,} steps | {score:.1f} ± " in page
 
 
+def test_drqv2s_page_gives_the_final_score_of_every_kept_run():
+    page, folders = (ROOT / "docs/drqv2.md").read_text(encoding="utf-8"), ROOT / "benchmark/results/drqv2"
+    rows = {line.split(" | ")[0].removeprefix("| "): line.split(" | ") for line in page.splitlines()}
+    assert list(folders.iterdir())
+    for folder in folders.iterdir():
+        flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
+        step, score = status["evaluations"][-1]
+        task = " ".join(flags["env_id"].removeprefix("dm_control/").split("-")[:2])
+        assert step * flags["action_repeat"] == 100_000 and rows[task][flags["seed"]] == f"{score:,.0f}"
+
+
 def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "bash")[0].splitlines()[1] in (ROOT / ".ci/run").read_text()
 
