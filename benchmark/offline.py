@@ -81,6 +81,9 @@ def _sampling(path: Path, tiny: Path) -> dict[str, float]:
     _machine.keep_freed_memory()
     small = datasets.read(tiny)
     loaded = _packed.pack_into(frame_store(small.observation_shape, np.uint8, "zstd-3"), small, 1)
+    with path.open("rb") as file:  # The system may have dropped the file from its cache since it was written.
+        while file.read(1 << 20):
+            pass
     sets = {"in place": datasets.read(path), "in memory": loaded}
     return time_sampling({name: cql.CompressedDataset([data]) for name, data in sets.items()}, 32)
 
