@@ -77,12 +77,14 @@ def _save(job: tuple[Dataset, Path, Origin], show_progress: bool = False) -> Non
     part, path, origin = job
     keep_freed_memory()  # Otherwise each chunk's pages are faulted in anew.
     clips = _file.file_store(part.observation_shape, _CODEC.name)
-
-    def chunks() -> Iterator[Chunk]:
-        with tqdm(desc="converting", total=len(part), unit=" rows", disable=None if show_progress else True) as bar:
-            for chunk in part:
-                yield chunk
-                bar.update(len(chunk.actions))
-
+    # Even a disabled bar makes a lock, which Python reports as leaked when the pool ends its workers.
+    chunks = _with_progress(part) if show_progress else part
     with _file.writing(path, origin, clips.shape, clips.codec) as file:
-        file.add_chunks(chunks(), clips)
+        file.add_chunks(chunks, clips)
+
+
+def _with_progress(dataset: Dataset) -> Iterator[Chunk]:
+    with tqdm(desc="converting", total=len(dataset), unit=" rows", disable=None) as bar:
+        for chunk in dataset:
+            yield chunk
+            bar.update(len(chunk.actions))

@@ -240,3 +240,11 @@ def test_dopamines_checkpoints_are_converted_side_by_side():
         monkeypatch.setattr(_convert._file.BlockFile, "add_chunks", None)  # Only other processes can code rows now.
         _main(["convert", str(DOPAMINE), "all.clips"])
     assert_same(whole("all.clips"), whole(DOPAMINE))
+
+
+def test_a_worker_that_converts_makes_no_progress_bar(monkeypatch):
+    """Its lock would be reported as leaked, in a warning at the end of a sound conversion."""
+    monkeypatch.setattr(_convert, "tqdm", None)
+    part = datasets.read(DOPAMINE).parts[0]
+    _convert._save((part, Path("part.clips"), part.origin))
+    assert_same(whole("part.clips"), whole(part))
