@@ -44,6 +44,7 @@ PAPER = {
     "min_q_weight": 4.0,
     "learning_rate": 5e-5,
     "adam_eps": 3.125e-4,
+    "pixel_range": 1.0,
     "target_network_frequency": 2000,
     "epochs": 200,
     "updates_per_epoch": 62_500,
@@ -93,6 +94,8 @@ class Args(OfflineArgs, flags.SpeedArgs):
     """Adam's step size"""
     adam_eps: flags.PositiveFloat = 1e-8
     """the term that Adam adds to its denominator"""
+    pixel_range: flags.PositiveFloat = 255.0
+    """learn as a network does whose pixels go from 0 to this; Tianshou's go to 255, and the paper's to 1"""
     target_network_frequency: flags.PositiveInt = 500
     """updates between copies to the target network"""
     batch_size: flags.BatchSize = 32
@@ -332,6 +335,28 @@ class QNetwork(nn.Module):
         return self.quantiles(frames).mean(dim=2)
 
 
+def make_learner(envs: Any, args: Args, device: torch.device | str) -> tuple[QNetwork, torch.optim.Adam]:
+    """A new network and its optimiser, which learn just as they would from pixels between 0 and c, the pixel range.
+
+    Tianshou's settings need its range of 255. Pong's ball changes few pixels, so with a range of 1 all states look
+    alike to a new network. It learns only how common each action is, and most of its ReLUs die.
+
+    Our networks always take pixels x between 0 and 1, so that a saved model means the same to every script. But
+    w (c x) = (c w) x, so the first layer's weights can carry the factor. They start c times as large, and take steps
+    c times as long. Their gradients are c times as small, and so is the epsilon that Adam compares those with.
+    """
+    q_network = fastest_layout(QNetwork(envs, args.n_quantiles), device)
+    first_weights, *others = q_network.parameters()
+    c = args.pixel_range
+    with torch.no_grad():
+        first_weights.mul_(c)
+    groups: list[dict[str, Any]] = [
+        {"params": [first_weights], "lr": args.learning_rate * c, "eps": args.adam_eps / c},
+        {"params": others, "lr": args.learning_rate, "eps": args.adam_eps},
+    ]
+    return q_network, torch.optim.Adam(groups, fused=True)
+
+
 def epsilon_greedy(
     q_network: Callable[[torch.Tensor], torch.Tensor],
     obs: np.ndarray,
@@ -490,11 +515,10 @@ def train(args: Args) -> Path:
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, 1, args.seed))
         torch.manual_seed(args.seed)  # The first weights must not depend on whether an expert was built above.
-        q_network = fastest_layout(QNetwork(envs, args.n_quantiles), run.device)
+        q_network, optimizer = make_learner(envs, args, run.device)
         if initial_model:
             load_model(q_network, initial_model, run.device)
         target_network = copy.deepcopy(q_network)
-        optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
         data = CompressedDataset(
             [datasets.restack(source, envs.single_observation_space.shape[0]) for source in sources],
             run.device,

@@ -73,6 +73,24 @@ def test_the_loss_and_the_gradients_are_tianshous():
         torch.testing.assert_close(mine.grad, its.grad, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize(("flags", "largest_pixel"), [([], 255), (["--preset", "paper"], 1)])
+def test_it_learns_as_a_plain_network_does_from_pixels_of_that_range(flags, largest_pixel):
+    args = cli.parse(cql.Args, [*flags, "--n-quantiles", "3", "--adam-eps", "1e-3"])
+    torch.manual_seed(0)
+    plain = cql.QNetwork(SPACES, 3).network
+    torch.manual_seed(0)
+    ours, optimizer = cql.make_learner(SPACES, args, "cpu")
+    plain_optimizer = torch.optim.Adam(plain.parameters(), args.learning_rate, eps=1e-3)
+    for _ in range(5):
+        frames = torch.randint(256, (4, 2, 36, 36), dtype=torch.uint8)
+        outputs = ours.quantiles(frames).flatten(1), plain(frames / 255 * largest_pixel)
+        torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+        for output, adam in zip(outputs, (optimizer, plain_optimizer), strict=True):
+            adam.zero_grad()
+            (output - 1).square().mean().backward()
+            adam.step()
+
+
 def write_lamp(path, steps, act):
     """Rows of the toy env. The successor of each episode's last row is left out."""
     env, rng = make_toy_env(PONG, frame_stack=1), np.random.default_rng(0)
