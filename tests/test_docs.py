@@ -200,6 +200,15 @@ def test_drqv2s_page_gives_the_final_score_of_every_kept_run():
         assert step * flags["action_repeat"] == 100_000 and rows[task][flags["seed"]] == f"{score:,.0f}"
 
 
+@pytest.mark.parametrize("name, row", [("bc", "Cloning"), ("cql", "CQL")])
+def test_cqls_page_gives_the_final_score_of_every_kept_run(name, row):
+    page = (ROOT / "docs/cql.md").read_text(encoding="utf-8")
+    status = json.loads((ROOT / "benchmark/results/offline" / name / "status.json").read_text())
+    step, returns = status["episode_returns"][-1]
+    assert step == 50_000
+    assert f"| {row} | {np.mean(returns):.1f} ± {np.std(returns):.1f} |" in page
+
+
 def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "bash")[0].splitlines()[1] in (ROOT / ".ci/run").read_text()
 
