@@ -200,7 +200,7 @@ def test_drqv2s_page_gives_the_final_score_of_every_kept_run():
         assert step * flags["action_repeat"] == 100_000 and rows[task][flags["seed"]] == f"{score:,.0f}"
 
 
-@pytest.mark.parametrize("name, row", [("bc", "Cloning"), ("cql", "CQL")])
+@pytest.mark.parametrize("name, row", [("bc", "Cloning"), ("cql", "CQL"), ("cql0", "CQL with weight 0")])
 def test_cqls_page_gives_the_final_score_of_every_kept_run(name, row):
     page = (ROOT / "docs/cql.md").read_text(encoding="utf-8")
     status = json.loads((ROOT / "benchmark/results/offline" / name / "status.json").read_text())
