@@ -35,6 +35,10 @@ class Monitor:
         self._point_time = self._shown_time = self._clock()
         self._pace = deque([(step, self._shown_time)])  # the step and the time at each recent showing
         self._forecast_due = hasattr(buffer, "capacity")
+        # A rollout is emptied after each update, which is when a line is most often due. Its size at that
+        # moment says nothing of the memory that it needs, so the last full rollout's is given instead.
+        self._is_rollout = hasattr(buffer, "capacity") and hasattr(buffer, "reset")
+        self._full_rollout_sizes: tuple[int, int] | None = None
         self._bar = None
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,}: {desc}"
@@ -53,6 +57,8 @@ class Monitor:
         if self._step < self._updates_after <= step:  # From here on, the steps are slower.
             self._pace = deque([(step, self._clock())])
         self._step = step
+        if self._is_rollout and len(self._buffer) == self._buffer.capacity:
+            self._full_rollout_sizes = self._present_sizes()
         if games:  # one point a step, so games that end together are averaged
             self._scores.extend(score for score, _ in games)
             score, length = (sum(column) / len(games) for column in zip(*games, strict=True))
@@ -74,7 +80,7 @@ class Monitor:
         self._metrics.write(self._step, point)
         self._sums, self._counts, self._point_step, self._point_time = {}, {}, self._step, now
         if self._forecast_due and sizes and len(self._buffer) >= _FORECAST_FROM:
-            self._forecast(sizes[0])
+            self._forecast(self._buffer.nbytes)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -98,6 +104,10 @@ class Monitor:
         return value
 
     def _sizes(self) -> tuple[int, int] | None:
+        """The buffer's bytes, and what they would be uncompressed."""
+        return self._full_rollout_sizes or self._present_sizes()
+
+    def _present_sizes(self) -> tuple[int, int] | None:
         if hasattr(self._buffer, "uncompressed_nbytes"):
             return self._buffer.nbytes, self._buffer.uncompressed_nbytes
         return None

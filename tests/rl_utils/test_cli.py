@@ -131,6 +131,12 @@ def test_progress_shows_speed_score_and_sizes(terminal, toy_pixels, monkeypatch)
     assert scalars(run, "charts/SPS") and scalars(run, "buffer/megabytes")
 
 
+def test_a_rollout_that_was_just_emptied_is_shown_at_its_full_size(toy_pixels, capsys):
+    run = train(ppo, "--total-timesteps", 18)  # A whole rollout is 16 steps, so the second has only begun.
+    assert "(uncompressed 82.9kB)" in capsys.readouterr().out
+    assert scalars(run, "buffer/uncompressed_megabytes") == [(18, pytest.approx(16 * 4 * 36 * 36 / 1e6))]
+
+
 @pytest.mark.parametrize(
     ("learning_starts", "expected"),
     [
