@@ -149,7 +149,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     )
     assert len(hub.repos) == 2 and len(datasets.read("buffer.clips")) == 160
     assert checkpoint.load("runs/pendulum/checkpoint.zip")["step"] == 30
-    assert {path.name for path in Path("docs/images").iterdir()} == {"buffers.png", "pong.png", "tiles.png"}
+    assert {path.name for path in Path("docs/images").iterdir()} == {"buffers.png", "pong.png", "ppo.png", "tiles.png"}
     assert all(part in output for part in ("Pick --compression", "Frames are exact", "| Rainbow's, tiles |"))
 
 
@@ -187,6 +187,17 @@ def test_dqns_page_gives_the_last_and_the_best_score_of_the_kept_run():
     evaluations = json.loads((ROOT / "benchmark/results/pong/status.json").read_text())["evaluations"]
     for step, score in (evaluations[-1], max(evaluations, key=operator.itemgetter(1))):
         assert f"at {step:,} steps | {score:.1f} ± " in page
+
+
+def test_ppos_page_gives_the_command_and_the_final_score_of_the_kept_run():
+    folder = ROOT / "benchmark/results/ppo"
+    flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
+    (words,) = commands(blocks("docs/ppo.md", "bash"))
+    documented = vars(cli.parse(SCRIPTS["ppo"].Args, words[2:]))
+    assert not [name for name in flags.keys() & documented.keys() if flags[name] != documented[name]]
+    step, returns = status["episode_returns"][-1]
+    assert step == flags["total_timesteps"]
+    assert f"**{np.mean(returns):.1f} ± {np.std(returns):.1f}**" in (ROOT / "docs/ppo.md").read_text(encoding="utf-8")
 
 
 def test_drqv2s_page_gives_the_final_score_of_every_kept_run():
