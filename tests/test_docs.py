@@ -39,7 +39,7 @@ from rl_utils.evaluation import Games
 from rl_utils.report import __main__ as report
 from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
 
-FIRST = [ROOT / "README.md", ROOT / "docs/imitation.md"]  # the others use what these make
+FIRST = [ROOT / "README.md", ROOT / "docs/imitation.md", ROOT / "docs/ppo.md"]  # the others use what these make
 PAGES = FIRST + sorted(set((ROOT / "docs").glob("*.md")) - set(FIRST)) + [ROOT / "CONTRIBUTING.md"]
 BY_STEM = {Path(script.__file__).stem: script for script in SCRIPTS.values()}
 # Appended to a documented command: of two values for a flag, the last counts.
