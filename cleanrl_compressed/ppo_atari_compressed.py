@@ -479,7 +479,7 @@ def train(args: Args) -> Path:
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"agent": agent, "optimizer": optimizer, "buffer": rb}
-        run.resume(state, model=agent, envs=envs, buffer=rb)
+        run.resume(state, model=agent, envs=envs, buffer=rb, is_rollout=True)
 
         def collect_rollout() -> bool:
             """Play until the rollout is full. Returns False if the run ends first.

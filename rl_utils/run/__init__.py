@@ -171,6 +171,7 @@ class Run(ReleasedCalls):
         envs: Envs | None = None,
         buffer: Any = None,
         updates_after: int = 0,
+        is_rollout: bool = False,
     ) -> None:
         """Restore `state` in place if the folder holds a checkpoint, or else create the folder. Then logging starts.
 
@@ -179,6 +180,7 @@ class Run(ReleasedCalls):
         envs: the envs that are stepped once an iteration. Without them, an iteration is one step.
         buffer: what the logs show the size of.
         updates_after: how many steps come before the first update. They are too quick to tell the time left from.
+        is_rollout: the buffer is filled to its `capacity` and then emptied, so the logs show its size when last full.
         """
         args, total, self._envs = self._args, self._schedule.total, envs
         everything: dict[str, Any] = {"script": state, "envs": envs, "rng": self.rng, "generators": self._generators}
@@ -202,7 +204,8 @@ class Run(ReleasedCalls):
         activity = f"resuming at step {self.step:,}" if self.step else "training"
         notice(f"{activity} on {self.device} in {self.dir}")
         self._metrics = metrics
-        self._monitor = self.closing(Monitor(metrics, buffer, self._recent_returns, self.step, total, updates_after))
+        monitor = Monitor(metrics, buffer, self._recent_returns, self.step, total, updates_after, is_rollout)
+        self._monitor = self.closing(monitor)
         self._begun = True
 
     # ---- Between two iterations ----

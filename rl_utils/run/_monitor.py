@@ -24,7 +24,14 @@ _FORECAST_FROM = 2000  # transitions: enough to outweigh the clips that are stil
 
 class Monitor:
     def __init__(
-        self, metrics: Metrics, buffer: Any, scores: deque[float], step: int, total: int, updates_after: int
+        self,
+        metrics: Metrics,
+        buffer: Any,
+        scores: deque[float],
+        step: int,
+        total: int,
+        updates_after: int,
+        is_rollout: bool,
     ) -> None:
         self._metrics, self._buffer, self._scores, self._total = metrics, buffer, scores, total
         self._updates_after = updates_after if updates_after < total else 0
@@ -37,7 +44,7 @@ class Monitor:
         self._forecast_due = hasattr(buffer, "capacity")
         # A rollout is emptied after each update, which is when a line is most often due. Its size at that
         # moment says nothing of the memory that it needs, so the last full rollout's is given instead.
-        self._is_rollout = hasattr(buffer, "capacity") and hasattr(buffer, "reset")
+        self._is_rollout = is_rollout
         self._full_rollout_sizes: tuple[int, int] | None = None
         self._bar = None
         if sys.stderr.isatty():

@@ -137,6 +137,24 @@ def test_a_rollout_that_was_just_emptied_is_shown_at_its_full_size(toy_pixels, c
     assert scalars(run, "buffer/uncompressed_megabytes") == [(18, pytest.approx(16 * 4 * 36 * 36 / 1e6))]
 
 
+def test_a_full_ring_is_not_measured_at_every_step_though_it_can_be_reset(toy_pixels, monkeypatch):
+    measured_at = []
+
+    class Ring(dqn.CompressedReplayBuffer):
+        def reset(self):
+            pass
+
+        @property
+        def uncompressed_nbytes(self):
+            measured_at.append(self._added)
+            return super().uncompressed_nbytes
+
+    monkeypatch.setattr(dqn, "CompressedReplayBuffer", Ring)
+    monkeypatch.setattr(_monitor, "_SECONDS_PER_LINE", float("inf"))
+    train(dqn)  # The ring is full from step 50 on, and the only line and the only point are those of step 60.
+    assert set(measured_at) == {60}
+
+
 @pytest.mark.parametrize(
     ("learning_starts", "expected"),
     [
