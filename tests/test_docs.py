@@ -149,7 +149,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     )
     assert len(hub.repos) == 2 and len(datasets.read("buffer.clips")) == 160
     assert checkpoint.load("runs/pendulum/checkpoint.zip")["step"] == 30
-    assert {path.name for path in Path("docs/images").iterdir()} == {"buffers.png", "pong.png", "ppo.png", "tiles.png"}
+    assert {path.name for path in Path("docs/images").iterdir()} == {"buffers.png", "ppo.png", "tiles.png"}
     assert all(part in output for part in ("Pick --compression", "Frames are exact", "| Rainbow's, tiles |"))
 
 
@@ -182,11 +182,19 @@ def test_rainbows_page_gives_the_final_score_of_every_kept_run():
         )
 
 
-def test_dqns_page_gives_the_last_and_the_best_score_of_the_kept_run():
-    page = (ROOT / "docs/dqn.md").read_text(encoding="utf-8")
-    evaluations = json.loads((ROOT / "benchmark/results/pong/status.json").read_text())["evaluations"]
-    for step, score in (evaluations[-1], max(evaluations, key=operator.itemgetter(1))):
-        assert f"at {step:,} steps | {score:.1f} ± " in page
+def test_the_readmes_pong_recipe_made_every_kept_run_and_the_pages_give_their_scores():
+    page, readme = ((ROOT / name).read_text(encoding="utf-8") for name in ("docs/dqn.md", "README.md"))
+    (words,) = (words for words in commands(blocks("README.md", "bash")) if "PongNoFrameskip-v4" in words)
+    documented = vars(cli.parse(dqn.Args, words[1:]))
+    scores = []
+    for folder in (ROOT / "benchmark/results/pong").iterdir():
+        flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
+        assert {name for name in flags.keys() & documented.keys() if flags[name] != documented[name]} <= {"seed"}
+        step, returns = status["episode_returns"][-1]
+        assert step == flags["total_timesteps"]
+        assert f"| {flags['seed']} | {np.mean(returns):.1f} ± {np.std(returns):.1f} |" in page
+        scores.append(np.mean(returns))
+    assert f"| Pong | {np.mean(scores):.1f} after {step:,} steps" in readme
 
 
 def test_ppos_page_gives_the_command_and_the_final_score_of_the_kept_run():
