@@ -81,6 +81,15 @@ def commands(texts):
     return [shlex.split(line)[1:] for line in dict.fromkeys(lines) if line.split()[:1] == ["python"]]
 
 
+def kept_run(folder):
+    """The flags and the status of a run in benchmark/results."""
+    return [json.loads((folder / name).read_text()) for name in ("args.json", "status.json")]
+
+
+def flags_that_differ(flags, args):
+    return {name for name in flags.keys() & vars(args).keys() if flags[name] != getattr(args, name)}
+
+
 def run_documented(words):
     target, *argv = words[1:] if words[0] == "-m" else words
     stem = Path(target.removeprefix("cleanrl_compressed.")).stem
@@ -150,6 +159,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     assert len(hub.repos) == 2 and len(datasets.read("buffer.clips")) == 160
     assert checkpoint.load("runs/pendulum/checkpoint.zip")["step"] == 30
     assert {path.name for path in Path("docs/images").iterdir()} == {"buffers.png", "ppo.png", "tiles.png"}
+    assert Path("report-pong/curves.png").exists()
     assert all(part in output for part in ("Pick --compression", "Frames are exact", "| Rainbow's, tiles |"))
 
 
@@ -175,7 +185,7 @@ def test_rainbows_page_gives_the_final_score_of_every_kept_run():
     rows = {line.split(" | ")[0].removeprefix("| "): line.split(" | ") for line in page.splitlines()}
     assert list(folders.iterdir())
     for folder in folders.iterdir():
-        flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
+        flags, status = kept_run(folder)
         step, score = status["evaluations"][-1]
         assert (
             step == 100_000 and rows[flags["env_id"].removesuffix("NoFrameskip-v4")][flags["seed"]] == f"{score:,.0f}"
@@ -185,11 +195,11 @@ def test_rainbows_page_gives_the_final_score_of_every_kept_run():
 def test_the_readmes_pong_recipe_made_every_kept_run_and_the_pages_give_their_scores():
     page, readme = ((ROOT / name).read_text(encoding="utf-8") for name in ("docs/dqn.md", "README.md"))
     (words,) = (words for words in commands(blocks("README.md", "bash")) if "PongNoFrameskip-v4" in words)
-    documented = vars(cli.parse(dqn.Args, words[1:]))
+    documented = cli.parse(dqn.Args, words[1:])
     scores = []
     for folder in (ROOT / "benchmark/results/pong").iterdir():
-        flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
-        assert {name for name in flags.keys() & documented.keys() if flags[name] != documented[name]} <= {"seed"}
+        flags, status = kept_run(folder)
+        assert flags_that_differ(flags, documented) <= {"seed"}
         step, returns = status["episode_returns"][-1]
         assert step == flags["total_timesteps"]
         assert f"| {flags['seed']} | {np.mean(returns):.1f} ± {np.std(returns):.1f} |" in page
@@ -199,10 +209,10 @@ def test_the_readmes_pong_recipe_made_every_kept_run_and_the_pages_give_their_sc
 
 def test_ppos_page_gives_the_command_and_the_final_score_of_the_kept_run():
     folder = ROOT / "benchmark/results/ppo"
-    flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
+    flags, status = kept_run(folder)
     (words,) = commands(blocks("docs/ppo.md", "bash"))
-    documented = vars(cli.parse(SCRIPTS["ppo"].Args, words[2:]))
-    assert not [name for name in flags.keys() & documented.keys() if flags[name] != documented[name]]
+    documented = cli.parse(SCRIPTS["ppo"].Args, words[2:])
+    assert not flags_that_differ(flags, documented)
     step, returns = status["episode_returns"][-1]
     assert step == flags["total_timesteps"]
     assert f"**{np.mean(returns):.1f} ± {np.std(returns):.1f}**" in (ROOT / "docs/ppo.md").read_text(encoding="utf-8")
@@ -213,7 +223,7 @@ def test_drqv2s_page_gives_the_final_score_of_every_kept_run():
     rows = {line.split(" | ")[0].removeprefix("| "): line.split(" | ") for line in page.splitlines()}
     assert list(folders.iterdir())
     for folder in folders.iterdir():
-        flags, status = (json.loads((folder / name).read_text()) for name in ("args.json", "status.json"))
+        flags, status = kept_run(folder)
         step, score = status["evaluations"][-1]
         task = " ".join(flags["env_id"].removeprefix("dm_control/").split("-")[:2])
         assert step * flags["action_repeat"] == 100_000 and rows[task][flags["seed"]] == f"{score:,.0f}"
