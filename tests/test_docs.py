@@ -229,13 +229,33 @@ def test_drqv2s_page_gives_the_final_score_of_every_kept_run():
         assert step * flags["action_repeat"] == 100_000 and rows[task][flags["seed"]] == f"{score:,.0f}"
 
 
-@pytest.mark.parametrize("name, row", [("bc", "Cloning"), ("cql", "CQL"), ("cql0", "CQL with weight 0")])
-def test_cqls_page_gives_the_final_score_of_every_kept_run(name, row):
-    page = (ROOT / "docs/cql.md").read_text(encoding="utf-8")
-    status = json.loads((ROOT / "benchmark/results/offline" / name / "status.json").read_text())
+@pytest.mark.parametrize(
+    "name, row, command_page, command_index",
+    [
+        ("bc", "Cloning", "docs/imitation.md", 1),
+        ("cql", "CQL", "docs/cql.md", 0),
+        ("cql0", "CQL with weight 0", "docs/cql.md", 1),
+    ],
+)
+def test_the_offline_commands_made_the_kept_runs_and_cqls_page_gives_their_scores(
+    name, row, command_page, command_index
+):
+    flags, status = kept_run(ROOT / "benchmark/results/offline" / name)
+    _, _, *argv = commands(blocks(command_page, "bash"))[command_index]
+    documented = cli.parse(BY_STEM[Path(flags["script"]).stem].Args, argv)
+    assert flags["dataset"] == list(documented.dataset)
+    follow_the_data = {name for name, value in vars(documented).items() if value is None} | {"env_id"}
+    assert flags_that_differ(flags, documented) <= follow_the_data | {"dataset"}  # JSON made its tuple a list.
     step, returns = status["episode_returns"][-1]
     assert step == 50_000
+    page = (ROOT / "docs/cql.md").read_text(encoding="utf-8")
     assert f"| {row} | {np.mean(returns):.1f} ± {np.std(returns):.1f} |" in page
+
+
+def test_the_readme_gives_the_final_scores_of_cloning_and_cql():
+    statuses = [kept_run(ROOT / "benchmark/results/offline" / name)[1] for name in ("bc", "cql")]
+    scores = [np.mean(status["episode_returns"][-1][1]) for status in statuses]
+    assert f"| {scores[0]:.1f} and {scores[1]:.1f}, one seed |" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_ci_runs_the_readmes_test_command():
