@@ -36,6 +36,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from rl_utils import checkpoint, cli, datasets
 from rl_utils.evaluation import Games
+from rl_utils.flags import _saved_args
 from rl_utils.report import __main__ as report
 from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
 
@@ -87,7 +88,8 @@ def kept_run(folder):
 
 
 def flags_that_differ(flags, args):
-    return {name for name in flags.keys() & vars(args).keys() if flags[name] != getattr(args, name)}
+    as_saved = json.loads(json.dumps(_saved_args.values(args)))  # A tuple is saved as a list.
+    return {name for name in flags.keys() & as_saved.keys() if flags[name] != as_saved[name]}
 
 
 def run_documented(words):
@@ -243,9 +245,9 @@ def test_the_offline_commands_made_the_kept_runs_and_cqls_page_gives_their_score
     flags, status = kept_run(ROOT / "benchmark/results/offline" / name)
     _, _, *argv = commands(blocks(command_page, "bash"))[command_index]
     documented = cli.parse(BY_STEM[Path(flags["script"]).stem].Args, argv)
-    assert flags["dataset"] == list(documented.dataset)
-    follow_the_data = {name for name, value in vars(documented).items() if value is None} | {"env_id"}
-    assert flags_that_differ(flags, documented) <= follow_the_data | {"dataset"}  # JSON made its tuple a list.
+    game_flags = {"env_id", "full_action_space", "sticky_actions"}
+    frame_flags = {"max_pooled", "cleanrl_frames", "sb3_frames", "frame_stack", "padding"}
+    assert flags_that_differ(flags, documented) <= game_flags | frame_flags  # These follow the data.
     step, returns = status["episode_returns"][-1]
     assert step == 50_000
     page = (ROOT / "docs/cql.md").read_text(encoding="utf-8")
