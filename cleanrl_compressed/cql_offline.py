@@ -307,8 +307,8 @@ class QNetwork(nn.Module):
 
     def __init__(self, envs: Any, n_quantiles: int = 200) -> None:
         super().__init__()
+        shape = atari.stack_shape(envs)
         self.n_actions = int(envs.single_action_space.n)
-        shape = envs.single_observation_space.shape
         convolutions = nn.Sequential(
             nn.Conv2d(shape[0], 32, kernel_size=8, stride=4),
             nn.ReLU(inplace=True),

@@ -112,7 +112,7 @@ def make_env(env_id: str, render_mode: str | None = None) -> gym.Env:
     if not (isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape) == 1):
         raise UserError(f"DDPG needs a vector of bounded continuous actions, as in Pendulum-v1; {env_id} has {actions}")
     if not isinstance(env.observation_space, gym.spaces.Box):
-        raise UserError(f"DDPG needs Box observations; {env_id} has {env.observation_space}")
+        raise UserError(f"DDPG needs Box observations; {env_id} has {env.observation_space}: add FlattenObservation")
     return gym.wrappers.RecordEpisodeStatistics(env)
 
 

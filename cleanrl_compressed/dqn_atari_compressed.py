@@ -8,7 +8,7 @@ Paper: Mnih et al. (2015), Human-level control through deep reinforcement learni
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from rl_utils.frames import NO_KEY, frame_store
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
-from rl_utils.transitions import action_column, episode_ends
+from rl_utils.transitions import action_column, episode_ends, slots_in_time_order
 
 
 @dataclass(kw_only=True)
@@ -293,13 +293,21 @@ class CompressedReplayBuffer(SavedBuffer):
         )
         return Batch(**tensors, indices=first)
 
+    def steps(self) -> Iterator[tuple[np.ndarray, ...]]:
+        """The single steps as they were played, whatever n_step is, in pieces for `datasets.Writer.add`."""
+        for slots, is_newest in slots_in_time_order(self._added, self.capacity, self._n_envs):
+            obs, next_obs = self._clips.read(self._keys[slots].T)
+            terminated = self._terminated[slots]
+            truncated = ~(self._has_successor[slots] | terminated | is_newest)
+            yield obs, self._actions[slots], self._rewards[slots], next_obs, terminated, truncated
+
 
 class QNetwork(nn.Module):
     """The paper's network: three convolutions, a hidden layer of 512, and one Q-value for each action."""
 
     def __init__(self, envs: Any) -> None:
         super().__init__()
-        shape = envs.single_observation_space.shape
+        shape = atari.stack_shape(envs)
         convolutions = nn.Sequential(
             nn.Conv2d(shape[0], 32, kernel_size=8, stride=4),
             nn.ReLU(inplace=True),

@@ -268,7 +268,7 @@ class QNetwork(nn.Module):
 
     def __init__(self, envs: Any) -> None:
         super().__init__()
-        shape = envs.single_observation_space.shape
+        shape = atari.stack_shape(envs)
         convolutions = nn.Sequential(
             nn.Conv2d(shape[0], 32, kernel_size=8, stride=4),
             nn.ReLU(inplace=True),

@@ -312,7 +312,7 @@ class Agent(nn.Module):
 
     def __init__(self, envs: Any) -> None:
         super().__init__()
-        shape = envs.single_observation_space.shape
+        shape = atari.stack_shape(envs)
         convolutions = nn.Sequential(
             _orthogonal(nn.Conv2d(shape[0], 32, kernel_size=8, stride=4)),
             nn.ReLU(inplace=True),

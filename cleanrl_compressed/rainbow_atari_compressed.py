@@ -18,7 +18,7 @@ Rainbow is DQN with six additions, and this script follows dqn_atari_compressed.
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,7 @@ from rl_utils.hardware import encode_pixels, fastest_layout, to_device, to_devic
 from rl_utils.layers import PatchEncoder
 from rl_utils.models import load_model, read_weights, saved_flags
 from rl_utils.run import Run
-from rl_utils.transitions import action_column, episode_ends
+from rl_utils.transitions import action_column, episode_ends, slots_in_time_order
 
 # Data-efficient Rainbow: van Hasselt et al. (2019), When to use parametric models in reinforcement learning?
 ATARI_100K = {
@@ -467,6 +467,14 @@ class CompressedReplayBuffer(SavedBuffer):
         )
         return Batch(**tensors, indices=numbers)
 
+    def steps(self) -> Iterator[tuple[np.ndarray, ...]]:
+        """The single steps as they were played, whatever n_step is, in pieces for `datasets.Writer.add`."""
+        for slots, is_newest in slots_in_time_order(self._added, self.capacity, self._n_envs):
+            obs, next_obs = self._clips.read(self._keys[slots].T)
+            terminated = self._terminated[slots]
+            truncated = ~(self._has_successor[slots] | terminated | is_newest)
+            yield obs, self._actions[slots], self._rewards[slots], next_obs, terminated, truncated
+
 
 class NoisyLinear(nn.Module):
     """A linear layer that explores by adding noise, of a learned size, to its weights. It replaces epsilon-greedy.
@@ -513,7 +521,7 @@ class QNetwork(nn.Module):
         noisy_std: float = 0.5,
     ) -> None:
         super().__init__()
-        shape = envs.single_observation_space.shape
+        shape = atari.stack_shape(envs, smallest_side=36 if encoder == "nature" else 25)
         if encoder == "nature":
             self.network = nn.Sequential(
                 nn.Conv2d(shape[0], 32, kernel_size=8, stride=4),

@@ -138,7 +138,7 @@ def make_env(
     env = gym.make(env_id) if render_mode is None else gym.make(env_id, render_mode=render_mode)
     observations, actions = env.observation_space, env.action_space
     if not (isinstance(observations, gym.spaces.Box) and len(observations.shape) == 1):
-        raise UserError(f"RNNSAC needs flat Box observations, as in CartPole-v1; {env_id} has {observations}")
+        raise UserError(f"RNNSAC needs flat Box observations; {env_id} has {observations}: add FlattenObservation")
     if not isinstance(actions, gym.spaces.Discrete):
         raise UserError(f"RNNSAC needs discrete actions, as in CartPole-v1; {env_id} has {actions}")
     # The networks count actions from 0, wherever the env's own start.

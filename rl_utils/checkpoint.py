@@ -9,7 +9,7 @@ from rl_utils._files.snapshots import restore, snapshot
 
 __all__ = ["load", "restore", "save", "snapshot"]
 
-_VERSION = 3  # docs/formats.md says how the versions differ.
+_VERSION = 4  # docs/formats.md says how the versions differ.
 
 
 def save(path: str | PathLike[str], state: dict[str, Any]) -> None:

@@ -13,6 +13,8 @@ __all__ = ["PREFIX", "ControlSuite"]
 
 PREFIX = "dm_control/"
 _VIDEO_SIZE = 256
+_EPISODE_STEPS = 1000  # Every task but lqr's has this limit of its own.
+_NO_BOUND = 1e10  # how MuJoCo writes that an action has none
 
 
 def _import_suite(env_id: str) -> Any:
@@ -47,6 +49,7 @@ class ControlSuite(gym.Env):
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / self._env.control_timestep())}
         actions, states = self._env.action_spec(), self._env.observation_spec()["observations"]
         low, high = (np.full(actions.shape, bound, np.float32) for bound in (actions.minimum, actions.maximum))
+        low[low <= -_NO_BOUND], high[high >= _NO_BOUND] = -np.inf, np.inf
         self.action_space = gym.spaces.Box(low, high)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, states.shape, np.float64)
 
@@ -54,12 +57,15 @@ class ControlSuite(gym.Env):
         super().reset(seed=seed)
         # A checkpoint restores `np_random`, so the task's own generator must follow from that one.
         self._env.task.random.seed(self.np_random.integers(2**32))
+        self._steps = 0
         return self._env.reset().observation["observations"], {}
 
     def step(self, action: Any) -> Any:
         step = self._env.step(action)
         terminated = bool(step.last() and step.discount == 0)  # At a time limit the discount stays 1.
-        return step.observation["observations"], float(step.reward), terminated, step.last() and not terminated, {}
+        self._steps += 1
+        truncated = (step.last() or self._steps >= _EPISODE_STEPS) and not terminated
+        return step.observation["observations"], float(step.reward), terminated, truncated, {}
 
     def picture(self, size: int) -> np.ndarray:
         """uint8 (size, size, 3)"""

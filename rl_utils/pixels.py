@@ -13,14 +13,34 @@ from rl_utils.errors import UserError, one_line
 __all__ = ["ActionRepeat", "Pictures", "UnitActions", "is_picture", "make"]
 
 _SMALLEST_SIDE = 8  # pixels; an array with a shorter side is a table of numbers
+_SMALLEST_DEPTH_SIDE = 32  # the same for floats with no channels, which are more often tables
 _MOST_CHANNELS = 4
 
 
 def is_picture(space: gym.Space) -> bool:
-    """Whether observations are shaped like a picture or a stack of them. A table of floats is none."""
+    """Whether observations are shaped like a picture or a stack of them. A small table of floats is none."""
     if not isinstance(space, gym.spaces.Box) or sum(side >= _SMALLEST_SIDE for side in space.shape) < 2:
         return False
-    return len(space.shape) > 2 or space.dtype == np.uint8
+    return len(space.shape) > 2 or space.dtype == np.uint8 or min(space.shape) >= _SMALLEST_DEPTH_SIDE
+
+
+def _cameras(space: gym.Space) -> list[str]:
+    """The names of the pictures within a Dict or Tuple space, at any depth."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return []
+    names = []
+    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+        names += [str(key)] if is_picture(part) else [f"{key}/{name}" for name in _cameras(part)]
+    return names
+
+
+def _refuse_cameras(space: gym.Space) -> None:
+    """What such an env renders is meant for people. Learning from it would ignore what the robot sees."""
+    if cameras := _cameras(space):
+        raise UserError(
+            f"the env's observation is a {type(space).__name__} with cameras of its own ({', '.join(cameras)}), and "
+            "only one picture can be learnt from: pick it with gym.wrappers.TransformObservation"
+        )
 
 
 def make(env_id: str, render_mode: str | None = None) -> gym.Env:
@@ -30,6 +50,7 @@ def make(env_id: str, render_mode: str | None = None) -> gym.Env:
         env = dmc.ControlSuite(env_id)
     else:
         env = gym.make(env_id)  # An env that cannot render may not accept a render_mode at all.
+        _refuse_cameras(env.observation_space)
         can_render = "rgb_array" in env.metadata.get("render_modes", ())
         needs_rendering = not is_picture(env.observation_space)
         if can_render and (needs_rendering or render_mode):
@@ -86,12 +107,16 @@ class Pictures(gym.ObservationWrapper):
         super().__init__(env)
         self._size, self._fast = size, fast
         space: Any = env.observation_space
+        _refuse_cameras(space)
         self._renders = not is_picture(space)
         self._channels_first = not self._renders and len(space.shape) == 3 and space.shape[2] > _MOST_CHANNELS
         if self._renders:
             channels = 3
         elif space.dtype != np.uint8 or len(space.shape) > 3:
-            raise UserError(f"an observation must be one uint8 picture, with values from 0 to 255, and not {space}")
+            raise UserError(
+                f"an observation must be one uint8 picture, with values from 0 to 255, and not {space}: "
+                "leave out any frame stack, and convert the picture with gym.wrappers.TransformObservation"
+            )
         else:
             channels = 1 if len(space.shape) == 2 else space.shape[0 if self._channels_first else 2]
         self.observation_space = gym.spaces.Box(0, 255, (channels, size, size), np.uint8)

@@ -1,12 +1,13 @@
 """What the buffers of all scripts do alike with the columns that they are given."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__ = ["action_column", "episode_ends"]
+__all__ = ["action_column", "episode_ends", "slots_in_time_order"]
 
 
 def action_column(rows: tuple[int, ...], action_space: Any) -> np.ndarray:
@@ -28,3 +29,16 @@ def episode_ends(
     if isinstance(infos, list | tuple):
         terminated = terminated & [not infos[env].get("TimeLimit.truncated", False) for env in range(n_envs)]
     return terminated, ended
+
+
+def slots_in_time_order(added: int, capacity: int, n_envs: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pieces of a ring in which the envs take turns: all of one env's slots from the oldest on, and then the next's.
+
+    With each piece comes a mask of its env's newest slot, after which nothing has happened yet.
+    """
+    oldest = max(added - capacity, 0)
+    for env in range(n_envs):
+        numbers = np.arange(oldest + (env - oldest) % n_envs, added, n_envs)
+        for start in range(0, len(numbers), 256):
+            piece = numbers[start : start + 256]
+            yield piece % capacity, piece == numbers[-1]

@@ -14,6 +14,7 @@ import sys
 import types
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -23,7 +24,6 @@ from helpers import (
     ROOT,
     SCRIPTS,
     Lamp,
-    cql,
     dqn,
     interrupted_at,
     main,
@@ -149,7 +149,9 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     for page in ("README.md", "docs/datasets.md", "docs/models.md"):
         exec(blocks(page, "python")[0], {})
     logged = datasets.read("logs/pong")
-    rb = cql.CompressedDataset([logged])  # It has a replay buffer's `get`.
+    rb = dqn.CompressedReplayBuffer(99, gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), Lamp.action_space, n_step=3)
+    for obs, action, reward, next_obs, terminated, *_ in zip(*next(iter(logged)), strict=True):
+        rb.add([obs], [next_obs], [action], [reward], [terminated])
     exec(blocks("docs/datasets.md", "python")[1], {"datasets": datasets, "rb": rb})
     assert np.array_equal(next(iter(datasets.read("mine.clips"))).observations, next(iter(logged)).observations)
 

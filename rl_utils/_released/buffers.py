@@ -45,16 +45,21 @@ def upgrade_state(state: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any
     if "_sequences" in state and "_dropped" in parts:  # Recurrent SAC saved only the sequences that it held.
         return {"_dropped": 0} | state
     if {"rng", "content"} <= state.keys():  # Imitation's. Version 1 has only these two, and may list a file twice.
-        content, own = state["content"], parts["_rows"].state_dict()
-        if len(state) == 2 and content != own and set(content) == set(own):
-            notice("warning: this run began with some of its data counted twice, and goes on with it counted once")
-            content = own
         names = {"_gamma": "gamma", "_holdout_fraction": "holdout_fraction", "held_out_rows": "held_out_rows"}
-        return {new: state.get(old, parts[new]) for new, old in names.items()} | {
-            "_rng": state["rng"],
-            "_rows": content,
-        }
+        renamed = {new: state.get(old, parts[new]) for new, old in names.items()}
+        state = renamed | {"_rng": state["rng"], "_rows": state["content"]}
+    if "held_out_rows" in state and all(isinstance(checksum, int) for checksum in state["_rows"]):
+        return state | _upgrade_checksums(state["_rows"], parts)
     return state
+
+
+def _upgrade_checksums(saved: list[int], parts: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 3 a part of the data had one quick checksum, and shards counted beside their converted copy."""
+    own = [part.fingerprint for part in parts["_rows"].parts]
+    if len(own) < len(saved) and set(own) <= set(saved) and len(set(saved) - set(own)) <= parts["_rows"].repeats:
+        notice("warning: this run began with some of its data counted twice, and goes on with it counted once")
+        return {"_rows": parts["_rows"].state_dict(), "held_out_rows": parts["held_out_rows"]}
+    return {"_rows": [{"sample": checksum} for checksum in saved]}
 
 
 def tolerate_a_subclass(state: dict[str, Any], parts: dict[str, Any], settings: tuple[str, ...]) -> None:

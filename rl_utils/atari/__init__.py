@@ -11,7 +11,16 @@ import numpy as np
 from rl_utils.atari._screens import shrink
 from rl_utils.errors import UserError
 
-__all__ = ["CleanRLFrames", "EpisodicLife", "FireOnReset", "FireToServe", "SB3Frames", "UnpooledFrames", "make"]
+__all__ = [
+    "CleanRLFrames",
+    "EpisodicLife",
+    "FireOnReset",
+    "FireToServe",
+    "SB3Frames",
+    "UnpooledFrames",
+    "make",
+    "stack_shape",
+]
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner for each emulator
 
@@ -50,6 +59,33 @@ def make(env_id: str, render_mode: str | None = None, sticky_actions: float | No
     # Backgammon and VideoCheckers have no NOOP among their own actions, and an episode starts with some.
     env.close()
     return gym.make(env_id, full_action_space=True, **options)
+
+
+def stack_shape(envs: Any, smallest_side: int = 36) -> tuple[int, ...]:
+    """(frames, height, width). An env that a network for Atari cannot play is refused, with what to do about it.
+
+    DQN's three convolutions leave nothing of a picture with a side below 36.
+    """
+    space, actions = envs.single_observation_space, envs.single_action_space
+    if not isinstance(actions, gym.spaces.Discrete):
+        raise UserError(f"this script needs discrete actions, and the env has {actions}: use DrQ-v2 or DDPG")
+    shape = space.shape or ()
+    if len(shape) == 3 and min(shape[1:]) >= smallest_side:
+        return shape
+    if not isinstance(space, gym.spaces.Box):
+        cure = "pick one picture with gym.wrappers.TransformObservation"
+    elif len(shape) < 2:
+        cure = "draw the env with gym.wrappers.AddRenderObservation"
+    elif len(shape) == 2:
+        cure = "stack the frames with gym.wrappers.FrameStackObservation"
+    elif len(shape) > 3 or shape[-1] <= 4 < shape[0]:
+        cure = "put the colours last, and use gym.wrappers.GrayscaleObservation and then FrameStackObservation"
+    else:
+        cure = "enlarge the frames with gym.wrappers.ResizeObservation before they are stacked"
+    raise UserError(
+        f"this script needs observations of (frames, height, width), with sides of {smallest_side} or more, "
+        f"and the env gives {shape or space}: in make_env, {cure}"
+    )
 
 
 def _emulator(env: gym.Env) -> Any:

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import signal
 import sys
+import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,20 @@ def _fingerprint(package: str, folder: Path) -> int:
     return zlib.crc32(package.encode() + sources)
 
 
+@contextlib.contextmanager
+def _signals_wait() -> Iterator[None]:
+    """Handle the signals that come during the block after it. A handler that raises inside numba breaks it for good."""
+    received: list[int] = []
+    with contextlib.ExitStack() as afterwards:
+        afterwards.callback(lambda: [signal.raise_signal(number) for number in dict.fromkeys(received)])
+        if threading.current_thread() is threading.main_thread():  # Handlers run on no other.
+            for number in signal.valid_signals():
+                if callable(handler := signal.getsignal(number)):
+                    afterwards.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _: received.append(number))
+        yield
+
+
 def kernel(function: Callable[..., Any], nogil: bool = False) -> Any:
     """A function that Python calls. It holds the GIL, so neither Ctrl-C nor another thread finds it half done."""
     # A cache file remembers the name under which its module was imported, and numba does not notice when a helper
@@ -56,6 +72,8 @@ def kernel(function: Callable[..., Any], nogil: bool = False) -> Any:
     folder = Path(function.__code__.co_filename).parent
     function.__qualname__ += f"_{_fingerprint(function.__module__, folder):08x}"
     dispatcher: Any = numba.njit(nogil=nogil, error_model="numpy")(function)
+    # The first call with each set of types goes through this method, which compiles the kernel or loads it.
+    dispatcher._compile_for_args = _signals_wait()(dispatcher._compile_for_args)
     try:
         dispatcher._cache = _Cache(function)
     except RuntimeError:  # In a read-only install, numba has nowhere to cache.

@@ -61,6 +61,10 @@ class BlockMaker:
         self._key = self._clips.append(key, next_obs)
         self._table += _ROW.pack(action, reward, flags, key & _OFFSET_MASK, self._key & _OFFSET_MASK)
 
+    def continues_with(self, obs: np.ndarray) -> bool:
+        """Whether this is the last row's next observation."""
+        return self._clips.ends_with(self._key, obs)
+
     def add_chunk(self, chunk: Chunk) -> None:
         """`add` for each row, but quicker: most rows only bring one new frame, and those are coded together."""
         rows, count = rows_of(chunk), len(chunk.actions)

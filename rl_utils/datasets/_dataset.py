@@ -35,6 +35,7 @@ class Dataset:
     """Has a length in transitions, and yields `Chunk`s each time it is iterated."""
 
     format = ""
+    repeats = 0  # how many files were left out because this one has their rows
 
     def __init__(self, path: Path, origin: Origin, length: int) -> None:
         if length <= 0:

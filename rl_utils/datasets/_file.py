@@ -126,16 +126,24 @@ class BlockFile:
         self._rows += len(table)
 
 
+class NameTaken(UserError):
+    """Another job has written a file of this name, or is writing one."""
+
+
 @contextmanager
-def writing(path: Path, origin: Origin, shape: tuple[int, ...], codec: Codec) -> Iterator[BlockFile]:
-    """The file takes the place of `path` only if the block ends well."""
+def writing(
+    path: Path, origin: Origin, shape: tuple[int, ...], codec: Codec, overwrite: bool = False
+) -> Iterator[BlockFile]:
+    """The file appears at `path` only if the block ends well."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replace_atomically(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
+        with replace_atomically(path, overwrite) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
             with container.open(zipfile.ZipInfo("blocks.bin"), "w", force_zip64=True) as member:  # stored as it is
                 start, blocks = file.tell(), BlockFile(member)
                 yield blocks
             layout = {"origin": dataclasses.asdict(origin), "shape": tuple(shape), "codec": codec.name, "start": start}
             archive.add_content(container, "dataset", VERSION, layout | blocks.index())
+    except FileExistsError as error:
+        raise NameTaken(f"{path} already exists, or another job is writing it: choose another name") from error
     except OSError as error:
         raise UserError(f"cannot write {path}: {one_line(error)}") from error

@@ -1,21 +1,18 @@
 """Finding the datasets that some paths stand for, each once, and saying what was left out."""
 
-import itertools
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
-
 from rl_utils._files.locks import LOCK_FILE
 from rl_utils._files.run_folder import STATUS
 from rl_utils.datasets import _dopamine, _log, _minari
-from rl_utils.datasets._dataset import CHUNK_ROWS, Chunk, Dataset
+from rl_utils.datasets._dataset import Chunk, Dataset
 from rl_utils.datasets._detect import has_data_suffix, read_file
 from rl_utils.datasets._errors import FORMATS, NotADataset, reading
 from rl_utils.datasets._origin import common_origin
+from rl_utils.datasets._repeats import find_repeats
 from rl_utils.datasets._restack import restack
 from rl_utils.errors import UserError, notice
 
@@ -27,15 +24,16 @@ def read(path: str | PathLike[str]) -> Dataset:
 
 def read_all(paths: Iterable[str | PathLike[str]]) -> list[Dataset]:
     """`read` each path. Data that is named twice, linked or copied is taken once, so the list may be shorter."""
-    search, datasets = _Search(), []
+    search = _Search()
     try:
-        for path in map(_locate, paths):
-            parts = search.named(path)
-            if parts:
-                datasets.append(parts[0] if len(parts) == 1 else _Joined(path, parts))
+        named = [(path, search.named(path)) for path in map(_locate, paths)]
+        repeats = find_repeats([part for _, parts in named for part in parts])
+        for repeat, original in repeats.items():
+            search.leave_out(repeat, original)
     finally:
         search.report()
-    return datasets
+    kept = [(path, [part for part in parts if part not in repeats]) for path, parts in named]
+    return [parts[0] if len(parts) == 1 else _Joined(path, parts) for path, parts in kept if parts]
 
 
 def _locate(name: str | PathLike[str]) -> Path:
@@ -84,8 +82,6 @@ class _Search:
 
     def __init__(self) -> None:
         self._met: set[Path] = set()  # resolved, so that a link and its target are one
-        self._by_length: dict[int, list[Dataset]] = defaultdict(list)
-        self._checksums: dict[Dataset, int] = {}
         self._left_out: dict[str, list[Path]] = defaultdict(list)  # by reason
         self._repeats = 0
 
@@ -96,6 +92,11 @@ class _Search:
         if not parts and self._repeats == repeats:
             raise UserError(_why_empty(path))
         return parts
+
+    def leave_out(self, repeat: Dataset, original: Dataset) -> None:
+        relation = "the same rows as" if len(repeat) == len(original) else "its rows are also in"
+        self._left_out[f"{relation} {original.path}"].append(repeat.path)
+        original.repeats += 1 + repeat.repeats
 
     def report(self) -> None:
         for reason, paths in self._left_out.items():
@@ -115,9 +116,6 @@ class _Search:
                 return self._visit_folder(path)
             dataset = _open(main)
             self._met.add(main.resolve())
-            if original := self._original_of(dataset):
-                return self._repeat(path, f"the same rows as {original.path}")
-            self._by_length[len(dataset)].append(dataset)
             return [dataset]
 
     def _visit_folder(self, folder: Path) -> list[Dataset]:
@@ -143,19 +141,6 @@ class _Search:
         self._left_out[reason].append(path)
         return []
 
-    def _original_of(self, dataset: Dataset) -> Dataset | None:
-        """An earlier dataset with the very same rows. Only one of the same length and beginning is read through."""
-        for earlier in self._by_length[len(dataset)]:
-            if self._checksum(earlier) == self._checksum(dataset) and _same_rows(earlier, dataset):
-                return earlier
-        return None
-
-    def _checksum(self, dataset: Dataset) -> int:
-        if dataset not in self._checksums:
-            first_rows = itertools.islice(_rows(dataset), CHUNK_ROWS)
-            self._checksums[dataset] = zlib.crc32(b"".join(field.tobytes() for row in first_rows for field in row))
-        return self._checksums[dataset]
-
 
 def _is_local_link(path: Path) -> bool:
     return path.is_symlink() and path.resolve().is_relative_to(path.parent.resolve())
@@ -172,14 +157,3 @@ def _open(main: Path) -> Dataset:
     if _minari.main_file(main):
         return _minari.Minari(main)
     return read_file(main)
-
-
-def _rows(dataset: Dataset) -> Iterator[tuple[np.ndarray, ...]]:
-    """Row by row, because formats differ in where their chunks end."""
-    for chunk in dataset:
-        yield from zip(chunk.observations, chunk.actions, chunk.rewards, strict=True)
-
-
-def _same_rows(one: Dataset, other: Dataset) -> bool:
-    pairs = zip(_rows(one), _rows(other), strict=True)
-    return all(a.tobytes() == b.tobytes() for ours, theirs in pairs for a, b in zip(ours, theirs, strict=True))

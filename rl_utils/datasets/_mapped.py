@@ -155,6 +155,18 @@ class Mapped(Packed):
     def action_range(self) -> tuple[int, int]:
         return self._action_range
 
+    @property
+    def section_starts(self) -> list[int]:
+        """The rows at which the files that were converted into this one begin."""
+        firsts, ends = self.clips.first_rows, self.clips.section_ends
+        return sorted({0, *firsts[ends[ends < len(firsts)]].tolist()})
+
+    @cached_property
+    def checksums(self) -> dict[str, int]:
+        """Decoding every picture would take minutes. The blocks that hold them have checksums already."""
+        blocks = zlib.crc32(self.clips.references.data, self._content)
+        return {"sample": self.fingerprint, "numbers": self._checksum_of(_packed.NUMBERS), "blocks": blocks}
+
     def column(self, name: str) -> np.ndarray:
         if name not in self._unusual:
             return np.concatenate([piece[name] for piece in self._pieces([name])])
@@ -203,7 +215,7 @@ class Mapped(Packed):
     def _shared(self, share: Share) -> "Mapped":
         """A view of these rows. Nothing is read but the index, of which it keeps its own part."""
         view = object.__new__(Mapped)
-        vars(view).update({name: value for name, value in vars(self).items() if name != "columns"})
+        vars(view).update({name: value for name, value in vars(self).items() if name not in ("columns", "checksums")})
         view._share, view._length, view._actions_checksum = share, len(share), None
         view._unusual = {name: share.kept(rows) for name, rows in self._unusual.items()}
         view._unusual["episode_starts"] = share.next_kept(self._unusual["episode_starts"])

@@ -2,19 +2,21 @@
 
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 from tqdm import tqdm
 
 from rl_utils.clips import NO_KEY, ClipStore
 from rl_utils.codecs import Codec
 from rl_utils.compressed_array._pool import POOL_CODECS
 from rl_utils.datasets import _file
-from rl_utils.datasets._dataset import Chunk, Dataset, spans
+from rl_utils.datasets._dataset import CHUNK_ROWS, Chunk, Dataset, spans
 from rl_utils.datasets._file import FILE_COMPRESSION
 from rl_utils.datasets._origin import Origin
 from rl_utils.datasets._share import Share
@@ -32,6 +34,7 @@ COLUMNS = {
     "has_next": "?",
     "episode_starts": "?",
 }
+NUMBERS = tuple(name for name in COLUMNS if name not in KEYS.values())
 
 
 class Packed(Dataset):
@@ -53,9 +56,21 @@ class Packed(Dataset):
 
     @property
     def fingerprint(self) -> int:
-        """A checksum that tells datasets apart, whatever their compression."""
+        """A quick checksum, whatever the compression: of the actions, and of a few observations."""
         samples = self.take(np.arange(0, len(self), max(len(self) // 16, 1)), ["observations"])["observations"]
         return zlib.crc32(samples.data, self._checksum_of_actions())
+
+    @cached_property
+    def checksums(self) -> dict[str, int]:
+        """Together they cover every field of every row."""
+        return {"sample": self.fingerprint, "numbers": self._checksum_of(NUMBERS), "pictures": self._checksum_of(KEYS)}
+
+    def has_checksums(self, saved: dict[str, int]) -> bool:
+        """Whether this is the data that gave those, though it may have been converted since."""
+        own = self.checksums
+        if "pictures" in saved and "pictures" not in own:
+            own = own | {"pictures": self._checksum_of(KEYS)}
+        return all(own[name] == saved[name] for name in own.keys() & saved.keys())
 
     @property
     def action_range(self) -> tuple[int, int]:
@@ -80,7 +95,7 @@ class Packed(Dataset):
     def save(self, path: str | PathLike[str]) -> None:
         """Write our own format: versioned, checksummed and lossless."""
         clips = self._empty_store()
-        with _file.writing(Path(path), self.origin, clips.shape, clips.codec) as file:
+        with _file.writing(Path(path), self.origin, clips.shape, clips.codec, overwrite=True) as file:
             self.write_to(file)
 
     def write_to(self, file: _file.BlockFile) -> None:
@@ -89,6 +104,13 @@ class Packed(Dataset):
     def _empty_store(self) -> ClipStore:
         compression = FILE_COMPRESSION if isinstance(self.clips, TileStore) else self.clips.codec.name
         return _file.file_store(self.observation_shape, compression)
+
+    def _checksum_of(self, names: Collection[str]) -> int:
+        checksum = 0
+        for start, stop in spans(len(self), CHUNK_ROWS if "observations" in names else 20_000):
+            for values in self.take(np.arange(start, stop), list(names)).values():
+                checksum = isal_zlib.crc32(np.ascontiguousarray(values).data, checksum)
+        return checksum
 
     def _checksum_of_actions(self) -> int:
         return zlib.crc32(self.columns["actions"].data)

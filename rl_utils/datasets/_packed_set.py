@@ -20,6 +20,7 @@ class PackedSet:
         if len(shapes) != 1:
             raise UserError(f"the datasets must have observations of one shape, and have {sorted(shapes)}")
         (self.observation_shape,) = shapes
+        self.repeats = sum(part.repeats for part in parts)
         store = frame_store(self.observation_shape, np.uint8, compression)
         self.parts: list[Packed]
         if isinstance(store, TileStore):  # A pool shares frames between parts, so they all go into one store.
@@ -38,12 +39,12 @@ class PackedSet:
         columns = sum(part.nbytes - part.clips.nbytes for part in self.parts)
         return columns + sum(store.nbytes for store in self._stores)
 
-    def state_dict(self) -> list[int]:
-        """A checkpoint holds no data, only a checksum of each part."""
-        return [part.fingerprint for part in self.parts]
+    def state_dict(self) -> list[dict[str, int]]:
+        """A checkpoint holds no data, only the checksums of each part."""
+        return [dict(part.checksums) for part in self.parts]
 
-    def load_state_dict(self, fingerprints: list[int]) -> None:
-        if fingerprints != self.state_dict():
+    def load_state_dict(self, checksums: list[dict[str, int]]) -> None:
+        if len(checksums) != len(self.parts) or not all(map(Packed.has_checksums, self.parts, checksums)):
             raise UserError("--dataset is not the data that this run began with")
 
     def column(self, name: str) -> np.ndarray:

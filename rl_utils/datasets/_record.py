@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from rl_utils.datasets import _blocks
 from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk
-from rl_utils.datasets._file import FILE_COMPRESSION, check_writable, file_store, writing
+from rl_utils.datasets._file import FILE_COMPRESSION, NameTaken, check_writable, file_store, writing
 from rl_utils.datasets._mapped import load
 from rl_utils.datasets._origin import Origin, origin_of_spec, registered_options
 from rl_utils.envs import Envs
@@ -109,13 +109,19 @@ def record(
             for maker, row in zip(makers[: steps - done], _blocks.rows_of(_step(envs, policy)), strict=False):
                 maker.add(*row)
                 bar.update()
-    if path.exists():  # another job has taken the name meanwhile; neither recording may be lost
+    for maker in makers:
+        maker.end_block()
+
+    def save(path: Path) -> None:
+        with writing(path, origin, clips.shape, clips.codec) as file:
+            file.add(block for maker in makers for block in maker.blocks)
+            file.end_section(clips.references)
+
+    try:
+        save(path)
+    except NameTaken:  # Another job has taken it meanwhile, and neither recording may be lost.
         path = Path(tempfile.mkdtemp(prefix=path.name + "-", dir=path.parent), path.name)
-    with writing(path, origin, clips.shape, clips.codec) as file:
-        for maker in makers:
-            maker.end_block()
-            file.add(maker.take())
-        file.end_section(clips.references)
+        save(path)
     scores = [score for score, _ in envs.pop_finished_games()]
     played = f"; its {len(scores)} whole games scored {np.mean(scores):.2f} on average" if scores else ""
     notice(f"recorded {steps:,} transitions in {path}{played}")

@@ -26,6 +26,7 @@ class _Restacked(Dataset):
     def __init__(self, source: Dataset, frame_stack: int) -> None:
         super().__init__(source.path, dataclasses.replace(source.origin, frame_stack=frame_stack), len(source))
         self.format, self._source, self._size = source.format, source, frame_stack
+        self.repeats = source.repeats
 
     @property
     def observation_shape(self) -> tuple[int, ...]:

@@ -15,6 +15,8 @@ from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError
 from rl_utils.hardware import to_numpy
 
+_MOST_JUMPS = 100_000  # that are remembered
+
 
 class Writer:
     """Writes transitions to a new file as they come, in little memory. The file appears when the block ends well.
@@ -35,6 +37,8 @@ class Writer:
         self._cleanup: ExitStack | None = None
         self._maker: _blocks.BlockMaker | None = None
         self._successor: np.ndarray | None = None  # the observation with which the last row's episode goes on
+        self._jumped_to: dict[int, int] = {}  # the hash of a next observation, and its row
+        self._rows_seen = 0
 
     def __enter__(self) -> Self:
         self._cleanup = ExitStack()
@@ -51,7 +55,6 @@ class Writer:
             self._maker.end_block()
             self._file.add(self._maker.take())
             self._file.end_section(self._clips.references)
-            _file.check_writable(self._path)  # Another job may have taken the name meanwhile.
 
     def add(
         self,
@@ -94,12 +97,31 @@ class Writer:
             self._maker = _blocks.BlockMaker(self._clips)
         self._clips.check(chunk.observations, len(chunk.observations))
         ends = chunk.terminations | chunk.truncations
+        self._refuse_joined_steps(chunk)
         for row, (obs, next_obs) in enumerate(zip(chunk.observations, chunk.next_observations, strict=True)):
             goes_on = self._successor is not None and np.array_equal(obs, self._successor)
             chunk.episode_starts[row] = self._origin.shuffled or not goes_on
             self._successor = None if ends[row] else next_obs
         self._maker.add_chunk(chunk)
         self._file.add(self._maker.take())
+
+    def _refuse_joined_steps(self, chunk: Chunk) -> None:
+        """A step moves a stack on by one frame. An n-step row *jumps* further, to a stack that a later row starts at."""
+        observations, next_observations = chunk.observations, chunk.next_observations
+        jumps = (next_observations[:, :-1] != observations[:, 1:]).any(axis=(1, 2, 3))
+        jumps &= chunk.has_next & ~(chunk.terminations | chunk.truncations)  # After an end, a buffer may hold a reset.
+        if not (jumps.any() or self._jumped_to):
+            return
+        for obs, next_obs, is_jump in zip(observations, next_observations, jumps, strict=True):
+            overlaps = is_jump and any(np.array_equal(obs[k:], next_obs[:-k]) for k in range(2, len(obs)))
+            self._rows_seen += 1
+            if overlaps or self._jumped_to.pop(hash(obs.tobytes()), self._rows_seen) < self._rows_seen - 1:
+                raise UserError(
+                    "these rows are not single steps: a next observation lies several steps on. A buffer's get() and "
+                    "sample() join n_step steps, so write `for rows in rb.steps(): writer.add(*rows)`"
+                )
+            if is_jump and len(self._jumped_to) < _MOST_JUMPS:
+                self._jumped_to[hash(next_obs.tobytes())] = self._rows_seen
 
 
 def _stacks(rows: Any) -> np.ndarray:

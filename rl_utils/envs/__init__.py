@@ -5,8 +5,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector.utils import iterate
 
-from rl_utils.envs._vectors import make_vector
+from rl_utils.envs._vectors import batch, make_vector
 from rl_utils.errors import UserError, notice
 from rl_utils.hardware import _machine
 
@@ -21,9 +23,11 @@ class Envs:
     Act on `observations`. `step` returns each env's true next observation, also when its episode
     ended; the first observation of the new episode is then in `observations`, and marked in `episode_starts`.
     With `asynchronous` each env runs in a process of its own. None means so if there are more cores than envs.
+
+    Observations have a row for each env. Those of a Dict or Tuple space are dicts or tuples of such arrays.
     """
 
-    observations: np.ndarray
+    observations: Any
     episode_starts: np.ndarray
 
     def __init__(
@@ -48,15 +52,16 @@ class Envs:
             self.close()
             raise
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """Returns next observations, rewards, terminations, truncations and infos, batched by env."""
         self.observations, rewards, terminations, truncations, infos = self._ask(self._vector.step, actions)
         self.episode_starts = terminations | truncations
         next_observations = self.observations
         if "final_obs" in infos:
-            next_observations = next_observations.copy()
+            of_each_env = list(iterate(self._vector.observation_space, self.observations))
             for env in np.flatnonzero(self.episode_starts):
-                next_observations[env] = infos["final_obs"][env]
+                of_each_env[env] = infos["final_obs"][env]
+            next_observations = batch(self.single_observation_space, of_each_env)
             # An Atari game can also end within the reset after a lost life. Its score is then in `infos` itself.
             for info in (infos.get("final_info", {}), infos):
                 for env in np.flatnonzero(info.get("_episode", ())):
@@ -82,7 +87,10 @@ class Envs:
         self.observations = state["observations"]
         self.episode_starts = state["episode_starts"]
         replayed = self._ask(self._vector.call, "replay", state["histories"])
-        if not all(np.array_equal(now, then) for now, then in zip(replayed, self.observations, strict=True)):
+        is_restored = all(observation is not None for observation in replayed) and data_equivalence(
+            batch(self.single_observation_space, list(replayed)), self.observations, exact=True
+        )
+        if not is_restored:
             notice(
                 "warning: the env could not be restored in mid-episode, so the run continues with a new episode, "
                 "and not exactly as it would have"

@@ -90,7 +90,10 @@ class Replayable(gym.Wrapper):
     def _replay_episode(self, saved: dict[str, Any]) -> Any:
         self.np_random.bit_generator.state = saved["generator"]
         if saved["emulator"]:
-            self.get_wrapper_attr("ale").restoreState(ale_py.ALEState(saved["emulator"]))
+            try:
+                self.get_wrapper_attr("ale").restoreState(ale_py.ALEState(saved["emulator"]))
+            except Exception:  # Another release of ale-py, or another ROM, made it. The emulator may raise anything.
+                return None
         # Checkpoints of format version 1 have neither normalisers nor a checksum.
         normalisers = list(self._normalisers())
         restorable = len(normalisers) == len(saved.get("normalisers", []))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -45,6 +46,18 @@ def reset_result(result: Any) -> tuple[Any, ...]:
 
 def observation(value: Any, space: gym.Space, narrow_floats: bool = True) -> Any:
     """A copy that the env cannot change later, in the shape and dtype of its space."""
+    if isinstance(space, gym.spaces.Dict):
+        if not isinstance(value, Mapping) or not space.keys() <= value.keys():
+            found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
+            raise Unclear(f"an observation with {found}, but its observation_space has the keys {list(space)}")
+        return {
+            key: _part(key, part, space[key], narrow_floats) if key in space.spaces else copy.deepcopy(part)
+            for key, part in value.items()
+        }
+    if isinstance(space, gym.spaces.Tuple):
+        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
+            raise Unclear(f"{_shown(value)} as its observation, but its observation_space has {len(space)} parts")
+        return tuple(_part(index, part, space[index], narrow_floats) for index, part in enumerate(value))
     if not isinstance(space, gym.spaces.Box):
         return copy.deepcopy(value)
     array = value.copy() if type(value) is np.ndarray and value.dtype == space.dtype else _numbers(value, "observation")
@@ -62,6 +75,13 @@ def observation(value: Any, space: gym.Space, narrow_floats: bool = True) -> Any
     if not (np.isfinite(cast).all() if cast.dtype.kind == "f" else np.array_equal(cast, array)):
         raise Unclear(f"an observation that does not fit its observation_space's {space.dtype}: {_shown(array)}")
     return cast
+
+
+def _part(key: Any, value: Any, space: gym.Space, narrow_floats: bool) -> Any:
+    try:
+        return observation(value, space, narrow_floats)
+    except Unclear as doubt:
+        raise Unclear(f"under {key!r} {doubt}") from None
 
 
 def _one_number(value: Any, what: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rl_utils.envs._guard import build_env
 from rl_utils.envs._restoring import Replayable
@@ -90,6 +91,11 @@ def _make_one(make_env: Callable[..., gym.Env], env_id: str, index: int, in_work
     guarded = build_env(make_env, env_id)
     env = Replayable(guarded, index)
     return _SendableInfo(env) if in_worker and guarded.has_users_layers else env
+
+
+def batch(space: gym.Space, observations: list[Any]) -> Any:
+    """One observation of each env as a fresh array with a row for each, or as dicts and tuples of such arrays."""
+    return concatenate(space, observations, create_empty_array(space, len(observations)))
 
 
 def make_vector(make_env: Callable[..., gym.Env], env_id: str, num_envs: int, asynchronous: bool) -> Any:

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_utils.envs._guard import CannotRender, build_env
+from rl_utils.envs._vectors import batch
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import _video
 
@@ -18,7 +19,7 @@ __all__ = ["Games"]
 # With the seed, these numbers name random streams that nothing else draws from.
 _POLICY_STREAM, _SEED_STREAM = 3, 4
 
-_Policy = Callable[[np.ndarray], np.ndarray]
+_Policy = Callable[[Any], np.ndarray]
 
 
 class Games:
@@ -97,11 +98,11 @@ class Games:
             return []
         scores = [0.0] * len(self._seeds)
         playing = {index: index for index in range(self.num_envs)}  # env -> game
-        observations = np.stack([env.reset(seed=seed)[0] for env, seed in zip(self._envs, self._seeds, strict=False)])
+        observations = [env.reset(seed=seed)[0] for env, seed in zip(self._envs, self._seeds, strict=False)]
         self.episode_starts[:] = True
         self._lengths = [0] * self.num_envs
         while playing:
-            actions = policy(observations)
+            actions = policy(batch(self.single_observation_space, observations))
             for index, game in list(playing.items()):
                 observations[index], score = self._step(index, actions[index], record=game == 0)
                 if score is not None:

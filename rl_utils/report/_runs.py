@@ -1,5 +1,6 @@
-"""Finding run folders, and reading each one's result from `args.json` and `status.json`. No other file is needed."""
+"""Finding run folders, and reading each one's result: from `args.json` and `status.json`, or from CleanRL's events."""
 
+import fnmatch
 import math
 import os
 import re
@@ -8,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_utils._files.run_folder import CHECKPOINT, STATUS, read_status
+from rl_utils._files.run_folder import CHECKPOINT, EVENTS, STATUS, read_status
 from rl_utils.errors import UserError, one_line
 from rl_utils.flags import _saved_args
+from rl_utils.report import _cleanrl
 from rl_utils.report._atari import plain_id
 from rl_utils.sweep import _record as sweep_record
 
@@ -66,7 +68,7 @@ def read_runs(places: Sequence[Path]) -> tuple[list[Result], list[LeftOut]]:
     for place in places:
         if place.is_dir():
             reader.search(place)
-        elif place.name in (*_RUN_FILES, sweep_record.FILE):
+        elif place.name in (*_RUN_FILES, sweep_record.FILE) or place.match(EVENTS):
             reader.search(place.parent)
         else:  # A shell's `runs/*` also names the files that lie there.
             reader.left_out.append(LeftOut(place, "not a folder"))
@@ -86,7 +88,9 @@ class _Reader:
                 if sweep_record.FILE in files:
                     self._list_unstarted_trials(folder)
                 if _RUN_FILES.intersection(files):
-                    self._read(folder, files)
+                    self._read(folder, *_read_own(folder, files))
+                elif fnmatch.filter(files, EVENTS):
+                    self._read(folder, *_cleanrl.read(folder))
             except UserError as error:
                 self.left_out.append(LeftOut(folder, f"unreadable: {one_line(error)}"))
 
@@ -120,12 +124,7 @@ class _Reader:
             if not any((trial / name).exists() for name in _RUN_FILES):
                 self.left_out.append(LeftOut(trial, "unfinished: this trial has not started"))
 
-    def _read(self, folder: Path, files: list[str]) -> None:
-        for name in (_saved_args.FILE, STATUS):
-            if name not in files:
-                raise UserError(f"it has no {name}")
-        flags = _saved_args.read(folder)
-        status = read_status(folder)
+    def _read(self, folder: Path, flags: dict[str, Any], status: dict[str, Any]) -> None:
         _check_types(flags, _saved_args.FILE, algorithm=str, env_id=str, seed=int)
         _check_types(status, STATUS, step=int, total=int, finished=bool)
         # A run can be extended, and imitation counts epochs. This is the length in every case.
@@ -153,6 +152,13 @@ class _Reader:
             return {}, False
         sweep = self._sweep(real.parent)
         return sweep, int(match[1]) in sweep["ended"]
+
+
+def _read_own(folder: Path, files: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    for name in (_saved_args.FILE, STATUS):
+        if name not in files:
+            raise UserError(f"it has no {name}")
+    return _saved_args.read(folder), read_status(folder)
 
 
 def _check_types(content: dict[str, Any], file: str, **types: type) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_utils._display.plots import Estimate
-from rl_utils.report import _statistics
+from rl_utils.report import _cleanrl, _statistics
 from rl_utils.report._atari import CREDIT, find_game
 from rl_utils.report._formats import Table
 from rl_utils.report._groups import Group
@@ -165,6 +165,12 @@ def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
     lines = [
         "The best evaluation is each run's highest. It was chosen after the fact, so it flatters: quote the final."
     ]
+    for group in groups:
+        if count := group.all_runs()[0].flags.get(_cleanrl.TRAINING_SCORE):
+            lines.append(
+                f"{group.name} was not evaluated: a score is the mean of its last {count} training episodes, "
+                "exploration included."
+            )
     env_ids = sorted({env_id for group in groups for env_id in group.runs})
     if raw := [env_id for env_id in env_ids if find_game(env_id) is None]:
         lines.append(f"There are no reference scores, and so only raw scores, for {', '.join(raw)}.")

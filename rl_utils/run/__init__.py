@@ -20,7 +20,7 @@ from rl_utils.datasets._log import DatasetLog
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
-from rl_utils.flags import RunArgs, SpeedArgs, _settling
+from rl_utils.flags import RunArgs, SpeedArgs, _saved_args, _settling
 from rl_utils.hardware import _machine
 from rl_utils.huggingface._client import writable_repo_id
 from rl_utils.models import find_model
@@ -192,6 +192,8 @@ class Run(ReleasedCalls):
         if not self.resumed:
             self._folder.check_restart()
         saved = self._saver.restore() if self.resumed else {}
+        if self._log and self._folder.continued:
+            self._log.take_over(Path(_saved_args.read(self.dir).get("log_dataset") or self.dir).expanduser())
         self._recent_returns.extend(saved.get("recent_returns", ()))
         self._cleanup.enter_context(self._signals)
         self._folder.create(self._script)
@@ -377,8 +379,8 @@ class Run(ReleasedCalls):
 
     def _write_checkpoint(self, required: bool) -> None:
         beside = {"recent_returns": list(self._recent_returns), "event_sizes": self._metrics.sizes()}
-        self._saver.write_checkpoint(beside, required)
-        if self._log:  # This comes second, since a resumed run can write it again from the checkpoint.
+        is_saved = self._saver.write_checkpoint(beside, required)
+        if is_saved and self._log:  # This comes second, since a resumed run can write it again from the checkpoint.
             self._log.publish()
 
     def _end(self) -> None:

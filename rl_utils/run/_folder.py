@@ -1,9 +1,11 @@
 """Choosing, creating and locking a run's folder."""
 
 import itertools
+import os
 import re
 import time
 import uuid
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,8 @@ class RunFolder:
             raise UserError("--resume and --run-dir need a folder, and got an empty name")
         if self.continued:
             self.status |= read_status(self.path)
+            if self._is_a_copy():  # Two runs that logged to one wandb run would mix their curves.
+                self.status["wandb_id"] = uuid.uuid4().hex[:12]
         elif args.resume is not None:
             raise UserError(f"--resume: there is no run in {self.path} (it has no {_saved_args.FILE})")
         elif chosen and any(any(self.path.glob(name)) for name in (CHECKPOINT, STATUS, EVENTS, "*" + MODEL_SUFFIX)):
@@ -76,7 +80,16 @@ class RunFolder:
         machines = [entry for entry in self.status.get("machines", []) if entry["from_step"] < step]
         if not (machines and machine.items() <= machines[-1].items()):
             machines.append({"from_step": step, **machine})
-        self.update_status(total=total, finished=False, machines=machines)
+        self.update_status(total=total, finished=False, machines=machines, place=self._place())
+
+    def _place(self) -> dict[str, int]:
+        """Where the folder is. The path is hashed, since a status may be published."""
+        return {"path": zlib.crc32(os.fsencode(self.path.resolve())), "inode": self.path.stat().st_ino}
+
+    def _is_a_copy(self) -> bool:
+        """A renamed folder keeps its inode, and one that was fetched back from storage keeps its path."""
+        here = self._place()
+        return not here.items() & self.status.get("place", here).items()
 
     def _claim_new_name(self) -> Path:
         env_id = re.sub(r"[^\w.-]", "-", self._args.env_id)

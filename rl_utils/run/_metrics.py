@@ -11,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from rl_utils._files.atomic import write_bytes
 from rl_utils._files.run_folder import EVENTS
 from rl_utils.errors import UserError, import_extra, notice, one_line
 from rl_utils.flags import RunArgs, _saved_args
@@ -36,7 +37,7 @@ class Metrics:
         self._writer: Any = None
         if args.track:
             try:
-                self._wandb = self._start_wandb(args, status["id"])
+                self._wandb = self._start_wandb(args, status.get("wandb_id", status["id"]))
             except Exception as error:  # wandb passes on the errors of sockets and of its helper process
                 if step == 0:  # Nothing is lost yet, and the cause is often a missing login.
                     raise UserError(f"--track: {one_line(error)}") from error
@@ -60,7 +61,9 @@ class Metrics:
             if not _OUR_NAME.fullmatch(path.name):
                 continue
             if path.name in sizes:
-                os.truncate(path, min(sizes[path.name], path.stat().st_size))
+                if path.stat().st_size > sizes[path.name]:
+                    # Cutting it in place would also cut a backup that was made of hard links.
+                    write_bytes(path, path.read_bytes()[: sizes[path.name]])
             elif path.name.endswith(ending):
                 path.unlink()
 

@@ -46,18 +46,22 @@ class Saver:
                 "the last checkpoint is untouched"
             )
 
-    def write_checkpoint(self, beside: dict[str, Any], required: bool) -> None:
+    def write_checkpoint(self, beside: dict[str, Any], required: bool) -> bool:
+        """Returns whether the checkpoint was saved. If it is not `required`, a failure is only a warning."""
+        is_saved = False
         step = self._schedule.checkpointed = self._schedule.step
         try:
             self.write_latest_model()  # The model goes first: it is small, and what a user would miss most.
             content = {"state": checkpoint.snapshot(self._state), **self._schedule.state_dict(), **beside}
             checkpoint.save(self._folder.path / CHECKPOINT, content)
+            is_saved = True
             self._folder.update_status(**self._schedule.status())
         except OSError as error:
             message = f"cannot save step {step:,} in {self._folder.path} ({one_line(error)}); earlier files are intact"
             if required:
                 raise UserError(message) from error
             notice(f"warning: {message}")
+        return is_saved
 
     def write_latest_model(self) -> None:
         if self._model_name:

@@ -187,7 +187,8 @@ def test_a_saved_state_restores_the_draws_and_the_split_or_is_refused(capsys):
         with pytest.raises(UserError, match=cause):
             target.load_state_dict(state)
 
-    data.load_state_dict({"rng": saved["_rng"], "content": 2 * saved["_rows"]})  # as version 1 saved a glob
+    content = [checksums["sample"] for checksums in saved["_rows"]]
+    data.load_state_dict({"rng": saved["_rng"], "content": 2 * content})  # as version 1 saved a glob
     assert np.array_equal(data.sample(200).indices, expected) and "counted twice" in capsys.readouterr().err
 
 

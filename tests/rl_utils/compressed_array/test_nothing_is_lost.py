@@ -3,6 +3,7 @@
 import errno
 import itertools
 import mmap
+import signal
 import sys
 import threading
 from functools import partial
@@ -12,6 +13,7 @@ import pytest
 from array_helpers import CODECS, assert_counts, drawn, fails_at_line, same, shaded
 
 from rl_utils.compressed_array import CompressedArray, _pixels
+from rl_utils.compressed_array._compiling import kernel
 
 OLD = np.stack([shaded(2, 24)[0], drawn(1, 24)[0], shaded(2, 24)[1], drawn(1, 24)[0]])
 NEW = np.stack([drawn(1, 24, seed=1)[0], *shaded(2, 24, seed=1), OLD[0]])
@@ -127,3 +129,22 @@ def test_rows_read_as_old_or_new_beside_a_writer(codec):
     for reader in readers:
         reader.join()
     assert len(reads) >= 150 and wrong == []
+
+
+def test_a_signal_waits_until_numba_has_compiled_a_kernel(monkeypatch):
+    def double(number):
+        return 2 * number
+
+    dispatcher, compiled = kernel(double), []
+    compile_for = dispatcher.compile
+
+    def interrupted(types):
+        signal.raise_signal(signal.SIGTERM)
+        compiled.append(compile_for(types))
+        return compiled[-1]
+
+    monkeypatch.setattr(dispatcher, "compile", interrupted)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        dispatcher(1)
+    assert compiled and dispatcher(2) == 4 and signal.signal(signal.SIGTERM, before) is signal.default_int_handler

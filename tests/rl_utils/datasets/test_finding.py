@@ -50,7 +50,7 @@ def test_links_and_copies_count_once(capsys):
 
 
 def test_data_that_differs_only_at_its_end_or_in_its_suffix_counts_twice(monkeypatch):
-    monkeypatch.setattr(datasets._find, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(datasets._repeats, "_HEAD_ROWS", 2)
     edited_hdf5(PONG_DATA, rew=lambda rewards: rewards + (np.arange(len(rewards)) == len(rewards) - 1))
     shutil.copy(PONG_DATA.with_name("buffer.pkl.gz"), "plain")
     assert length("plain") == 2 * 160

@@ -1,5 +1,7 @@
 """--log-dataset: every transition of a run, once."""
 
+import errno
+import json
 import os
 import shutil
 import signal
@@ -13,6 +15,7 @@ from helpers import DATA, PONG, at_step, cql, dqn, interrupted_at, main, rainbow
 
 from rl_utils import checkpoint, datasets
 from rl_utils.datasets import _log
+from rl_utils.envs._restoring import Replayable
 
 pytestmark = pytest.mark.slow
 
@@ -129,3 +132,61 @@ def test_a_stored_log_reads_and_goes_on():
     main(rainbow, "--resume", "run", "--total-timesteps", 50)
     assert_same((field[:40] for field in whole("log")), stored)
     assert whole("log").episode_starts.tolist() == [True] + [False] * 49
+
+
+def as_the_last_release_left_it(log):
+    marker = json.loads(Path(log, "log.json").read_text())
+    Path(log, "log.json").write_text(json.dumps({"format_version": 1, "run": marker["run"]}))
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize(("first", "second"), [("run", "copy"), ("copy", "run")])
+def test_of_a_run_and_its_copy_the_second_to_go_on_needs_a_log_of_its_own(first, second, is_old, toy_pixels, capsys):
+    with interrupted_at(90):
+        logged("run")
+    shutil.copytree("run", "copy")
+    main(dqn, "--resume", first)
+    if is_old:
+        as_the_last_release_left_it("run-log")
+    finished = files("run-log")
+    assert "give --log-dataset a new folder" in refusal(capsys, main, dqn, "--resume", second)
+    main(dqn, "--resume", second, "--log-dataset", "own")
+    assert files("run-log") == finished and len(datasets.read("run-log")) == 150
+    assert_same(whole("own"), whole("run-log"))
+
+
+def test_a_copy_from_before_the_first_checkpoint_cuts_nothing(toy_pixels, capsys):
+    with at_step(9, lambda: shutil.copytree("run", "copy")):
+        logged("run")
+    assert "later rows" in refusal(capsys, main, dqn, "--resume", "copy")
+    assert len(datasets.read("run-log")) == 150
+
+
+@pytest.mark.parametrize("fault", ["old marker", "kill before publishing", "full disk"])
+def test_a_run_keeps_its_own_log_wherever_it_was_stopped(fault, toy_pixels, monkeypatch):
+    flags = "--checkpoint-frequency", 45
+    logged("whole", *flags)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(Killed), at_step(81 if fault == "old marker" else 99, kill):
+        faults = {
+            "old marker": lambda: None,
+            "kill before publishing": lambda: patch.setattr(_log.DatasetLog, "publish", lambda log: kill()),
+            "full disk": lambda: patch.setattr(checkpoint, "save", full),
+        }
+        with at_step(60, faults[fault]):
+            logged("run", *flags)
+    if fault == "old marker":
+        as_the_last_release_left_it("run-log")
+    logged("run", *flags)
+    assert_same(whole("run-log"), whole("whole-log"))
+
+
+def test_an_env_that_could_not_be_restored_starts_an_episode_in_the_log(toy_pixels, monkeypatch):
+    with interrupted_at(7):
+        train(dqn, "--log-dataset", "log")
+    monkeypatch.setattr(Replayable, "replay", lambda env, histories: None)
+    main(dqn, "--resume", "run")
+    assert np.flatnonzero(whole("log").episode_starts).tolist() == [0, 7, 19, 31, 43, 55]

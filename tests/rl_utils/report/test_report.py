@@ -398,3 +398,33 @@ def test_every_run_is_counted_or_listed_with_a_true_reason(seed, report):
             assert (twin := listed[0].split()[-1]) in counted and given[twin] == facts
         elif listed:
             assert re.search("unfinished|not finished" if facts[0] == "unfinished" else "cannot read", listed[0])
+
+
+def cleanrl_run(name, seed, last_step=3000, evaluation=(), **flags):
+    """An episode ends every 20 steps, and scores its step plus the seed."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    flags = {"exp_name": "dqn_atari", "seed": seed, "env_id": PONG, "total_timesteps": 3000, "gamma": 0.99} | flags
+    with SummaryWriter(f"runs/{name}") as writer:
+        writer.add_text("hyperparameters", "|param|value|\n|-|-|\n" + "\n".join(f"|{k}|{v}|" for k, v in flags.items()))
+        for step in range(10, last_step, 20):
+            writer.add_scalar("charts/episodic_return", step + seed, step)
+        for number, score in enumerate(evaluation):
+            writer.add_scalar("eval/episodic_return", score, number)
+
+
+def test_cleanrls_runs_count_beside_ours(report):
+    run("ours", [1.0])
+    cleanrl_run("a", 1, track=True)
+    cleanrl_run("b", 3, track=False)
+    cleanrl_run("evaluated", 1, evaluation=[4, 6], exp_name="c51")
+    cleanrl_run("killed", 5, last_step=2000)
+    cleanrl_run("foreign", 1, total_timesteps=None)
+    (events,) = Path("runs/killed").iterdir()
+    events.write_bytes(events.read_bytes()[:-9])
+    said = report()
+    found = {row["group"]: (int(row["seeds"]), float(row["final_mean"])) for row in rows("scores")}
+    # The last 100 episodes end at 1,010 to 2,990.
+    assert found == {"DQN": (1, 1.0), "CleanRL dqn_atari": (2, 2002.0), "CleanRL c51": (1, 5.0)}
+    assert "killed: unfinished: at step 1,970 of 3,000" in said and "foreign: unreadable" in said
+    assert "CleanRL dqn_atari was not evaluated" in said and "c51 was not" not in said

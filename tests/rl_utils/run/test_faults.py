@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, at_step, ddpg, dqn, interrupted_at, main, python, refusal, train, weights
 
 from rl_utils import checkpoint
-from rl_utils._files import archive
+from rl_utils._files import archive, atomic
 from rl_utils.errors import UserError
 from rl_utils.hardware import _machine
 from rl_utils.models import load_model, save_model
@@ -83,7 +83,7 @@ class Trap:
         (lambda path: torch.save(Trap(), path), "is not a cleanrl-compressed checkpoint"),
         (lambda path: path.write_bytes(pickle.dumps(Trap())), "is not a checkpoint"),
         (lambda path: archive.write(path, "dataset", 1, {}), "is not a cleanrl-compressed checkpoint"),
-        (lambda path: archive.write(path, "checkpoint", 4, {}), "format version 4, and this release reads up to 3"),
+        (lambda path: archive.write(path, "checkpoint", 5, {}), "format version 5, and this release reads up to 4"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_the_folder_is_not_touched(spoil, cause, capsys):
@@ -174,3 +174,24 @@ def test_the_package_works_where_numba_cannot_cache():
     )
     done = python("-c", code, env={"PYTHONPATH": "site", "HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""})
     assert done.stdout.startswith("[[4 2]] ") and "site" in Path(done.stdout.split(maxsplit=2)[2]).parts
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_two_writers_of_one_file_leave_a_whole_one(has_locks, monkeypatch):
+    def no_locks(file):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    if not has_locks:
+        monkeypatch.setattr(atomic, "try_lock", no_locks)
+    path = Path("file")
+    with atomic.replace_atomically(path) as slow:
+        slow.write(b"slow" * 9999)
+        atomic.write_bytes(path, b"quick")
+        assert path.read_bytes() == b"quick"
+    assert path.read_bytes() == b"slow" * 9999
+
+    path.unlink()
+    with pytest.raises(FileExistsError), atomic.replace_atomically(path, overwrite=False) as slow:
+        slow.write(b"slow")
+        atomic.write_bytes(path, b"quick")
+    assert path.read_bytes() == b"quick" and os.listdir() == ["file"]

@@ -35,6 +35,7 @@ from helpers import (
 from rl_utils import checkpoint
 from rl_utils.envs import Envs
 from rl_utils.run import Run
+from rl_utils.run._metrics import Metrics
 
 CASES = {  # flags, and the step to stop at: after some updates, in mid-episode and for PPO in mid-rollout
     "dqn": ("--env-id ALE/Breakout-v5 --num-envs 2 --n-step 3 --exploration-fraction 0.9", 38),
@@ -279,3 +280,44 @@ def test_wandb_continues_under_the_same_id():
     assert {log.name for log in logs} == {f"run-{json.loads(Path('run/status.json').read_text())['id']}.wandb"}
     assert all(b"losses/qf1_loss" in log.read_bytes() for log in logs)
     assert weights("run").equal(weights(train(ddpg, run_dir="untracked")))
+
+
+@pytest.mark.slow
+def test_a_copy_gets_a_wandb_run_of_its_own_and_a_renamed_run_does_not(monkeypatch):
+    ids = []
+    monkeypatch.setattr(Metrics, "_start_wandb", lambda metrics, args, run_id: ids.append(run_id))
+    with interrupted_at(40):
+        train(ddpg, "--track")
+    shutil.copytree("run", "copy")
+    Path("run").rename("moved")
+    with interrupted_at(60):
+        main(ddpg, "--resume", "copy")
+    for folder in ("copy", "moved"):
+        main(ddpg, "--resume", folder)
+    assert ids[0] == ids[3] != ids[1] == ids[2]
+
+
+@pytest.mark.slow
+def test_resuming_a_backup_of_hard_links_leaves_the_originals_curve():
+    def back_up():
+        shutil.copytree("run", "backup", copy_function=os.link)
+
+    with at_step(50, back_up):
+        train(ddpg, "--checkpoint-frequency", 40)
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    main(ddpg, "--resume", "backup")
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spoil", [lambda state: state[:40], lambda state: b"\x7f" * len(state)])
+def test_an_emulator_state_that_no_longer_loads_gives_a_new_episode(spoil, capsys):
+    with interrupted_at(30):
+        train(dqn)
+    saved = checkpoint.load("run/checkpoint.zip")
+    with dqn.make_env("MsPacmanNoFrameskip-v4") as env:
+        saved["state"]["envs"]["histories"][0]["emulator"] = spoil(env.unwrapped.ale.cloneState().serialize())
+    checkpoint.save("run/checkpoint.zip", saved)
+    main(dqn, "--resume", "run")
+    assert "continues with a new episode" in capsys.readouterr().err
+    assert checkpoint.load("run/checkpoint.zip")["step"] == 60
