@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_utils import compressed_array
+from rl_utils.compressed_array._floats import FloatPool
 from rl_utils.compressed_array._residual_kernels import BASE, REFERENCE
 
 CODECS = ("tiles", "residuals", "auto")
@@ -37,6 +38,8 @@ def drawn(count, size=32, seed=0):
 
 
 def tables(pool):
+    if isinstance(pool, FloatPool):
+        return [table for inner in pool._pools for table in tables(inner)]
     return pool._tiles._tiles, pool._tiles._groups, pool._residuals._table
 
 
@@ -46,6 +49,10 @@ def entries_in_use(array):
 
 def assert_counts(pool, ids):
     """Every entry is counted as often as `ids` and other entries refer to it, and no other entry is kept."""
+    if isinstance(pool, FloatPool):
+        for kind, inner in enumerate(pool._pools):
+            assert_counts(inner, ids[ids & 3 == kind] >> 2)
+        return
     tiles, groups, residuals = (table.all_entries() for table in tables(pool))
     expected = Counter()
 

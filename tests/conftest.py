@@ -23,7 +23,9 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-pytest.register_assert_rewrite("helpers", "host_runs", "array_helpers", "dataset_helpers", "fake_device")
+pytest.register_assert_rewrite(
+    "helpers", "host_runs", "host_methods", "array_helpers", "dataset_helpers", "fake_device"
+)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 

@@ -42,6 +42,8 @@ import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl_utils.compressed_array import CompressedTensor
+
 NAME = "fake"
 aten = torch.ops.aten
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
@@ -262,6 +264,8 @@ def _check_fused_adam(args, from_host):
 
 def _run(operation, args, kwargs):
     leaves, family = _leaves((*args, *kwargs.values())), operation.overloadpacket
+    if any(isinstance(leaf, CompressedTensor) for leaf in leaves):
+        return NotImplemented  # It goes first, and then asks for operations on plain tensors.
     on_device = [leaf for leaf in leaves if isinstance(leaf, DeviceTensor)]
     from_host = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not isinstance(leaf, DeviceTensor)]
     named = [leaf.type == NAME for leaf in leaves if isinstance(leaf, torch.device)]

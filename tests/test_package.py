@@ -79,4 +79,8 @@ def test_no_private_file_lies_loose():
 def test_all_lists_what_a_module_makes_public(name):
     module = importlib.import_module(f"rl_utils.{name}")
     own = {key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__}
-    assert {key for key in own if key[0] != "_"} <= set(module.__all__) <= set(vars(module))
+    assert (
+        {key for key in own if key[0] != "_"}
+        <= set(module.__all__)
+        <= {name for name in module.__all__ if hasattr(module, name)}
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.compressed_array import CompressedArray
+from rl_utils.compressed_array import CompressedArray, CompressedTensor
 from rl_utils.compressed_array._indexing import find_frame_axes
 from rl_utils.compressed_array._pool import POOL_CODECS, CodecName
 from rl_utils.errors import UserError, one_line
@@ -17,6 +17,7 @@ from rl_utils.errors import UserError, one_line
 Key = tuple[str, ...]  # the path to an entry of nested data
 
 _SMALLEST_SIDE = 16
+_ROWS_AT_ONCE = 64
 _TESTED = {"stable_baselines3": "2.9", "torchrl": "0.15", "tianshou": "2.1", "d3rlpy": "2.8"}
 
 
@@ -44,13 +45,26 @@ class Options:
                 known = ", ".join(".".join(key) for key in keys)
                 raise UserError(f"pictures names {'.'.join(chosen)!r}, but the data has only {known}")
 
+    def is_tensor_picture(self, key: Key, shape: tuple[int, ...], tensor: Any) -> bool:
+        kind = "f" if tensor.is_floating_point() else "c" if tensor.is_complex() else "u"
+        return self.is_picture(key, tuple(shape), np.dtype(f"{kind}{max(tensor.itemsize, 2 * (kind == 'f'))}"))
+
+    def zeros_like_tensor(
+        self, rows: tuple[int, ...], shape: tuple[int, ...], tensor: Any, beside: Iterable[Any]
+    ) -> Any:
+        """`zeros`, as a CompressedTensor with the dtype and the device of this tensor."""
+        dtype = CompressedTensor((0, 64, 64), tensor.dtype).array.dtype
+        array = self.zeros(tuple(rows), tuple(shape), dtype, beside)
+        return CompressedTensor.from_array(array, tensor.dtype, tensor.device)
+
     def zeros(
         self, rows: tuple[int, ...], shape: tuple[int, ...], dtype: Any, beside: Iterable[Any]
     ) -> CompressedArray:
         """An array of (*rows, *shape). It shares with the first of `beside` that has such observations, if any."""
         if len(shape) < 2:
             raise UserError(f"an observation of shape {shape} is no picture: leave it out of `pictures`")
-        alike = (other for other in beside if isinstance(other, CompressedArray) and other.dtype == dtype)
+        arrays = (other.array if isinstance(other, CompressedTensor) else other for other in beside)
+        alike = (other for other in arrays if isinstance(other, CompressedArray) and other.dtype == dtype)
         share = next((other for other in alike if other.shape[-len(shape) :] == shape), None)
         axes = share.frame_axes if share is not None else find_frame_axes((1, *shape), None)
         return CompressedArray((*rows, *shape), dtype, share=share, frame_axes=axes, codec=self.codec)
@@ -63,6 +77,13 @@ def options(pictures: str | Iterable[str | Key] | None, codec: CodecName) -> Opt
         return Options(None, codec)
     names = [pictures] if isinstance(pictures, str) else pictures
     return Options(tuple((name,) if isinstance(name, str) else tuple(name) for name in names), codec)
+
+
+def copy_rows(source: Any, target: Any, start: int = 0) -> None:
+    """`target[:] = source[start:]`, a piece at a time, so that a compressed or stored array is never there whole."""
+    for done in range(0, len(target), _ROWS_AT_ONCE):
+        stop = min(done + _ROWS_AT_ONCE, len(target))
+        target[done:stop] = source[start + done : start + stop]
 
 
 def cannot_serve(host: str, reason: str) -> str:

@@ -3,30 +3,37 @@
     dataset = compressed_dataset(observations, actions, rewards, terminals)   # as for MDPDataset
     dataset = compressed_dataset("pong.clips")                                # or whatever rl_utils.datasets reads
 
-It uses d3rlpy's two ways in: a class of episode, and a picker that reads transitions from one.
+The episodes hold compressed arrays that pass for ndarrays, so all of d3rlpy's buffers and pickers read them.
 """
 
 import itertools
 import os
+import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
 from rl_utils import datasets
-from rl_utils.adapters._common import Options, options, require
-from rl_utils.compressed_array import CompressedArray
+from rl_utils.adapters._common import Options, copy_rows, options, require
+from rl_utils.compressed_array import CompressedArray, PosingArray
 from rl_utils.compressed_array._pool import CodecName
 from rl_utils.errors import UserError
 
-require("d3rlpy.dataset", "ReplayBuffer.dataset_info", "dump", "EpisodeGenerator", "InfiniteBuffer")
+require(
+    "d3rlpy.dataset",
+    "ReplayBuffer.dataset_info",
+    "dump",
+    "EpisodeGenerator",
+    "InfiniteBuffer",
+    "writers._ActiveEpisode",
+)
 
 import h5py  # noqa: E402
 from d3rlpy import dataset as host  # noqa: E402
 
 __all__ = ["CompressedDataset", "CompressedEpisode", "compressed_dataset"]
 
-_ROWS_AT_ONCE = 64
 _SMALL_COLUMNS = ("actions", "rewards", "terminations", "truncations", "has_next", "episode_starts")
 
 
@@ -55,51 +62,83 @@ def compressed_dataset(
         raise UserError("compressed_dataset needs observations, actions, rewards and terminals, or else a dataset")
     else:
         episodes = list(maker.from_arrays(observations, actions, rewards, terminals, timeouts))
-    return CompressedDataset(host.InfiniteBuffer(), episodes=episodes, **keywords)
+    return CompressedDataset(host.InfiniteBuffer(), episodes=episodes, maker=maker, **keywords)
 
 
 class CompressedEpisode(host.Episode):
     """Its `observations` are a CompressedArray, or a list of those and ndarrays."""
 
-    @property
-    def observation_signature(self) -> Any:
-        parts = _as_list(self.observations)
-        return host.Signature(dtype=[part.dtype for part in parts], shape=[part.shape[1:] for part in parts])
+    def __init__(self, observations: Any, actions: np.ndarray, rewards: np.ndarray, terminated: bool) -> None:
+        parts = [_Rows.of(part) if isinstance(part, CompressedArray) else part for part in _as_list(observations)]
+        super().__init__(_like(observations, parts), actions, rewards, terminated)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__init__(**attributes)  # type: ignore[misc]
 
 
 class CompressedDataset(host.ReplayBuffer):
-    """d3rlpy's ReplayBuffer, whose picker and slicer can read compressed episodes. Pickling keeps it compressed."""
+    """d3rlpy's ReplayBuffer. It compresses the episodes and the steps that it is given, and is pickled compressed."""
 
-    def __init__(
-        self, buffer: Any, transition_picker: Any = None, trajectory_slicer: Any = None, **keywords: Any
-    ) -> None:
-        picker = _Reading(transition_picker or host.BasicTransitionPicker())
-        super().__init__(buffer, picker, _Reading(trajectory_slicer or host.BasicTrajectorySlicer()), **keywords)
+    def __init__(self, *arguments: Any, maker: "_EpisodeMaker | None" = None, **keywords: Any) -> None:
+        self._maker = maker or _EpisodeMaker(options(None, "auto"))
+        super().__init__(*arguments, **keywords)
+        self._compress_active_episode()
+
+    def append_episode(self, episode: Any) -> None:
+        if not any(isinstance(part, CompressedArray) for part in _as_list(episode.observations)):
+            episode = self._maker.compress(episode, episode.observations, range(episode.size()))
+        super().append_episode(episode)
+
+    def clip_episode(self, terminated: bool) -> None:
+        super().clip_episode(terminated)
+        self._compress_active_episode()
+
+    def _compress_active_episode(self) -> None:
+        """d3rlpy's writer allocates `cache_size` rows for each new episode. Untouched, they have cost nothing."""
+        active = self._writer._active_episode
+        if type(active) is not _ActiveEpisode:
+            active._observations = self._maker.compress_parts(
+                active._observations, range(active.size()), active._cache_size
+            )
+            active.__class__ = _ActiveEpisode
+
+    def __setstate__(self: Any, attributes: dict[str, Any]) -> None:
+        vars(self).update({"_maker": _EpisodeMaker(options(None, "auto"))} | attributes)
+        for name in ("_transition_picker", "_trajectory_slicer"):
+            if isinstance(attributes[name], _Reading):
+                setattr(self, name, attributes[name]._read)
+        self._compress_active_episode()
 
     def dump(self, f: BinaryIO) -> None:
         """Write d3rlpy's own file. d3rlpy would decode whole episodes, so the observations are added afterwards."""
         no_observations = np.zeros(0)
-        host.dump([host.Episode(no_observations, e.actions, e.rewards, e.terminated) for e in self.episodes], f)
+        host.dump([_with_observations(episode, no_observations) for episode in self.episodes], f)
         with h5py.File(f, "r+") as file:
             for number, episode in enumerate(self.episodes):
                 name = f"observations_{number}"
                 del file[name]
                 names = _part_names(name) if isinstance(episode.observations, list | tuple) else [name]
                 for part_name, part in zip(names, _as_list(episode.observations), strict=False):
-                    _copy(part, range(len(part)), file.create_dataset(part_name, part.shape, part.dtype))
+                    copy_rows(part, file.create_dataset(part_name, part.shape, part.dtype))
 
     @classmethod
-    def load(cls, f: BinaryIO, buffer: Any = None, **keywords: Any) -> "CompressedDataset":
+    def load(cls, f: BinaryIO, buffer: Any = None, episode_cls: Any = host.Episode, *more: Any, **keywords: Any) -> Any:
         """Read what any d3rlpy buffer's `dump` wrote, and compress it piece by piece."""
         maker, episodes = _EpisodeMaker(options(None, "auto")), []
         with h5py.File(f, "r") as file:
             for number in range(file["num_episodes"][()]):
-                name = f"observations_{number}"
-                parts = [file[part_name] for part_name in itertools.takewhile(file.__contains__, _part_names(name))]
-                columns = (file[f"{column}_{number}"][()] for column in ("actions", "rewards", "terminated"))
-                episode = host.Episode(parts or file[name], *columns)
+                columns = {}
+                for column in file["columns"].asstr()[()]:
+                    name = f"{column}_{number}"
+                    parts = [file[part] for part in itertools.takewhile(file.__contains__, _part_names(name))]
+                    stored = parts or file[name]
+                    columns[column] = (
+                        stored if column == "observations" else _like(stored, [p[()] for p in _as_list(stored)])
+                    )
+                episode = episode_cls.deserialize(columns)
                 episodes.append(maker.compress(episode, episode.observations, range(episode.size())))
-        return cls(host.InfiniteBuffer() if buffer is None else buffer, episodes=episodes, **keywords)
+        buffer = host.InfiniteBuffer() if buffer is None else buffer
+        return cls(buffer, *more, episodes=episodes, maker=maker, **keywords)
 
 
 def _part_names(name: str) -> Iterator[str]:
@@ -107,10 +146,11 @@ def _part_names(name: str) -> Iterator[str]:
     return (f"{name}_{number}" for number in itertools.count())
 
 
-def _copy(source: Any, rows: range, target: Any) -> None:
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        piece = rows[start : start + _ROWS_AT_ONCE]
-        target[start : start + len(piece)] = source[piece.start : piece.stop]
+def _with_observations(episode: Any, observations: Any) -> Any:
+    """The same episode with these observations. A user's own class of episode stays that class."""
+    is_d3rlpys = type(episode) is host.Episode or isinstance(episode, host.writers._ActiveEpisode)
+    kind = CompressedEpisode if is_d3rlpys else type(episode)
+    return kind.deserialize(episode.serialize() | {"observations": observations})
 
 
 def _as_list(observations: Any) -> list[Any]:
@@ -122,40 +162,46 @@ def _like(observations: Any, parts: list[Any]) -> Any:
     return parts if isinstance(observations, list | tuple) else parts[0]
 
 
-class _Rows(np.ndarray):
-    """d3rlpy's helpers demand an ndarray, and then only index it. This one is empty, and reads from `array`."""
+class _Rows(PosingArray):
+    """A picker asks for a row and then for the next. One read of both is quicker, as they share most frames."""
 
-    array: CompressedArray
-    decoded: dict[int, np.ndarray]
-
-    def __new__(cls, array: CompressedArray) -> "_Rows":
-        rows = super().__new__(cls, 0)
-        rows.array, rows.decoded = array, {}
-        return rows
+    _read_ahead: ClassVar[tuple[Any, ...]] = (
+        lambda: None,
+        None,
+        None,
+    )  # the array, the row and the writes then, its pictures
 
     def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, int | np.integer) or not 0 <= index < len(self.array):
-            return self.array[index]
-        row = int(index)
-        if row not in self.decoded:
-            # A picker asks for the next row next. One read of both is quicker, since two stacks share most frames.
-            self.decoded = dict(enumerate(self.array[row : row + 2], start=row))
-        return self.decoded[row]
+        if not isinstance(index, int | np.integer) or not 0 <= index < len(self):
+            return super().__getitem__(index)
+        array, key, pictures = _Rows._read_ahead
+        if array() is self and key == (index, self.writes):
+            return pictures
+        key, pair = (index + 1, self.writes), super().__getitem__(slice(index, index + 2))
+        if len(pair) == 2:
+            _Rows._read_ahead = weakref.ref(self), key, pair[1]
+        return pair[0]
+
+
+class _ActiveEpisode(host.writers._ActiveEpisode):
+    """The episode that online steps are appended to. d3rlpy's own slices of it would decode all its rows."""
+
+    @property
+    def observations(self) -> Any:
+        parts = [
+            (part.lazy if isinstance(part, CompressedArray) else part)[: self._cursor] for part in self._observations
+        ]
+        return parts[0] if len(parts) == 1 else parts
+
+    def to_episode(self, terminated: bool) -> CompressedEpisode:
+        observations = _like(self.observations, [part.copy() for part in _as_list(self.observations)])
+        return CompressedEpisode(observations, self.actions.copy(), self.rewards.copy(), terminated)
 
 
 class _Reading:
-    """Wraps any of d3rlpy's pickers or slicers."""
+    """In a pickle of release 0.3, this wraps the picker and the slicer."""
 
-    def __init__(self, read: Any) -> None:
-        self._read = read
-
-    def __call__(self, episode: Any, *position: int) -> Any:
-        if isinstance(episode, CompressedEpisode):
-            parts = _as_list(episode.observations)
-            parts = [_Rows(part) if isinstance(part, CompressedArray) else part for part in parts]
-            observations = _like(episode.observations, parts)
-            episode = host.Episode(observations, episode.actions, episode.rewards, episode.terminated)
-        return self._read(episode, *position)
+    _read: Any
 
 
 class _EpisodeMaker:
@@ -163,7 +209,7 @@ class _EpisodeMaker:
 
     def __init__(self, chosen: Options) -> None:
         self._options = chosen
-        self._firsts: dict[int, CompressedArray] = {}  # the first episode's array, at each position
+        self._firsts: dict[int, CompressedArray] = {}  # for each position, an empty array for the others to share with
 
     def from_arrays(self, observations: Any, *columns: Any) -> Iterator[CompressedEpisode]:
         length = len(columns[0])
@@ -192,22 +238,29 @@ class _EpisodeMaker:
             observations = self._zeros(0, stop - start + extra, source.observation_shape, np.uint8)
             observations[: stop - start] = frames.lazy[start:stop]
             observations[stop - start :] = successors.lazy[stop - extra : stop]
-            columns = (np.pad(column[start:stop], (0, extra))[:, None] for column in (actions, rewards))
-            yield CompressedEpisode(observations, *columns, bool(terminations[stop - 1]))
+            own_actions, own_rewards = (np.pad(part[start:stop], (0, extra))[:, None] for part in (actions, rewards))
+            yield CompressedEpisode(observations, own_actions, own_rewards, bool(terminations[stop - 1]))
             start = stop
 
-    def compress(self, episode: Any, observations: Any, rows: range) -> CompressedEpisode:
-        parts = _as_list(observations)
+    def compress(self, episode: Any, observations: Any, rows: range) -> Any:
+        """The episode, with these rows of `observations` for its own."""
+        parts = self.compress_parts(_as_list(observations), rows, len(rows))
+        return _with_observations(episode, _like(observations, parts))
+
+    def compress_parts(self, parts: list[Any], rows: range, length: int) -> list[Any]:
+        """For each part, an array of this length that begins with these rows."""
         self._options.check_names([(str(number),) for number in range(len(parts))])
+        arrays = []
         for number, part in enumerate(parts):
-            if not self._options.is_picture((str(number),), part.shape[1:], part.dtype):
-                parts[number] = np.asarray(part[rows.start : rows.stop])
-                continue
-            parts[number] = self._zeros(number, len(rows), part.shape[1:], part.dtype)
-            _copy(part, rows, parts[number])
-        return CompressedEpisode(_like(observations, parts), episode.actions, episode.rewards, episode.terminated)
+            if self._options.is_picture((str(number),), part.shape[1:], part.dtype):
+                arrays.append(_Rows.of(self._zeros(number, length, part.shape[1:], part.dtype)))
+                copy_rows(part, arrays[-1].lazy[: len(rows)], rows.start)
+            else:
+                arrays.append(np.asarray(part[rows.start : rows.start + length]))
+        return arrays
 
     def _zeros(self, position: int, length: int, shape: tuple[int, ...], dtype: Any) -> CompressedArray:
         array = self._options.zeros((length,), shape, dtype, beside=self._firsts.values())
-        self._firsts.setdefault(position, array)
+        if position not in self._firsts:
+            self._firsts[position] = array.select(np.zeros(0, int))
         return array

@@ -69,7 +69,7 @@ def stack_shape(envs: Any, smallest_side: int = 36) -> tuple[int, ...]:
     space, actions = envs.single_observation_space, envs.single_action_space
     if not isinstance(actions, gym.spaces.Discrete):
         raise UserError(f"this script needs discrete actions, and the env has {actions}: use DrQ-v2 or DDPG")
-    shape = space.shape or ()
+    shape: tuple[int, ...] = tuple(space.shape or ())
     if len(shape) == 3 and min(shape[1:]) >= smallest_side:
         return shape
     if not isinstance(space, gym.spaces.Box):

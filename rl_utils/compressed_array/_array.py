@@ -99,16 +99,26 @@ class CompressedArray:
         """A compressed copy. It is read piece by piece, so a memory map or an HDF5 dataset is never loaded whole."""
         source: Any = ndarray if isinstance(getattr(ndarray, "dtype", None), np.dtype) else np.asarray(ndarray)
         array = cls(source.shape, source.dtype, share=share, frame_axes=frame_axes, codec=codec)
-        for rows in array._pieces():
+        for rows in array._pieces(len(array)):
             array[rows] = source[rows]
         return array
 
+    @classmethod
+    def in_family(cls, family: Family, shape: Shape, dtype: DTypeLike, frame_axes: Axes) -> Any:
+        """Zeros in this family. It is for the other files of this folder."""
+        array = object.__new__(cls)
+        array._start(family, shape, np.dtype(dtype), frame_axes)
+        return array
+
     def _start(self, family: Family, shape: Shape, dtype: np.dtype, frame_axes: Axes) -> None:
+        if shape[frame_axes[0]] != family.pool.height or shape[frame_axes[1]] * dtype.itemsize != family.pool.width:
+            raise ValueError(f"the saved array is damaged: shape {shape} of {dtype} does not fit its frames")
         self._family, self._pool = family, family.pool
         self.shape, self.dtype, self.frame_axes = shape, dtype, frame_axes
         self._picture = shape[frame_axes[0]], shape[frame_axes[1]]
         self._owner, self._ids = family.new_ids(with_picture(shape, frame_axes, (1, 1)))
         self._stand_in: np.ndarray | None = None
+        self._checked_for_nan: tuple[CompressedArray, np.ndarray] | None = None
 
     # ---- What it is ----
 
@@ -141,6 +151,11 @@ class CompressedArray:
         A view counts the same as the array that it is a view of.
         """
         return self._family.nbytes(self._owner)
+
+    @property
+    def writes(self) -> int:
+        """How often this array, or one that it shares with, has been written to."""
+        return self._family.writes
 
     # ---- Reading ----
 
@@ -210,12 +225,14 @@ class CompressedArray:
         if not index.is_whole:
             self._warn_if_large(math.prod(_indexing.selected_shape(self.shape, index)), stacklevel=4)
             return _pixels.read(self._family, self._ids, self.shape, self.frame_axes, self.dtype, index)
-        ids = self._family.snapshot(lambda: self._ids[index.parts])
+        return self._decode(self._family.snapshot(lambda: self._ids[index.parts]))
+
+    def _decode(self, ids: np.ndarray) -> np.ndarray:
         shape = with_picture(ids.shape, self.frame_axes, self._picture)
-        self._warn_if_large(math.prod(shape), stacklevel=4)
+        self._warn_if_large(math.prod(shape), stacklevel=5)
         rows, columns = self.frame_axes
         if rows == -2:
-            frames = self._pool.read(ids, channels=self.shape[-3])
+            frames = self._pool.read(ids, channels=(1, *ids.shape)[-3])
         elif columns == rows + 1 and columns < -1 and (channels := math.prod(shape[columns + 1 :])) > 1:
             frames = self._pool.read_channels_last(ids, channels, self.itemsize)
         else:
@@ -224,10 +241,26 @@ class CompressedArray:
             return np.ascontiguousarray(np.moveaxis(planes, (-2, -1), self.frame_axes))
         return np.ndarray(shape, self.dtype, frames)
 
-    def _read_beside(self, other: "CompressedArray", rows: np.ndarray) -> np.ndarray:
-        """`np.stack((self[rows], other[rows]))` for two arrays that share. What they have in common is decoded once."""
-        ids = self._family.snapshot(lambda: np.stack((self._ids[rows], other._ids[rows])))
-        return self._view(ids, None, self.frame_axes)._read(_EVERYTHING)
+    def read_beside(self, other: "CompressedArray", index: Any) -> np.ndarray:
+        """`np.stack((self[index], other[index]))`. If the two share, what they have in common is decoded once."""
+        parts, is_whole, _ = _indexing.classify(index, len(self.shape), self.frame_axes)
+        if not (is_whole and other._family is self._family and other._description() == self._description()):
+            return np.stack((self[index], other[index]))
+        return self._decode(self._family.snapshot(lambda: np.array((self._ids[parts], other._ids[parts]))))
+
+    def rows_with_nan(self) -> np.ndarray:
+        """For each row, whether it has a NaN. A second call decodes only the rows that were written since the first."""
+        if self.dtype.kind not in "fc":
+            return np.zeros(len(self), bool)
+        # The copy keeps its frames, so an id that is equal in both names the same frame.
+        now, other_axes = self.copy(), tuple(range(1, self.ndim))
+        before, found = self._checked_for_nan or (None, np.zeros(len(self), bool))
+        changed, found = (now._ids != (0 if before is None else before._ids)).any(axis=other_axes), found.copy()
+        rows = np.flatnonzero(changed)
+        for piece in self._pieces(len(rows)):
+            found[rows[piece]] = np.isnan(now[rows[piece]]).any(axis=other_axes)
+        self._checked_for_nan = now, found
+        return found.copy()
 
     def _planes_last(self, array: np.ndarray) -> np.ndarray:
         return array if self.frame_axes == (-2, -1) else np.moveaxis(array, self.frame_axes, (-2, -1))
@@ -268,12 +301,15 @@ class CompressedArray:
         return lambda: self._pool.add(frames, channels).reshape(ids_shape)
 
     def _can_share(self, value: Any, shape: Shape) -> bool:
-        if not isinstance(value, CompressedArray) or value._family is not self._family:
+        if not isinstance(value, CompressedArray):
             return False
         return (value.shape, value.dtype, value.frame_axes) == (shape, self.dtype, self.frame_axes)
 
     def _sharing(self, value: Any) -> Callable[[], np.ndarray]:
-        """As `_encoding`, for a value whose frames are in the pool already."""
+        """As `_encoding`, for a value that is compressed already. It is not decoded."""
+        if value._family is not self._family:
+            saved = value._family.save(value._ids, alone=True)
+            return lambda: self._family.restore(saved, value._ids.shape)
 
         def add() -> np.ndarray:
             ids = value._ids.copy()
@@ -297,8 +333,10 @@ class CompressedArray:
             return self.__array__(copy=copy).reshape(new, order=order)
         stand_in = self._laid_out().reshape(with_picture(new, axes, self._laid_out_picture()))
         ids_shape = with_picture(new, axes, (1, 1))
-        if not copy and (self.size == 0 or np.may_share_memory(stand_in, self._laid_out())):
-            return self._view(self._ids.reshape(ids_shape), stand_in, axes)
+        ids = self._ids.reshape(ids_shape)
+        is_view = np.may_share_memory(stand_in, self._laid_out()) and np.may_share_memory(ids, self._ids)
+        if not copy and (self.size == 0 or is_view):
+            return self._view(ids, stand_in, axes)
         if copy is False:
             raise ValueError(f"{self!r} cannot be reshaped to {new} without a copy")
         return self.copy().reshape(new)  # NumPy would copy here too.
@@ -316,19 +354,23 @@ class CompressedArray:
 
     def copy(self) -> "CompressedArray":
         """An independent array that shares its frames with this one, and so costs only its ids."""
-        other = object.__new__(type(self))
-        other._start(self._family, self.shape, self.dtype, self.frame_axes)
+        other = self.in_family(self._family, self.shape, self.dtype, self.frame_axes)
         other[...] = self
         return other
 
     __copy__ = copy
+
+    def select(self, rows: ArrayLike) -> "CompressedArray":
+        """`self[rows]` for numbers or a mask of rows, as an independent array that shares its frames with this one."""
+        ids = self._family.snapshot(lambda: self._ids[np.atleast_1d(rows)])
+        return self._view(ids, None, self.frame_axes).copy()
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "CompressedArray":
         """A CompressedArray of these values, cast as NumPy casts them."""
         if np.dtype(dtype) == self.dtype:
             return self.copy() if copy else self
         other = CompressedArray(self.shape, dtype, frame_axes=self.frame_axes, codec=self.codec)
-        for rows in other._pieces():
+        for rows in other._pieces(len(other)):
             other[rows] = self[rows]
         return other
 
@@ -340,8 +382,14 @@ class CompressedArray:
 
     def _view(self, ids: np.ndarray, stand_in: np.ndarray | None, frame_axes: Axes) -> "CompressedArray":
         view = object.__new__(type(self))
-        vars(view).update(vars(self), _ids=ids, _stand_in=stand_in, frame_axes=frame_axes)
+        vars(view).update(vars(self), _ids=ids, _stand_in=stand_in, frame_axes=frame_axes, _checked_for_nan=None)
         view.shape = with_picture(ids.shape, frame_axes, self._picture)
+        return view
+
+    def _as(self, cls: type) -> Any:
+        """A view of the whole, of this class."""
+        view: Any = object.__new__(cls)
+        vars(view).update(vars(self))
         return view
 
     def _laid_out(self) -> np.ndarray:
@@ -350,15 +398,16 @@ class CompressedArray:
         Whether a reshape is a view or a copy depends on that layout, and NumPy is left to say which.
         """
         if self._stand_in is None:
-            self._stand_in = np.empty(with_picture(self.shape, self.frame_axes, self._laid_out_picture()), bool)
+            shape = with_picture(self.shape, self.frame_axes, self._laid_out_picture())
+            self._stand_in = np.empty(shape, bool)
         return self._stand_in
 
     def _laid_out_picture(self) -> tuple[int, int]:
         return min(self._picture[0], 2), min(self._picture[1], 2)
 
-    def _pieces(self) -> Iterator[slice]:
+    def _pieces(self, rows: int) -> Iterator[slice]:
         length = max(_PIECE_BYTES // max(math.prod(self.shape[1:]) * self.itemsize, 1), 1)
-        return (slice(start, start + length) for start in range(0, len(self), length))
+        return (slice(start, start + length) for start in range(0, rows, length))
 
     # ---- Saving ----
 
@@ -370,7 +419,7 @@ class CompressedArray:
         """Take the saved contents. Arrays that share with this one keep theirs, and go on sharing."""
         if state.get("array") != self._description():
             raise ValueError(f"the saved array is {state.get('array')}, but this one is {self._description()}")
-        self._family.write(self._ids, lambda: (..., self._pool.restore(state, self._ids.shape)))
+        self._family.write(self._ids, lambda: (..., self._family.restore(state, self._ids.shape)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"family": self._family, **self.state_dict()}

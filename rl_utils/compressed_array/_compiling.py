@@ -55,8 +55,13 @@ def _fingerprint(package: str, folder: Path) -> int:
 def _signals_wait() -> Iterator[None]:
     """Handle the signals that come during the block after it. A handler that raises inside numba breaks it for good."""
     received: list[int] = []
+
+    def deliver() -> None:
+        for number in dict.fromkeys(received):
+            signal.raise_signal(number)
+
     with contextlib.ExitStack() as afterwards:
-        afterwards.callback(lambda: [signal.raise_signal(number) for number in dict.fromkeys(received)])
+        afterwards.callback(deliver)
         if threading.current_thread() is threading.main_thread():  # Handlers run on no other.
             for number in signal.valid_signals():
                 if callable(handler := signal.getsignal(number)):

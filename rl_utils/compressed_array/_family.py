@@ -17,10 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from . import _floats
+from ._floats import FloatPool
 from ._memory import lazy_zeros
 from ._pool import CodecName, Pool
 
-_MANY_ARRAYS = 8
+MANY_ARRAYS = 8
 
 
 class Owner:
@@ -34,7 +36,9 @@ class Family:
     """It is pickled empty, and each array then restores its own frames into it. The defaults serve older pickles."""
 
     def __init__(self, height: int, width: int, dtype: str = "u1", codec: CodecName = "tiles") -> None:
-        self.pool = Pool(height, width, dtype, codec)
+        is_float = np.dtype(dtype).char in "efd"
+        self.pool = FloatPool(height, width, np.dtype(dtype), codec) if is_float else Pool(height, width, dtype, codec)
+        self.writes = 0
         # Each member is an Owner or a snapshot, with the ids whose references it holds. The key is its weakref's id.
         self._members: OrderedDict[int, tuple[weakref.ref, np.ndarray]] = OrderedDict()
         self._departed: list[weakref.ref] = []
@@ -47,20 +51,20 @@ class Family:
         return Family, (self.pool.height, self.pool.width, self.pool.dtype.str, self.pool.codec)
 
     def renew_locks(self) -> None:
-        self._writing = threading.RLock()  # held for a whole write
+        self.writing = threading.RLock()  # held for a whole write
         self._assigning = threading.RLock()  # held only while ids are assigned or copied, so readers hardly wait
 
     def new_ids(self, shape: tuple[int, ...]) -> tuple[Owner, np.ndarray]:
         """The ids of a new array, all 0, and the owner that keeps their frames."""
         ids = np.zeros(shape, np.int32)
         owner = Owner(ids)
-        with self._writing:
+        with self.writing:
             self._join(owner, ids)
         return owner, ids
 
     def nbytes(self, owner: Owner) -> int:
         """An array's share of the memory. The oldest counts the pool."""
-        with self._writing:
+        with self.writing:
             oldest = next(member for ref, _ in self._members.values() if isinstance(member := ref(), Owner))
             return owner.nbytes + (self.pool.nbytes if oldest is owner else 0)
 
@@ -76,7 +80,7 @@ class Family:
 
         The new ids may be broadcast. With `may_repeat`, the index may name a slot twice, and the last value counts.
         """
-        with self._writing:
+        with self.writing:
             if self._unfinished:
                 self._recount()
             self._unfinished = True
@@ -85,6 +89,7 @@ class Family:
             index, new = add()
             old = np.array(ids[index])
             with self._assigning:
+                self.writes += 1
                 ids[index] = new
                 self._keep_snapshots()
 
@@ -99,10 +104,29 @@ class Family:
             self.pool.release(old)
             self._unfinished = False
 
-    def save(self, ids: np.ndarray) -> dict[str, Any]:
+    def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:
         """With one array for each episode, each snapshot must not cost as much as the whole pool."""
-        with self._writing:
-            return self.pool.save(ids, alone=len(self._members) > _MANY_ARRAYS)
+        with self.writing:
+            return self.pool.save(ids, alone=alone or len(self._members) > MANY_ARRAYS)
+
+    def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
+        """For the `add` of a write: the ids of a snapshot's frames, whichever kind of pool saved them."""
+        pool = self.pool
+        if state.get("version") != _floats.VERSION:
+            return pool.restore(state, shape)
+        if state.get("frame") != (pool.height, pool.width):
+            raise ValueError(f"the saved frames are {state.get('frame')} bytes, not {(pool.height, pool.width)}")
+        try:
+            if isinstance(pool, FloatPool) and pool.fits(state):
+                return pool.restore(state, shape)
+            other = FloatPool(pool.height, pool.width, np.dtype(state["dtype"]), "auto")
+            saved_ids = other.restore(state, shape).reshape(-1)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError("the saved frames are damaged") from error
+        ids, channels = np.empty(saved_ids.shape, np.int32), (1, 1, 1, *shape)[-3]
+        for start in range(0, len(ids), 96):
+            ids[start : start + 96] = pool.add(other.read(saved_ids[start : start + 96]), channels)
+        return ids.reshape(shape)
 
     def _join(self, member: Any, ids: np.ndarray) -> None:
         ref = weakref.ref(member, self._departed.append)  # A member may die at any moment, so that is only noted.

@@ -37,7 +37,8 @@ def read_file(path: Path) -> Dataset:
 def _read_hdf5(path: Path) -> Dataset:
     file = open_hdf5(path)
     if "_meta" in file or "maxsize" in file.attrs:
-        return Tianshou(path, file, file.attrs, file["_meta"])
+        pictures = _unpickle.loads(file["_pictures"][()].tobytes(), path) if "_pictures" in file else []
+        return Tianshou(path, file, file.attrs, file["_meta"], pictures)
     if all(name in file for name in _rl_unplugged.COLUMNS):
         return _rl_unplugged.RLUnplugged(path, file)
     if "num_episodes" in file or "episode_terminals" in file:
@@ -50,10 +51,12 @@ def _read_hdf5(path: Path) -> Dataset:
 def _read_pickle(path: Path) -> Dataset:
     content = _unpickle.load(path)
     name = content.name if isinstance(content, _unpickle.StandIn) else type(content).__name__
-    library = name.partition(".")[0]
+    if name == "rl_utils.adapters.sb3._empty_buffer":  # Its first argument is the class that was compressed.
+        name = content.args[0].name
+    library = name.removeprefix("rl_utils.adapters.").partition(".")[0]
     if library == "tianshou" and "Buffer" in name:
         fields = _unpickle.Fields(content)
-        return Tianshou(path, fields, fields, _unpickle.Fields(fields["_meta"]))
+        return Tianshou(path, fields, fields, _unpickle.Fields(fields["_meta"]), content.state.get("_pictures", []))
     if library in ("stable_baselines3", "sb3_extra_buffers") and name.endswith("ReplayBuffer"):
         return SB3(path, _unpickle.Fields(content))
     raise NotADataset(path, f"a pickled {name}")

@@ -17,11 +17,11 @@ _FIELDS = ("observations", "actions", "rewards")
 
 
 class _Match(NamedTuple):
-    """The first `count` rows of `other` are in a dataset, from its row `start` on."""
+    """The first `length` rows of `other` are in a dataset, from its row `start` on."""
 
     other: Dataset
     start: int
-    count: int
+    length: int
 
 
 def find_repeats(datasets: list[Dataset]) -> dict[Dataset, Dataset]:
@@ -36,14 +36,14 @@ def find_repeats(datasets: list[Dataset]) -> dict[Dataset, Dataset]:
         others = {other: head for other, head in heads.items() if other is not dataset and other not in repeats}
         matches = _matches(dataset, heads[dataset], others)
         # A log's last shard goes on growing after the log has been converted.
-        longer = [match for match in matches if match.count < len(match.other)]
+        longer = [match for match in matches if match.length < len(match.other)]
         if not longer:
             repeats |= {match.other: dataset for match in matches}
         elif _cover(matches, len(dataset)):
             repeats[dataset] = longer[0].other
         else:
             raise UserError(
-                f"{dataset.path} and {longer[0].other.path} have {longer[0].count:,} rows in common, which would "
+                f"{dataset.path} and {longer[0].other.path} have {longer[0].length:,} rows in common, which would "
                 "count twice, and each has others: name only one of them"
             )
     return repeats
@@ -74,7 +74,7 @@ def _cover(matches: list[_Match], length: int) -> bool:
     reached = 0
     for match in sorted(matches, key=lambda match: match.start):
         if match.start <= reached:
-            reached = max(reached, match.start + match.count)
+            reached = max(reached, match.start + match.length)
     return reached == length
 
 

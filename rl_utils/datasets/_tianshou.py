@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils.datasets import _unpickle
 from rl_utils.datasets._dataset import Chunk, Dataset, spans
 from rl_utils.datasets._frames import stack, stack_size, to_pixels
 from rl_utils.datasets._origin import Origin
@@ -31,7 +32,11 @@ class _Ring:
 class Tianshou(Dataset):
     format = "tianshou"
 
-    def __init__(self, path: Path, root: Any, attributes: Any, meta: Any) -> None:
+    def __init__(self, path: Path, root: Any, attributes: Any, meta: Any, pictures: list[Any]) -> None:
+        """`pictures` are the keys and the pickled arrays that our adapter keeps apart from `meta`."""
+        names = ("obs", "act", "rew", "done", "obs_next", "terminated", "truncated")
+        meta = {name: meta[name] for name in names if name in meta}
+        meta |= {key[0]: _unpickle.plain(array) for key, array in pictures if len(key) == 1}
         next_writes = np.ravel(root["last_index"][:]) + 1
         if "_offset" in root:
             rings = zip(root["_offset"][:], root["_lengths"][:], next_writes, strict=True)
@@ -44,8 +49,7 @@ class Tianshou(Dataset):
         frames = stack_size(getattr(meta["obs"], "shape", ())[1:]) if length else None
         super().__init__(path, Origin(padding="reset", frame_stack=frames), length)
         self._file = root  # an HDF5 file closes when nothing refers to it
-        optional = [name for name in ("obs_next", "terminated", "truncated") if name in meta]
-        self._columns = {name: meta[name] for name in ("obs", "act", "rew", "done", *optional)}
+        self._columns = meta
         self._stacked = frames is not None
         if min(map(len, self._columns.values())) < max(ring.offset + ring.length for ring in self._rings):
             raise UserError("its arrays are shorter than its sub-buffers")

@@ -4,6 +4,7 @@ Each one becomes an inert stand-in that only records its arguments and state. Th
 with a crafted dtype, `ndarray` would read pointers from the file. Arrays are rebuilt here from their bytes.
 """
 
+import io
 import pickle
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils.compressed_array import CompressedArray
 from rl_utils.datasets._errors import NotADataset
 from rl_utils.datasets._io import open_stream
 from rl_utils.errors import UserError
@@ -19,6 +21,8 @@ _ALLOWED = re.compile(
     r"(tianshou\.data|stable_baselines3\.common|sb3_extra_buffers|gym(nasium)?\.spaces|numpy\.random)\.[\w.]+"
     r"|numpy\.(ndarray|dtype|bool_?|u?int\d+|float\d+|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
     r"|torch\.(device|float\d+)|functools\.partial|collections\.(OrderedDict|deque)|_codecs\.encode"
+    r"|rl_utils\.compressed_array\.(CompressedArray|_Family)"
+    r"|rl_utils\.adapters\.(sb3\._empty_buffer|tianshou\.Compressed\w+|_common\.Options)"
     r"|(builtins|__builtin__)\.(set|frozenset|slice|bytes|bytearray)"
 )
 
@@ -59,6 +63,11 @@ def load(path: Path) -> Any:
         return _Unpickler(stream, path).load()
 
 
+def loads(data: bytes, path: Path) -> Any:
+    """A pickle within the file at `path`."""
+    return _Unpickler(io.BytesIO(data), path).load()
+
+
 def plain(value: Any) -> Any:
     """The array, scalar or bytes that a stand-in describes. Anything else is returned as it is."""
     match value.name.rpartition(".")[2] if isinstance(value, StandIn) else None:
@@ -74,7 +83,19 @@ def plain(value: Any) -> Any:
             if isinstance(data, list):  # an array of objects
                 return np.fromiter(map(plain, data), object, len(data)).reshape(shape)
             return np.frombuffer(plain(data), dtype(kind)).reshape(shape, order="F" if fortran else "C")
+        case "CompressedArray":  # Its own loading checks the saved frames.
+            state = _all_plain(value.state)
+            layout = state["array"]
+            array = CompressedArray(layout["shape"], layout["dtype"], frame_axes=layout["frame_axes"])
+            array.load_state_dict(state)
+            return array
     return value
+
+
+def _all_plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _all_plain(part) for name, part in value.items()}
+    return type(value)(map(_all_plain, value)) if isinstance(value, list | tuple) else plain(value)
 
 
 def dtype(value: Any) -> np.dtype:

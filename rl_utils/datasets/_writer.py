@@ -106,7 +106,7 @@ class Writer:
         self._file.add(self._maker.take())
 
     def _refuse_joined_steps(self, chunk: Chunk) -> None:
-        """A step moves a stack on by one frame. An n-step row *jumps* further, to a stack that a later row starts at."""
+        """A step moves a stack on by one frame. An n-step row *jumps* further, to where a later row starts."""
         observations, next_observations = chunk.observations, chunk.next_observations
         jumps = (next_observations[:, :-1] != observations[:, 1:]).any(axis=(1, 2, 3))
         jumps &= chunk.has_next & ~(chunk.terminations | chunk.truncations)  # After an end, a buffer may hold a reset.

@@ -95,7 +95,8 @@ def _make_one(make_env: Callable[..., gym.Env], env_id: str, index: int, in_work
 
 def batch(space: gym.Space, observations: list[Any]) -> Any:
     """One observation of each env as a fresh array with a row for each, or as dicts and tuples of such arrays."""
-    return concatenate(space, observations, create_empty_array(space, len(observations)))
+    out: Any = create_empty_array(space, len(observations))
+    return concatenate(space, observations, out)
 
 
 def make_vector(make_env: Callable[..., gym.Env], env_id: str, num_envs: int, asynchronous: bool) -> Any:

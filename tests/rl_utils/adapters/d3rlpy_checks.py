@@ -4,10 +4,14 @@ import dataclasses
 import io
 import pickle
 import sys
+from functools import partial
+from pathlib import Path
 
+import host_methods
 import host_runs
 import numpy as np
 from d3rlpy import dataset as host
+from make_adapter_samples import FRAMES
 
 from rl_utils import datasets
 from rl_utils.adapters.d3rlpy import CompressedDataset, compressed_dataset
@@ -41,7 +45,7 @@ def check_pickers_slicers_and_lists():
                 np.random.seed(0)
                 batches.append(draw(data))
             assert_same(*batches)
-    assert [type(part) for part in ours.episodes[0].observations] == [CompressedArray, np.ndarray]
+    assert [isinstance(part, CompressedArray) for part in ours.episodes[0].observations] == [True, False]
     assert len({id(episode.observations[0]._pool) for episode in ours.episodes}) == 1
 
 
@@ -58,6 +62,77 @@ def check_a_dataset(path):
         assert step.terminal or np.array_equal(step.next_observation, rows.next_observations[row])
 
 
+def check_every_public_method():
+    columns = host_runs.camera_columns()
+    frames = columns[0]
+
+    def contents(data):
+        return [episode.serialize() for episode in data.episodes], data.sample_transition_batch(30)
+
+    def play_on(data, clips=True):
+        for step in range(9):
+            data.append(frames[step], 1, 0.5)
+            if clips and step % 4 == 3:
+                data.clip_episode(terminated=step == 3)
+        if isinstance(data, CompressedDataset):
+            assert all(isinstance(episode.observations, CompressedArray) for episode in data.episodes)
+            assert len(pickle.dumps(data)) < frames.nbytes / 2 + 400_000  # The writer has room for 10,000 actions.
+
+    def class_of(data):
+        return CompressedDataset if isinstance(data, CompressedDataset) else host.ReplayBuffer
+
+    def through_a_file(data):
+        data.dump(file := io.BytesIO())
+        return contents(class_of(data).load(file, host.InfiniteBuffer()))
+
+    def generated(data):
+        return contents(class_of(data).from_episode_generator(host.EpisodeGenerator(*columns), host.FIFOBuffer(50)))
+
+    calls = {
+        "append": partial(play_on, clips=False),
+        "clip_episode": play_on,
+        "append_episode": lambda data: data.append_episode(host.MDPDataset(*columns).episodes[1]) or play_on(data),
+        "dump": through_a_file,
+        "load": through_a_file,
+        "from_episode_generator": generated,
+        "sample_trajectory": lambda data: data.sample_trajectory(40),
+        "sample_trajectory_batch": lambda data: data.sample_trajectory_batch(5, 3),
+        "sample_transition_batch": lambda data: data.sample_transition_batch(50),
+    }
+    plain, ours = partial(host.MDPDataset, *columns), partial(compressed_dataset, *columns)
+    assert not host_methods.compare_all(plain, ours, calls, contents)
+    calls = {"deserialize": lambda episode: episode.deserialize(episode.serialize())}
+    assert not host_methods.compare_all(lambda: plain().episodes[0], lambda: ours().episodes[0], calls, len)
+
+    def mixed(make):
+        online = host.create_fifo_replay_buffer(99, episodes=make().episodes[:1])
+        np.random.seed(0)
+        return host.MixedReplayBuffer(online, make(), 0.5).sample_transition_batch(20)
+
+    assert_same(mixed(ours), mixed(plain))
+
+
+def check_a_row_that_was_read_ahead_and_then_written():
+    pictures = compressed_dataset(*host_runs.camera_columns()).episodes[0].observations
+    pictures[1] = pictures[0] // 2
+    assert np.array_equal(pictures[1], pictures[0] // 2)
+
+
+def check_stored_samples():
+    paths = sorted(Path(__file__).parents[2].glob("data/formats/adapters_v*/d3rlpy.pkl"))
+    assert len(paths) > 1
+    for path in paths:
+        data = pickle.loads(path.read_bytes())
+        for _ in range(2):
+            data.append(FRAMES[0, :1, :16, :16], 0, 1.0)
+        assert type(data.transition_picker) is host.BasicTransitionPicker and data.transition_count == 6
+        found = [data.transition_picker(*data.buffer[row]).observation for row in range(6)]
+        assert np.array_equal(found, FRAMES[[0, 1, 2, 3, 4, 0], :1, :16, :16])
+
+
+check_every_public_method()
+check_a_row_that_was_read_ahead_and_then_written()
+check_stored_samples()
 check_pickers_slicers_and_lists()
 check_a_dataset(sys.argv[1])
 host_runs.compare("first_half", "d3rlpy")

@@ -1,16 +1,21 @@
 """Every kind of SB3 buffer, beside its plain self."""
 
 import copy
+import inspect
 import pickle
 import tracemalloc
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium as gym
+import host_methods
 import numpy as np
 import pytest
 import stable_baselines3
 import torch
 from array_helpers import shaded
+from helpers import python
 from host_runs import Camera
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common import buffers
@@ -124,17 +129,106 @@ def test_the_options():
         compressed(dict)
 
 
-def test_n_steps_is_never_dropped_in_silence(monkeypatch):
-    settings = {"replay_buffer_class": compressed(buffers.ReplayBuffer), "buffer_size": 9}
-    with pytest.warns(UserWarning, match="n_steps=3"):
-        DQN("CnnPolicy", Camera(), n_steps=3, **settings)
-    with pytest.raises(UserError, match=r"compressed\(NStepReplayBuffer\)"):
-        DQN("CnnPolicy", Camera(), replay_buffer_kwargs={"n_steps": 3}, **settings)
-    monkeypatch.setattr(stable_baselines3, "__version__", "2.7.0")
-    with pytest.warns(UserWarning, match="ignores n_steps"):
-        _subclass.__wrapped__(buffers.ReplayBuffer, OnTop._options)
+def test_n_steps_is_never_dropped():
+    line = r'compressed\(NStepReplayBuffer\), replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5}'
+
+    def model(plain, **keywords):
+        settings = {"replay_buffer_class": compressed(plain), "buffer_size": 9, "gamma": 0.5}
+        return DQN("CnnPolicy", Camera(), **settings, **keywords)
+
+    right = {"n_steps": 3, "gamma": 0.5}
+    for plain, keywords in [
+        (buffers.ReplayBuffer, {"n_steps": 3}),
+        (buffers.ReplayBuffer, {"replay_buffer_kwargs": right}),
+        (buffers.NStepReplayBuffer, {"n_steps": 3}),  # The buffer's own gamma is 0.99.
+    ]:
+        with pytest.raises(UserError, match=line):
+            model(plain, **keywords)
+    assert model(buffers.NStepReplayBuffer, n_steps=3, replay_buffer_kwargs=right).replay_buffer.n_steps == 3
+
+
+def test_another_major_version_is_refused(monkeypatch):
     monkeypatch.setattr(stable_baselines3, "__version__", "1.8.0")
     with pytest.raises(
         UserError, match=r"cannot serve stable_baselines3 1\.8\.0 .* tested with stable_baselines3 2\.9"
     ):
         _subclass.__wrapped__(buffers.ReplayBuffer, OnTop._options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_public_method_does_what_the_plain_buffers_does(kind):
+    plain, space, options = KINDS[kind]
+    is_rollout = "rollout" in kind
+
+    def make(cls):
+        buffer = cls(20 if is_rollout else 40, space, ACTIONS, device="cpu", n_envs=2, **copy.copy(options))
+        list(batches(buffer, space))
+        return buffer
+
+    def step(buffer):
+        ends = np.array([True, False])
+        if is_rollout:
+            buffer.reset()
+            return observe(space, 9), np.ones(2), np.ones(2), ends, torch.ones(2), torch.ones(2)
+        return observe(space, 9), observe(space, 3), np.ones(2), np.ones(2), ends, [{}, {}]
+
+    def set_env(buffer):
+        buffer.env = None
+        buffer.set_env(REWARDS)
+
+    calls = {
+        "add": lambda buffer: buffer.add(*step(buffer)),
+        "extend": lambda buffer: buffer.extend(*([part] * 3 for part in step(buffer))),
+        "sample": lambda buffer: buffer.sample(9),
+        "swap_and_flatten": lambda b: b.swap_and_flatten(
+            b.observations if space is PICTURE else b.observations["observation"]
+        ),
+        "to_torch": lambda buffer: buffer.to_torch(FRAMES[:2]),
+        "compute_returns_and_advantage": lambda b: (
+            b.reset() or b.compute_returns_and_advantage(torch.ones(2), np.ones(2))
+        ),
+        "set_env": set_env,
+    }
+
+    def contents(buffer):
+        return {name: value for name, value in vars(buffer).items() if name != "_picture_shapes"}
+
+    assert not host_methods.compare_all(partial(make, plain), partial(make, compressed(plain)), calls, contents)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_buffers_become_plain_and_compressed_again(kind):
+    plain, space, options = KINDS[kind]
+    theirs, ours = (cls(20, space, ACTIONS, n_envs=2, **options) for cls in (plain, compressed(plain)))
+    list(batches(theirs, space))
+    list(batches(ours, space))
+    taken, given = compressed(plain).from_plain(theirs), ours.to_plain()
+    assert type(given) is plain and b"rl_utils" not in pickle.dumps(given)
+    assert b"CompressedArray" in pickle.dumps(taken)
+    for buffer in (given, taken.to_plain()):
+        np.testing.assert_equal(host_methods.as_data(vars(buffer)), host_methods.as_data(vars(theirs)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_models_zip_loads_with_and_without_us(is_installed):
+    DQN("CnnPolicy", Camera(), buffer_size=9, replay_buffer_class=compressed(buffers.ReplayBuffer, codec="tiles")).save(
+        "m"
+    )
+    program = "import sys, stable_baselines3\n" + ("" if is_installed else "sys.modules['rl_utils'] = None\n")
+    program += "print(getattr(stable_baselines3.DQN.load('m').replay_buffer.observations, 'codec', 'plain'))"
+    assert python("-c", program).stdout.split()[-1] == ("tiles" if is_installed else "plain")
+
+
+def test_cleanrls_classes_which_have_no_sb3_base():
+    """CleanRL's module is a copy of an older SB3's, whose rollout is float32."""
+    source = inspect.getsource(buffers).replace("dtype=self.observation_space.dtype", "dtype=np.float32")
+    exec(source, copied := {"__name__": "cleanrl_utils.buffers"})
+    for name in ("ReplayBuffer", "RolloutBuffer"):
+        theirs, ours = (cls(20, PICTURE, ACTIONS, n_envs=2) for cls in (copied[name], compressed(copied[name])))
+        found = []
+        for buffer in (ours, theirs):
+            with mock.patch.object(buffers, "RolloutBuffer", copied["RolloutBuffer"]):
+                found.append(list(batches(buffer, PICTURE)))
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+        assert isinstance(ours.observations, CompressedArray) and not isinstance(ours, buffers.BaseBuffer)

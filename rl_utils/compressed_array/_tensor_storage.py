@@ -1,0 +1,204 @@
+"""What a CompressedTensor and its views share: their pictures, how strides reach those, and their saved form."""
+
+import itertools
+import math
+import os
+import weakref
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ._array import CompressedArray
+from ._family import MANY_ARRAYS, Family
+
+_VERSION = 1  # of the saved form
+_serials = itertools.count()
+
+
+class Window(NamedTuple):
+    """The pictures that a view lies in. Its first `outer_axes` step from picture to picture, as those of `array` do."""
+
+    array: CompressedArray
+    outer_axes: int
+    is_whole: bool  # `array` is the view itself. Otherwise it has a run of pictures for each outer place.
+    shape: tuple[int, ...]  # with `strides` and `offset`: where the view's other axes lie in such a run
+    strides: tuple[int, ...]
+    offset: int
+
+    def within(self, decoded: torch.Tensor) -> torch.Tensor:
+        """The view's part of some rows of `array`, which have been decoded into a contiguous tensor."""
+        if self.is_whole:
+            return decoded
+        rows = decoded.ndim - (self.array.ndim - self.outer_axes)
+        shape, strides = decoded.shape[:rows] + self.shape, decoded.stride()[:rows] + self.strides
+        return decoded.as_strided(shape, strides, decoded.storage_offset() + self.offset)
+
+
+class Storage:
+    """The pictures of a contiguous array, one after the other."""
+
+    def __init__(self, array: CompressedArray) -> None:
+        self.array = array
+        self._ids = array._ids.reshape(-1, *array._ids.shape[array.frame_axes[0] :])
+        self._picture = array.shape[array.frame_axes[0] :]  # with any channels that follow it
+        self._picture_strides = tuple(math.prod(self._picture[axis + 1 :]) for axis in range(len(self._picture)))
+        self._serial = next(_serials)
+        self._siblings = _SIBLINGS.setdefault(array._family, _Siblings())
+        self._siblings.members[self._serial] = self
+        # Once it is shared with other processes: how often it was written, as they all see it and as this copy does.
+        self.writes: torch.Tensor | None = None
+        self.seen, self.owner = 0, 0
+
+    @property
+    def lock(self) -> Any:
+        """Other writers wait while it is held."""
+        return self.array._family.writing
+
+    def zeros(self, size: int) -> CompressedArray:
+        """An array for so many values, which shares with this one."""
+        shape = (size // math.prod(self._picture), *self._picture)
+        return CompressedArray.in_family(self.array._family, shape, self.array.dtype, self.array.frame_axes)
+
+    def window(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Window:
+        unit, inner = math.prod(self._picture), len(self._picture)
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+        upright = tuple(s if size > 1 else 0 for size, s in zip(self._picture, self._picture_strides, strict=True))
+        first, offset = divmod(offset, unit)
+        outer = next((axis for axis, stride in enumerate(strides) if stride % unit), len(shape))
+        is_whole = offset == 0 and (shape[-inner:], strides[-inner:]) == (self._picture, upright)
+        is_whole = is_whole and outer >= len(shape) - inner > 0
+        outer = len(shape) - inner if is_whole else outer
+        while True:
+            reach = offset + sum(
+                (size - 1) * stride for size, stride in zip(shape[outer:], strides[outer:], strict=True)
+            )
+            run = reach // unit + 1 if math.prod(shape) else 0
+            steps = [stride // unit for stride in strides[:outer]]
+            if outer == 0 or not math.prod(shape) or not _overlap(shape[:outer], steps, run):
+                break
+            outer, is_whole = (
+                outer - 1,
+                False,
+            )  # Each picture must be in the window once, or a write to it could be lost.
+
+        lengths, steps = (shape[:outer], steps) if is_whole else ((*shape[:outer], run), [*steps, 1])
+        if math.prod(shape) and first + sum((n - 1) * s for n, s in zip(lengths, steps, strict=True)) >= len(self._ids):
+            raise RuntimeError("this view reaches past the end of its CompressedTensor")
+        id_strides = (*(step * self._ids.strides[0] for step in steps), *self._ids.strides[1:])
+        start = first * self._ids.strides[0] if math.prod(shape) else 0
+        ids = np.ndarray((*lengths, *self._ids.shape[1:]), np.int32, self._ids, start, id_strides)
+        array = self.array._view(ids, None, self.array.frame_axes)
+        return Window(array, outer, is_whole, shape[outer:], strides[outer:], offset)
+
+    # ---- Other processes ----
+
+    def share(self) -> None:
+        if self.writes is None:
+            with torch.inference_mode(False):
+                self.writes, self.owner = torch.zeros(1, dtype=torch.int64, device="cpu").share_memory_(), os.getpid()
+
+    def check_fresh(self) -> None:
+        if self.writes is not None and self.owner != os.getpid() and self.writes.numpy()[0] != self.seen:
+            raise RuntimeError(
+                "this worker process has a copy of compressed pictures that have been written to since: read them in "
+                "the process that writes (num_workers=0, or a prefetch thread), or start workers anew after each write"
+            )
+
+    def begin_write(self) -> None:
+        if self.writes is None:
+            return
+        if self.owner != os.getpid():
+            raise RuntimeError(
+                "shared compressed pictures take writes only in the process that owns them: send it the data"
+            )
+        with self.lock:
+            self.seen += 1
+            self.writes.numpy()[0] = self.seen
+
+    def __reduce__(self) -> Any:
+        """Tensors that share are saved in one piece, unless there is one for each episode."""
+        self.check_fresh()
+        siblings = self._siblings if len(self._siblings.members) <= MANY_ARRAYS else _Siblings({self._serial: self})
+        return pick_storage, (siblings, self._serial)
+
+
+class _Siblings:
+    """The storages of one family. However many of them a pickle holds, it holds this object, and their frames, once."""
+
+    def __init__(self, members: dict[int, Storage] | None = None) -> None:
+        self.members = weakref.WeakValueDictionary(members or {})
+
+    def __reduce__(self) -> Any:
+        arrays = {serial: storage.array for serial, storage in self.members.items()}
+        family = next(iter(arrays.values()))._family
+        with family.writing:
+            frames = family.save(np.concatenate([array._ids.reshape(-1) for array in arrays.values()]))
+        layouts = {serial: array._description() for serial, array in arrays.items()}
+        return load_storages, (_VERSION, family, layouts, _as_tensors(frames))
+
+
+def load_storages(version: int, family: Family, layouts: dict[int, Any], frames: Any) -> dict[int, Storage]:
+    """Pickles name this function and the next."""
+    if version != _VERSION:
+        raise ValueError(f"the saved tensor is damaged or newer: version {version}, not {_VERSION}")
+    arrays = {serial: CompressedArray.in_family(family, **layout) for serial, layout in layouts.items()}
+    sizes = [array._ids.size for array in arrays.values()]
+    owner, ids = family.new_ids((sum(sizes),))  # These hold the frames until each array has taken its own.
+    family.write(ids, lambda: (..., family.restore(_as_arrays(frames), ids.shape)))
+    for array, own in zip(arrays.values(), np.split(ids, np.cumsum(sizes)[:-1]), strict=True):
+        array[...] = array._view(own.reshape(array._ids.shape), None, array.frame_axes)
+    del owner
+    return {serial: Storage(array) for serial, array in arrays.items()}
+
+
+def pick_storage(storages: dict[int, Storage], serial: int) -> Storage:
+    return storages[serial]
+
+
+def _reduce_for_a_process(storage: Storage) -> Any:
+    """A plain tensor that is sent to a process moves to shared memory. Ours must not go stale beside it unnoticed."""
+    storage.share()
+    return Storage, (storage.array,), {"writes": storage.writes, "seen": storage.seen, "owner": storage.owner}
+
+
+def _overlap(lengths: tuple[int, ...], steps: list[int], run: int) -> bool:
+    """Whether runs of pictures, which begin at all the multiples of these steps, may meet."""
+    for step, length in sorted(zip(steps, lengths, strict=True)):
+        if length > 1:
+            if step < run:
+                return True
+            run += step * (length - 1)
+    return False
+
+
+def _as_tensors(state: Any) -> Any:
+    """`torch.load` takes neither ndarrays nor, at a fair size, bytes."""
+    if isinstance(state, np.ndarray):
+        data = torch.from_numpy(np.array(state, order="C").reshape(-1).view(np.uint8))
+        return {"array": data, "dtype": state.dtype.str, "shape": state.shape}
+    if isinstance(state, list) and state and isinstance(state[0], bytes):
+        joined = np.frombuffer(b"".join(state), np.uint8)
+        return {"joined": _as_tensors(joined), "ends": _as_tensors(np.cumsum([len(piece) for piece in state]))}
+    if isinstance(state, dict):
+        return {name: _as_tensors(part) for name, part in state.items()}
+    return [_as_tensors(part) for part in state] if isinstance(state, list) else state
+
+
+def _as_arrays(state: Any) -> Any:
+    match state:
+        case {"array": data, "dtype": dtype, "shape": shape}:
+            return data.numpy(force=True).view(dtype).reshape(shape)
+        case {"joined": joined, "ends": ends}:
+            data = _as_arrays(joined).data
+            return [bytes(data[start:end]) for start, end in itertools.pairwise([0, *_as_arrays(ends).tolist()])]
+        case dict():
+            return {name: _as_arrays(part) for name, part in state.items()}
+    return [_as_arrays(part) for part in state] if isinstance(state, list) else state
+
+
+_SIBLINGS: weakref.WeakKeyDictionary[Family, _Siblings] = weakref.WeakKeyDictionary()
+load_storages.__module__ = pick_storage.__module__ = __package__
+torch.serialization.add_safe_globals([load_storages, pick_storage, Family])
+ForkingPickler.register(Storage, _reduce_for_a_process)

@@ -1,0 +1,73 @@
+"""Pictures of floats with few distinct values."""
+
+import pickle
+
+import numpy as np
+import pytest
+import zstandard
+from array_helpers import CODECS, assert_counts, drawn, same, shaded
+
+from rl_utils.compressed_array import CompressedArray, _floats
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*vectors")
+
+
+def row_by_row(pictures, **options):
+    array = CompressedArray(pictures.shape, pictures.dtype, **options)
+    for row, picture in enumerate(pictures):
+        array[row] = picture
+    assert same(array, pictures)
+    return array
+
+
+def depths(count, seed=0):
+    """A sensor that backs away from a wall, and so keeps finding new depths. It measures disparity in whole steps."""
+    rng, (y, x) = np.random.default_rng(seed), np.mgrid[:60, :80]
+    metres = 0.6 + x / 300 + y / 200 + np.arange(count)[:, None, None] / 100
+    return (np.round(350_000 / np.round(350 / metres + rng.normal(0, 0.35, metres.shape))) / 1000).astype(np.float32)
+
+
+@pytest.mark.parametrize("make", [shaded, drawn])
+@pytest.mark.parametrize(
+    "scale", [lambda x: x, lambda x: x / 255, lambda x: x * np.float32(1 / 255), lambda x: x / 127.5 - 1]
+)
+def test_scaled_pictures_take_about_their_size_as_uint8(make, scale):
+    pictures = make(300, 84)
+    assert row_by_row(scale(pictures.astype(np.float32))).nbytes < 1.25 * row_by_row(pictures).nbytes
+
+
+def test_a_sensors_depth_takes_less_than_zstd():
+    pictures = depths(300)
+    assert row_by_row(pictures).nbytes < sum(len(zstandard.compress(picture.tobytes(), 3)) for picture in pictures)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
+def test_every_bit_comes_back_when_values_turn_up_late_or_are_too_many(dtype, codec, monkeypatch):
+    monkeypatch.setattr(_floats, "_MOST_VALUES", 450)
+    rng, pictures = np.random.default_rng(0), depths(90).astype(dtype)
+    pictures[3], pictures[4], pictures[5] = 0, rng.integers(256, size=(60, 80)), rng.normal(size=(60, 80))
+    pictures[40, 0, :4] = np.nan, -0.0, np.inf, -np.nan
+    pictures.view(np.uint8)[41, 0, : 2 * pictures.itemsize] = 255  # another NaN
+    array = row_by_row(pictures, codec=codec)
+    assert same(pickle.loads(pickle.dumps(array)), pictures)
+    assert array.rows_with_nan().nonzero()[0].tolist() == [40, 41]
+    array[40], array[7] = pictures[7], pictures[40]
+    assert array.rows_with_nan().nonzero()[0].tolist() == [7, 41]
+
+    # These two have other numbers for the same values, or none.
+    for neighbour in (depths(9, seed=1)[::-1].astype(dtype) * 2, np.ones_like(pictures[:2]).view(np.uint8)):
+        beside = CompressedArray.from_array(neighbour.astype(dtype) if neighbour.itemsize > 1 else neighbour)
+        loaded = CompressedArray(pictures.shape, dtype, share=beside)
+        loaded.load_state_dict(array.state_dict())
+        assert same(loaded, array) and np.array_equal(beside, neighbour)
+        assert_counts(loaded._pool, np.concatenate([loaded._ids, beside._ids]))
+
+
+def test_damaged_numbers_are_refused():
+    array = row_by_row(depths(3))
+    state = array.state_dict()
+    for change in ({"tables": [table + 1 for table in state["tables"]]}, {"kinds": state["kinds"] * 0}, {"pools": 1}):
+        with pytest.raises(ValueError, match="damaged"):
+            array.load_state_dict(state | change)
+    assert same(array, depths(3))
