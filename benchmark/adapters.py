@@ -17,7 +17,7 @@ from benchmark._common import hardware, in_new_process, peak_growth, table, time
 from benchmark._recording import Recording, record
 from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
-from rl_utils.flags._types import check_values
+from rl_utils.flags.hints import check_values
 
 _BATCH_SIZE = 32
 _WARM_UP_STEPS = 40

@@ -27,7 +27,7 @@ from cleanrl_compressed import rainbow_atari_compressed as rainbow
 from rl_utils import cli
 from rl_utils._display.terminal import short_errors
 from rl_utils.compressed_array import CompressedArray
-from rl_utils.hardware._machine import keep_freed_memory
+from rl_utils.hardware.machine import keep_freed_memory
 
 _BATCH = 32
 _CLIPS, _TILES, _ON_ARRAYS, _PEER = "ours, zstd-3", "ours, tiles", "SB3 on CompressedArray", "sb3-extra-buffers"

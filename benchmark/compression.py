@@ -25,13 +25,12 @@ from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed import ppo_atari_compressed as ppo
 from rl_utils import cli
 from rl_utils._display.terminal import short_errors
-from rl_utils.codecs import Codec
+from rl_utils.codecs import Codec, check_compression
 from rl_utils.envs import Envs
 from rl_utils.flags import PositiveInt
-from rl_utils.flags._types import check_values
-from rl_utils.frames import check_compression
+from rl_utils.flags.hints import check_values
 from rl_utils.hardware import to_device, to_numpy
-from rl_utils.hardware._machine import pick_device
+from rl_utils.hardware.machine import pick_device
 from rl_utils.models import find_model, load_model, read_weights
 
 _METHODS = """none tiles delta rle rle-old rle-jit igzip0 igzip1 igzip3 gzip1 gzip3 zstd1 zstd3 zstd5 zstd-1 zstd-3

@@ -20,8 +20,8 @@ from benchmark._scenes import render
 from cleanrl_compressed import drqv2_continuous_compressed as drqv2
 from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
-from rl_utils.flags._types import check_values
-from rl_utils.hardware import _machine, fastest_layout
+from rl_utils.flags.hints import check_values
+from rl_utils.hardware import fastest_layout, machine
 
 _EPISODE = 500  # agent steps
 _ACTIONS = gym.spaces.Box(-1, 1, (6,))
@@ -71,7 +71,7 @@ def _buffer_row(task: str, compression: str, args: _Args) -> list[str]:
     before = settled_resident()
     rb = _filled(frames, compression, n_step)
     size = (resident() - before) / len(rb)
-    _machine.keep_freed_memory()
+    machine.keep_freed_memory()
     times = time_sampling({"ours": rb, "raw": _RawRing(frames, n_step)}, args.batch_size, rounds=9, batches=3)
     milliseconds = (f"{times[name] / 1000:.1f}" for name in ("ours", "raw"))
     return [task, compression, f"{size / 1000:.2f}", *milliseconds, f"{times['ours'] / times['raw']:.1f}x"]
@@ -108,7 +108,7 @@ def _update_rows(args: _Args) -> list[list[str]]:
         "ours": _our_update(fastest_layout(agent, "cpu")),
     }
     seconds: dict[str, list[float]] = {name: [] for name in updates}
-    with _machine.tuned(deterministic=True):
+    with machine.tuned(deterministic=True):
         for _ in range(1 + args.rounds):
             for name, update in updates.items():
                 began = time.perf_counter()

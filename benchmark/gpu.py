@@ -21,8 +21,8 @@ from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
 from rl_utils.compressed_array import TilePool
 from rl_utils.errors import UserError
-from rl_utils.flags._types import check_values
-from rl_utils.hardware import _machine
+from rl_utils.flags.hints import check_values
+from rl_utils.hardware import machine
 
 _METHODS = ("none", "zstd-3", "tiles")
 _BATCH, _TRAIN_FREQUENCY, _UPDATES_COUNTED = 32, 4, 100
@@ -126,8 +126,8 @@ def _speeds(algorithm: str, device: torch.device, args: _Args) -> list[list[str]
 
 def _main(args: _Args) -> None:
     check_values(args)
-    device = _machine.pick_device(args.device, cuda=True)
-    print(f"{_machine.describe(device)['device']}; {hardware()}\n")
+    device = machine.pick_device(args.device, cuda=True)
+    print(f"{machine.describe(device)['device']}; {hardware()}\n")
     recording = record("MsPacmanNoFrameskip-v4", args.size)
     for method in args.methods:
         _check_frames(recording, device, method)

@@ -27,9 +27,9 @@ from rl_utils._display.terminal import short_errors
 from rl_utils.datasets import _file, _packed
 from rl_utils.datasets._convert import convert
 from rl_utils.envs import Envs
-from rl_utils.flags._types import check_values
+from rl_utils.flags.hints import check_values
 from rl_utils.frames import frame_store
-from rl_utils.hardware import _machine, fastest_layout
+from rl_utils.hardware import fastest_layout, machine
 
 _PONG = "PongNoFrameskip-v4"
 _RECORDED = 10_000
@@ -78,7 +78,7 @@ def _whole_command(path: Path) -> float:
 
 
 def _sampling(path: Path, tiny: Path) -> dict[str, float]:
-    _machine.keep_freed_memory()
+    machine.keep_freed_memory()
     small = datasets.read(tiny)
     loaded = _packed.pack_into(frame_store(small.observation_shape, np.uint8, "zstd-3"), small, 1)
     with path.open("rb") as file:  # The system may have dropped the file from its cache since it was written.
@@ -95,7 +95,7 @@ def _capped(path: Path, cap: int, updates: int) -> dict[str, float]:
     network = fastest_layout(cql.QNetwork(envs), "cpu")
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
     seconds: dict[str, list[float]] = {"cached": [], "from the disk": []}
-    with _machine.tuned(deterministic=True), path.open("rb") as file:
+    with machine.tuned(deterministic=True), path.open("rb") as file:
         for _ in range(updates):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             rows = np.random.default_rng().integers(len(data), size=32)

@@ -24,7 +24,7 @@ from rl_utils import cli, compressed_array
 from rl_utils._display.terminal import short_errors
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.frames import NO_KEY, frame_store
-from rl_utils.hardware import _machine
+from rl_utils.hardware import machine
 
 _STACK, _N_STEP, _BATCH, _LAPS = 3, 3, 256, 10  # The first three are DrQ-v2's.
 _TASKS = ("cartpole-swingup", "cheetah-run", "walker-walk")
@@ -245,7 +245,7 @@ def _compare(kind: str, args: _Args) -> list[list[str]]:
         raise AssertionError("the array did not give back what it was given")
     two_threads = filled["auto, two threads"] = _Arrays(1, frames[:_STACK])
     vars(two_threads).update(vars(ours), threads=2)
-    _machine.keep_freed_memory()  # A training run does so too.
+    machine.keep_freed_memory()  # A training run does so too.
     times = time_sampling(filled, _BATCH, rounds=9, batches=2)
     speeds = {
         name: [f"{micros / 1000:.1f}", f"{times['zstd 3, each frame'] / micros:.2f}"] for name, micros in times.items()
@@ -265,7 +265,7 @@ def _sizes(args: _Args) -> str:
 
 def _layouts(args: _Args) -> str:
     frames, rows = _frames(args.tasks[0], args), []
-    _machine.keep_freed_memory()
+    machine.keep_freed_memory()
     for codec in ("tiles", "residuals"):
         arrays = {str(last): _Arrays(args.steps, frames[:_STACK], codec, last) for last in (False, True)}
         for contestant in arrays.values():

@@ -20,8 +20,8 @@ from rl_utils._display.terminal import short_errors
 from rl_utils._files.atomic import write_json
 from rl_utils._files.run_folder import STATUS
 from rl_utils.errors import UserError
-from rl_utils.flags import _saved_args
-from rl_utils.flags._types import check_values
+from rl_utils.flags import saved_args
+from rl_utils.flags.hints import check_values
 from rl_utils.report._atari import RANDOM_AND_HUMAN
 from rl_utils.run._metrics import Metrics
 
@@ -70,7 +70,7 @@ def _write_run(folder: Path, number: int, steps: int, events: Path) -> None:
         "episode_returns": list(zip(evaluated_at, scores.tolist(), strict=True)),
     }
     folder.mkdir(parents=True)
-    _saved_args.write(folder, args, args.algorithm, Path(dqn.__file__).name)
+    saved_args.write(folder, args, args.algorithm, Path(dqn.__file__).name)
     write_json(folder / STATUS, status)
     (folder / events.name).hardlink_to(events)
 

@@ -22,9 +22,9 @@ from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed.il_offline import CompressedDataset
 from rl_utils import checkpoint, cli, datasets
 from rl_utils._display.terminal import short_errors
+from rl_utils.codecs import check_compression
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
-from rl_utils.frames import check_compression
 from rl_utils.models import find_model, load_model
 
 

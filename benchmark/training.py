@@ -18,7 +18,7 @@ from benchmark._race import ROOT, Contestant, Course, race, ratio
 from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
 from rl_utils.errors import UserError
-from rl_utils.flags._types import check_values, flag_name
+from rl_utils.flags.hints import check_values, flag_name
 
 # Epsilon is where 90% of a DQN run has it.
 _DQN_FLAGS = {"buffer_size": 100_000, "learning_starts": 1000, "start_e": 0.01}

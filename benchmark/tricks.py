@@ -10,7 +10,7 @@ from benchmark._race import Contestant, race, ratio
 from benchmark.training import COURSES
 from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
-from rl_utils.flags._types import check_values
+from rl_utils.flags.hints import check_values
 
 # The turns are short, since the gains are smaller than the machine's drift. Adam's moments take some 800 updates to
 # decay into denormal numbers, so that trick gets a long warm-up.

@@ -27,7 +27,6 @@ from torch import nn
 
 from rl_utils import atari, cli, datasets, flags
 from rl_utils.buffer_state import SavedBuffer
-from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
@@ -35,6 +34,7 @@ from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device
 from rl_utils.models import SavedModel, find_model, load_model
 from rl_utils.offline import OfflineArgs, match_env_to_data
 from rl_utils.run import Run
+from rl_utils.transitions import random_stream
 
 _EXPERT_STREAM = 5  # With the seed, this number names a random stream that nothing else draws from.
 
@@ -76,8 +76,8 @@ class Args(OfflineArgs, flags.SpeedArgs):
     # The data
     holdout_fraction: flags.Fraction = 0.0
     """the share of the episodes that is kept out of training, to measure accuracy on"""
-    compression: str = "zstd-3"
-    """how frames are held, such as zstd-3, tiles or none; our own files are read in place if they have this codec"""
+    compression: str = "auto"
+    """how frames are held, such as tiles or zstd-3; our own files are read in place with auto, or their own codec"""
 
     # The loss
     min_q_weight: flags.NonNegativeFloat = 10.0
@@ -115,7 +115,7 @@ class Args(OfflineArgs, flags.SpeedArgs):
     eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
 
-    # These are no flags. The name goes on model cards, and keeps other scripts out of a run.
+    # Not flags: the algorithm's name, for model cards and run folders, and the presets.
     algorithm = "CQL"
     presets: ClassVar[dict] = {"paper": PAPER}
 
@@ -142,16 +142,12 @@ def make_env(
     """Recording, evaluation and video all use this. A policy must be shown the kind of frames that it learned from."""
     env = atari.make(env_id, render_mode, sticky_actions)
     env = datasets.game_variant(env, mode, difficulty, full_action_space)
-    # Each of these four starts a game with up to 30 no-ops, repeats an action for 4 screens, and makes an 84x84 gray
-    # frame. The first takes the last screen. The others take the maximum of the last two, and round it differently.
+    # A game starts with up to 30 no-ops, and each action is repeated for 4 screens. An 84x84 gray frame is made of
+    # the last screen, or as a rule of the maximum of the last two.
     if max_pooled is False:
         env = atari.UnpooledFrames(env, frame_skip)
-    elif cleanrl_frames:
-        env = atari.CleanRLFrames(env, frame_skip)
-    elif sb3_frames:
-        env = atari.SB3Frames(env, frame_skip)
     else:
-        env = gym.wrappers.AtariPreprocessing(env, frame_skip=frame_skip)
+        env = atari.frames(env, frame_skip, cleanrl_frames, sb3_frames)
     env = gym.wrappers.RecordEpisodeStatistics(env)
     # Most data was recorded under a wrapper that serves the ball. A policy never learns to, and would stall.
     env = atari.FireToServe(env)
@@ -160,20 +156,8 @@ def make_env(
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
-    """`make_env`, with the values of the flags."""
-    return partial(
-        make_env,
-        frame_skip=args.frame_skip,
-        sticky_actions=args.sticky_actions,
-        padding=args.padding,
-        max_pooled=args.max_pooled,
-        frame_stack=args.frame_stack,
-        cleanrl_frames=args.cleanrl_frames,
-        sb3_frames=args.sb3_frames,
-        mode=args.mode,
-        difficulty=args.difficulty,
-        full_action_space=args.full_action_space,
-    )
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
 
 
 class Batch(NamedTuple):
@@ -201,7 +185,7 @@ class CompressedDataset(SavedBuffer):
         sources: Sequence[datasets.Dataset],
         device: torch.device | str = "cpu",
         *,
-        compression: str = "zstd-3",
+        compression: str = "auto",
         fraction: float = 1.0,
         holdout_fraction: float = 0.0,
         gamma: float = 0.99,
@@ -210,7 +194,7 @@ class CompressedDataset(SavedBuffer):
         self.device = torch.device(device)
         self._gamma = gamma
         self._holdout_fraction = holdout_fraction
-        self._rng = np.random.default_rng(seed)
+        self._rng = random_stream(seed)
         self._rows = datasets.PackedSet(sources, compression, fraction)  # A checkpoint holds only its checksums.
 
         # Neighbouring frames are nearly equal, so a held-out row whose neighbour is trained on would test nothing.
@@ -530,7 +514,7 @@ def train(args: Args) -> Path:
         )
         del sources  # An open pickle holds all its frames uncompressed.
         data.check_actions(envs.single_action_space.n)
-        loss_function = torch.compile(cql_loss, fullgraph=True) if args.compile else cql_loss
+        loss_function = run.compiled(cql_loss)
 
         def gradient_step(batch: Batch) -> dict[str, torch.Tensor]:
             loss, parts = loss_function(q_network, target_network, batch, args)
@@ -539,8 +523,8 @@ def train(args: Args) -> Path:
             optimizer.step()
             return {"losses/loss": loss, **parts}
 
-        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
-        update = CudaGraph(gradient_step, run.device, optimizer) if args.cudagraphs else gradient_step
+        # With --cudagraphs, the same work is replayed on the GPU without Python.
+        update = run.accelerate(gradient_step, optimizer)
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": data}

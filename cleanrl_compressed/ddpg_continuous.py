@@ -24,7 +24,6 @@ from torch import nn
 
 from rl_utils import cli, flags, pixels
 from rl_utils.buffer_state import SavedBuffer
-from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
@@ -32,7 +31,7 @@ from rl_utils.hardware import to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.rows import NumberQueue, RowStore, row_store
 from rl_utils.run import Run
-from rl_utils.transitions import episode_ends
+from rl_utils.transitions import episode_ends, random_stream
 
 
 @dataclass(kw_only=True)
@@ -95,7 +94,7 @@ class Args(flags.SpeedArgs):
     eval_exploration_noise: flags.NonNegativeFloat = 0.0
     """the noise on actions in evaluations"""
 
-    algorithm = "DDPG"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
+    algorithm = "DDPG"  # Not a flag: it names the algorithm on model cards and in run folders.
 
     def check(self) -> None:
         super().check()
@@ -105,7 +104,7 @@ class Args(flags.SpeedArgs):
 
 
 def make_env(env_id: str, render_mode: str | None = None) -> gym.Env:
-    """Training, evaluation and video all use this. Any env with Box observations and bounded Box actions will do."""
+    """Training, evaluation and video all use this. The env needs Box observations and bounded Box actions."""
     # An env that cannot render may not accept the argument at all.
     env = gym.make(env_id) if render_mode is None else gym.make(env_id, render_mode=render_mode)
     actions = env.action_space
@@ -117,8 +116,8 @@ def make_env(env_id: str, render_mode: str | None = None) -> gym.Env:
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
-    """`make_env`, with the values of the flags. It takes none yet: pass any that you add here, with `partial`."""
-    return make_env
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
 
 
 class Batch(NamedTuple):
@@ -162,7 +161,7 @@ class CompressedReplayBuffer(SavedBuffer):
         self.device = torch.device(device)
         self._n_envs = n_envs
         self._shape = observation_space.shape or ()
-        self._rng = np.random.default_rng(seed)
+        self._rng = random_stream(seed)
 
         state_size = math.prod(self._shape)
         # The oldest transitions take their obs from rows that are older still, so n_envs more rows are kept.
@@ -214,7 +213,7 @@ class CompressedReplayBuffer(SavedBuffer):
         self._actions[slots] = actions
         self._rewards[slots] = rewards
         self._terminated[slots] = terminated
-        self._next_states.append(next_obs)
+        self._next_states[numbers] = next_obs
         oldest = self._next_states.end - len(self)
         self._next_states.drop_before(oldest - n_envs)
         for env in range(n_envs):
@@ -244,11 +243,11 @@ class CompressedReplayBuffer(SavedBuffer):
         newest = self._next_states.end - 1
         numbers = newest - (newest - slots) % self.capacity  # the latest transition that went into each slot
         earlier = np.maximum(numbers - self._n_envs, 0)
-        obs, next_obs = self._next_states.read([earlier, numbers])
+        obs, next_obs = self._next_states[[earlier, numbers]]
 
         # A transition that begins an episode gets its own first state instead. The two queues end together.
         in_batch, in_firsts = self._firsts.find(numbers)
-        obs[in_batch] = self._first_states.read(self._first_states.end - len(self._firsts) + in_firsts)
+        obs[in_batch] = self._first_states[self._first_states.end - len(self._firsts) + in_firsts]
 
         tensors = to_device_together(
             self.device,
@@ -413,8 +412,8 @@ def train(args: Args) -> Path:
             compression=args.compression,
             seed=args.seed,
         )
-        critic_loss_function = torch.compile(critic_loss, fullgraph=True) if args.compile else critic_loss
-        actor_loss_function = torch.compile(actor_loss, fullgraph=True) if args.compile else actor_loss
+        critic_loss_function = run.compiled(critic_loss)
+        actor_loss_function = run.compiled(actor_loss)
 
         def critic_step(batch: Batch) -> dict[str, torch.Tensor]:
             loss, q_values = critic_loss_function(critic, target_actor, target_critic, batch, args)
@@ -434,10 +433,10 @@ def train(args: Args) -> Path:
                     target.lerp_(trained, args.tau)
             return {"losses/actor_loss": loss}
 
-        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
-        update_critic = CudaGraph(critic_step, run.device, critic_optimizer) if args.cudagraphs else critic_step
-        update_actor = CudaGraph(actor_step, run.device, actor_optimizer) if args.cudagraphs else actor_step
-        policy = CudaGraph(actor, run.device) if args.cudagraphs else actor
+        # With --cudagraphs, the same work is replayed on the GPU without Python.
+        update_critic = run.accelerate(critic_step, critic_optimizer)
+        update_actor = run.accelerate(actor_step, actor_optimizer)
+        policy = run.accelerate(actor)
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {

@@ -23,14 +23,20 @@ from torch import nn
 
 from rl_utils import atari, cli, flags
 from rl_utils.buffer_state import SavedBuffer
-from rl_utils.cuda_graph import CudaGraph
+from rl_utils.compressed_array import CompressedArray, read_together
 from rl_utils.envs import Envs
 from rl_utils.evaluation import Games
-from rl_utils.frames import NO_KEY, frame_store
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
-from rl_utils.transitions import action_column, episode_ends, slots_in_time_order
+from rl_utils.transitions import (
+    action_column,
+    as_pictures,
+    episode_ends,
+    picture_layout,
+    random_stream,
+    slots_in_time_order,
+)
 
 
 @dataclass(kw_only=True)
@@ -68,8 +74,8 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
     """make and pad frames as SB3 does; a model from an SB3 .zip turns this on"""
 
     # The replay buffer
-    compression: str = "zstd-3"
-    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    compression: str = "auto"
+    """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
     batch_size: flags.BatchSize = 32
@@ -113,7 +119,7 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
     eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
 
-    algorithm = "DQN"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
+    algorithm = "DQN"  # Not a flag: it names the algorithm on model cards and in run folders.
 
     def check(self) -> None:
         super().check()
@@ -132,16 +138,11 @@ def make_env(
     sb3_frames: bool = False,
     frame_skip: int = 4,
 ) -> gym.Env:
-    """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
+    """Training, evaluation and video all use this. It gives uint8 (frames, height, width)."""
     env = atari.make(env_id, render_mode, sticky_actions)
-    # Each of these three starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
-    # of the last two against flicker, and shrinks that to 84x84 gray. They differ only in how pixels are rounded.
-    if cleanrl_frames:
-        env = atari.CleanRLFrames(env, frame_skip)
-    elif sb3_frames:
-        env = atari.SB3Frames(env, frame_skip)
-    else:
-        env = gym.wrappers.AtariPreprocessing(env, frame_skip=frame_skip)
+    # A game starts with up to 30 no-ops. Each action is repeated for 4 screens, of which the last two are merged
+    # against flicker and shrunk to 84x84 gray. That is AtariPreprocessing, unless another library's model is played.
+    env = atari.frames(env, frame_skip, cleanrl_frames, sb3_frames)
     # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
     env = gym.wrappers.RecordEpisodeStatistics(env)
     env = atari.EpisodicLife(env)
@@ -151,15 +152,8 @@ def make_env(
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
-    """`make_env`, with the values of the flags."""
-    return partial(
-        make_env,
-        frame_skip=args.frame_skip,
-        frame_stack=args.frame_stack,
-        sticky_actions=args.sticky_actions,
-        cleanrl_frames=args.cleanrl_frames,
-        sb3_frames=args.sb3_frames,
-    )
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
 
 
 class Batch(NamedTuple):
@@ -176,11 +170,11 @@ class CompressedReplayBuffer(SavedBuffer):
     """A ring of transitions with compressed frames. In a loop of your own, it replaces SB3's ReplayBuffer.
 
     Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
-    The envs take turns, so the step after slot i is in slot i + n_envs. A slot holds no pixels, only two keys
-    into a frame store, which keeps each frame once, however many stacks it is in.
+    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of pictures
+    share their frames, so each is kept once, however many stacks it is in.
     """
 
-    _settings = ("capacity", "_n_envs", "_n_step", "_gamma")  # A saved state must have the same.
+    _settings = ("capacity", "n_envs", "n_step", "gamma")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -190,7 +184,7 @@ class CompressedReplayBuffer(SavedBuffer):
         device: torch.device | str = "cpu",
         *,
         n_envs: int = 1,
-        compression: str = "zstd-3",
+        compression: str = "auto",
         stack_axis: int | None = 0,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -200,26 +194,29 @@ class CompressedReplayBuffer(SavedBuffer):
             raise ValueError(f"need 1 <= n_envs <= buffer_size and n_step >= 1: {n_envs=}, {buffer_size=}, {n_step=}")
         self.capacity = int(buffer_size)
         self.device = torch.device(device)
-        self._n_envs = n_envs
-        self._n_step = n_step
-        self._gamma = gamma
-        self._rng = np.random.default_rng(seed)
-        self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
+        self.n_envs = n_envs
+        self.n_step = n_step
+        self.gamma = gamma
+        self.rng = random_stream(seed)
+        self.observation_shape = observation_space.shape or ()
 
-        self._keys = np.zeros((self.capacity, 2), np.int64)  # where the store holds obs and next_obs
-        self._actions = action_column((self.capacity,), action_space)
-        self._rewards = np.zeros(self.capacity, np.float32)
-        self._terminated = np.zeros(self.capacity, bool)
-        self._has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
-        self._newest_keys = [NO_KEY] * n_envs  # each env's latest next_obs
-        self._added = 0  # transitions so far, overwritten ones included
+        shape, dtype, axes = picture_layout(observation_space, stack_axis)
+        # These two lines are all that compression changes. They were np.zeros(...).
+        self.observations = CompressedArray((self.capacity, *shape), dtype, frame_axes=axes, codec=compression)
+        self.next_observations = CompressedArray((self.capacity, *shape), dtype, share=self.observations)
+        self.actions = action_column((self.capacity,), action_space)
+        self.rewards = np.zeros(self.capacity, np.float32)
+        self.terminated = np.zeros(self.capacity, bool)
+        self.has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
+        self.last_next_obs = [b""] * n_envs  # each env's latest, as bytes; empty after an episode's end
+        self.added = 0  # transitions so far, overwritten ones included
 
     def __len__(self) -> int:
-        return min(self._added, self.capacity)
+        return min(self.added, self.capacity)
 
     @property
     def uncompressed_nbytes(self) -> int:
-        return 2 * len(self) * self._clips.observation_nbytes
+        return 2 * len(self) * self.observations.row_nbytes
 
     def add(
         self,
@@ -233,35 +230,34 @@ class CompressedReplayBuffer(SavedBuffer):
     ) -> np.ndarray:
         """Add one transition for each env, and return their slots. `next_obs` is the true one, not a reset's."""
         # All input is checked first, so that a refused call changes nothing.
-        n_envs = self._n_envs
-        obs = self._clips.check(obs, n_envs)
-        next_obs = self._clips.check(next_obs, n_envs)
-        actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
+        n_envs = self.n_envs
+        obs = as_pictures(obs, (n_envs, *self.observation_shape), self.observations.dtype)
+        next_obs = as_pictures(next_obs, (n_envs, *self.observation_shape), self.observations.dtype)
+        actions = np.asarray(actions).reshape(n_envs, self.actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
         # A time limit ends the episode but not the task, so it must not be stored as a termination.
         terminated, ended = episode_ends(n_envs, dones, truncations, infos)
 
-        slots = (self._added + np.arange(n_envs)) % self.capacity
+        slots = (self.added + np.arange(n_envs)) % self.capacity
+        self.observations[slots] = obs
+        self.next_observations[slots] = next_obs
+        self.actions[slots] = actions
+        self.rewards[slots] = rewards
+        self.terminated[slots] = terminated
+        self.added += n_envs
         for env, slot in enumerate(slots.tolist()):
-            key, next_key, continues = self._clips.add(self._newest_keys[env], obs[env], next_obs[env], ended[env])
-            self._newest_keys[env] = next_key
-            if continues:
-                self._has_successor[slot - n_envs] = True
-            if self._added >= self.capacity:  # The store frees the frames that no later transition needs.
-                self._clips.release(self._keys[slot, 0])
-            self._keys[slot] = key, next_key
-            self._actions[slot] = actions[env]
-            self._rewards[slot] = rewards[env]
-            self._terminated[slot] = terminated[env]
-            self._has_successor[slot] = False
-            self._added += 1
+            # The last step has a successor only if this one starts where it ended. A reset may come unannounced.
+            continues = obs[env].tobytes() == self.last_next_obs[env]
+            self.last_next_obs[env] = b"" if ended[env] else next_obs[env].tobytes()
+            self.has_successor[slot - n_envs] |= continues
+            self.has_successor[slot] = False
         return slots
 
     def sample(self, batch_size: int) -> Batch:
         """Transitions drawn uniformly, with replacement."""
         if len(self) == 0:
             raise ValueError("cannot sample from an empty buffer")
-        return self.get(self._rng.integers(len(self), size=batch_size))
+        return self.get(self.rng.integers(len(self), size=batch_size))
 
     def get(self, slots: ArrayLike) -> Batch:
         """The transitions in the given slots, as fresh tensors."""
@@ -272,22 +268,22 @@ class CompressedReplayBuffer(SavedBuffer):
         # Each window grows from `first` to `last`, and sums r_t + gamma r_(t+1) + ... on its way.
         # It stops short at the end of an episode and at the newest step, since neither has a successor.
         last = first
-        rewards = self._rewards[first]
-        discounts = np.full(len(first), self._gamma, np.float32)
-        for _ in range(self._n_step - 1):
-            goes_on = self._has_successor[last]
-            last = np.where(goes_on, (last + self._n_envs) % self.capacity, last)
-            rewards[goes_on] += discounts[goes_on] * self._rewards[last[goes_on]]
-            discounts[goes_on] *= self._gamma
+        rewards = self.rewards[first]
+        discounts = np.full(len(first), self.gamma, np.float32)
+        for _ in range(self.n_step - 1):
+            goes_on = self.has_successor[last]
+            last = np.where(goes_on, (last + self.n_envs) % self.capacity, last)
+            rewards[goes_on] += discounts[goes_on] * self.rewards[last[goes_on]]
+            discounts[goes_on] *= self.gamma
 
-        # One read serves both stacks, since they mostly share a clip. Tiles are decoded on the device itself.
-        obs, next_obs = self._clips.read_for(self.device, [self._keys[first, 0], self._keys[last, 1]])
+        # This is self.observations[first] and self.next_observations[last], with their common frames decoded once.
+        obs, next_obs = read_together((self.observations, first), (self.next_observations, last), device=self.device)
         tensors = to_device_together(
             self.device,
-            observations=obs,
-            actions=self._actions[first],
-            next_observations=next_obs,
-            dones=self._terminated[last].astype(np.float32).reshape(-1, 1),
+            observations=obs.view(-1, *self.observation_shape),
+            actions=self.actions[first],
+            next_observations=next_obs.view(-1, *self.observation_shape),
+            dones=self.terminated[last].astype(np.float32).reshape(-1, 1),
             rewards=rewards.reshape(-1, 1),
             discounts=discounts.reshape(-1, 1),
         )
@@ -295,11 +291,11 @@ class CompressedReplayBuffer(SavedBuffer):
 
     def steps(self) -> Iterator[tuple[np.ndarray, ...]]:
         """The single steps as they were played, whatever n_step is, in pieces for `datasets.Writer.add`."""
-        for slots, is_newest in slots_in_time_order(self._added, self.capacity, self._n_envs):
-            obs, next_obs = self._clips.read(self._keys[slots].T)
-            terminated = self._terminated[slots]
-            truncated = ~(self._has_successor[slots] | terminated | is_newest)
-            yield obs, self._actions[slots], self._rewards[slots], next_obs, terminated, truncated
+        for slots, is_newest in slots_in_time_order(self.added, self.capacity, self.n_envs):
+            obs, next_obs = self.observations[slots], self.next_observations[slots]
+            terminated = self.terminated[slots]
+            truncated = ~(self.has_successor[slots] | terminated | is_newest)
+            yield obs, self.actions[slots], self.rewards[slots], next_obs, terminated, truncated
 
 
 class QNetwork(nn.Module):
@@ -421,7 +417,7 @@ def train(args: Args) -> Path:
             seed=args.seed,
         )
         gradient_steps = args.train_frequency if args.gradient_steps == -1 else args.gradient_steps
-        loss_function = torch.compile(td_loss, fullgraph=True) if args.compile else td_loss
+        loss_function = run.compiled(td_loss)
 
         def gradient_step(batch: Batch) -> dict[str, torch.Tensor]:
             loss, q_values = loss_function(q_network, target_network, batch)
@@ -432,9 +428,9 @@ def train(args: Args) -> Path:
             optimizer.step()
             return {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
 
-        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
-        update = CudaGraph(gradient_step, run.device, optimizer) if args.cudagraphs else gradient_step
-        acting_network = CudaGraph(q_network, run.device) if args.cudagraphs else q_network
+        # With --cudagraphs, the same work is replayed on the GPU without Python.
+        update = run.accelerate(gradient_step, optimizer)
+        acting_network = run.accelerate(q_network)
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": rb}

@@ -29,6 +29,7 @@ from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import SavedModel, find_model, load_model
 from rl_utils.run import Run
+from rl_utils.transitions import random_stream
 
 _EXPERT_STREAM = 5  # With the seed, this number names a random stream that nothing else draws from.
 
@@ -55,8 +56,8 @@ class Args(offline.OfflineArgs):
     # The data
     holdout_fraction: flags.Fraction = 0.05
     """the share of the episodes that is kept out of training, to measure accuracy on"""
-    compression: str = "zstd-3"
-    """how frames are held, such as zstd-3, tiles or none; our own files are read in place if they have this codec"""
+    compression: str = "auto"
+    """how frames are held, such as tiles or zstd-3; our own files are read in place with auto, or their own codec"""
 
     # Learning
     learning_rate: flags.LearningRate = 1e-4
@@ -78,7 +79,7 @@ class Args(offline.OfflineArgs):
     eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
 
-    algorithm = "BC"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
+    algorithm = "BC"  # Not a flag: it names the algorithm on model cards and in run folders.
 
     def check(self) -> None:
         super().check()
@@ -103,16 +104,12 @@ def make_env(
     """Recording, evaluation and video all use this. A policy must be shown the kind of frames that it learned from."""
     env = atari.make(env_id, render_mode, sticky_actions)
     env = datasets.game_variant(env, mode, difficulty, full_action_space)
-    # Each of these four starts a game with up to 30 no-ops, repeats an action for 4 screens, and makes an 84x84 gray
-    # frame. The first takes the last screen. The others take the maximum of the last two, and round it differently.
+    # A game starts with up to 30 no-ops, and each action is repeated for 4 screens. An 84x84 gray frame is made of
+    # the last screen, or as a rule of the maximum of the last two.
     if max_pooled is False:
         env = atari.UnpooledFrames(env, frame_skip)
-    elif cleanrl_frames:
-        env = atari.CleanRLFrames(env, frame_skip)
-    elif sb3_frames:
-        env = atari.SB3Frames(env, frame_skip)
     else:
-        env = gym.wrappers.AtariPreprocessing(env, frame_skip=frame_skip)
+        env = atari.frames(env, frame_skip, cleanrl_frames, sb3_frames)
     env = gym.wrappers.RecordEpisodeStatistics(env)
     # Most data was recorded under a wrapper that serves the ball. A policy never learns to, and would stall.
     env = atari.FireToServe(env)
@@ -121,20 +118,8 @@ def make_env(
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
-    """`make_env`, with the values of the flags."""
-    return partial(
-        make_env,
-        frame_skip=args.frame_skip,
-        sticky_actions=args.sticky_actions,
-        padding=args.padding,
-        max_pooled=args.max_pooled,
-        frame_stack=args.frame_stack,
-        cleanrl_frames=args.cleanrl_frames,
-        sb3_frames=args.sb3_frames,
-        mode=args.mode,
-        difficulty=args.difficulty,
-        full_action_space=args.full_action_space,
-    )
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
 
 
 class Batch(NamedTuple):
@@ -162,7 +147,7 @@ class CompressedDataset(SavedBuffer):
         sources: Sequence[datasets.Dataset],
         device: torch.device | str = "cpu",
         *,
-        compression: str = "zstd-3",
+        compression: str = "auto",
         fraction: float = 1.0,
         holdout_fraction: float = 0.0,
         gamma: float = 0.99,
@@ -171,7 +156,7 @@ class CompressedDataset(SavedBuffer):
         self.device = torch.device(device)
         self._gamma = gamma
         self._holdout_fraction = holdout_fraction
-        self._rng = np.random.default_rng(seed)
+        self._rng = random_stream(seed)
         self._rows = datasets.PackedSet(sources, compression, fraction)  # A checkpoint holds only its checksums.
 
         # Neighbouring frames are nearly equal, so a held-out row whose neighbour is trained on would test nothing.

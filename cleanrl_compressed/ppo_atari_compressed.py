@@ -23,15 +23,14 @@ from torch.distributions import Categorical
 
 from rl_utils import atari, cli, flags
 from rl_utils.buffer_state import SavedBuffer
-from rl_utils.cuda_graph import CudaGraph
+from rl_utils.compressed_array import CompressedArray
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.frames import NO_KEY, frame_store
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
-from rl_utils.transitions import action_column
+from rl_utils.transitions import action_column, as_pictures, picture_layout, random_stream
 
 
 @dataclass(kw_only=True)
@@ -71,8 +70,8 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
     """make and pad frames as SB3 does; a model from an SB3 .zip turns this on"""
 
     # The rollout
-    compression: str = "zstd-3"
-    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    compression: str = "auto"
+    """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     num_steps: flags.Length = 128
     """steps that each env takes in one rollout"""
     gamma: flags.Fraction = 0.99
@@ -110,7 +109,7 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
     eval_episodes: flags.EpisodeCount = 10
     """whole games in each evaluation; 0 turns evaluation off"""
 
-    algorithm = "PPO"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
+    algorithm = "PPO"  # Not a flag: it names the algorithm on model cards and in run folders.
 
     def check(self) -> None:
         super().check()
@@ -130,16 +129,11 @@ def make_env(
     sb3_frames: bool = False,
     frame_skip: int = 4,
 ) -> gym.Env:
-    """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
+    """Training, evaluation and video all use this. It gives uint8 (frames, height, width)."""
     env = atari.make(env_id, render_mode, sticky_actions)
-    # Each of these three starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
-    # of the last two against flicker, and shrinks that to 84x84 gray. They differ only in how pixels are rounded.
-    if cleanrl_frames:
-        env = atari.CleanRLFrames(env, frame_skip)
-    elif sb3_frames:
-        env = atari.SB3Frames(env, frame_skip)
-    else:
-        env = gym.wrappers.AtariPreprocessing(env, frame_skip=frame_skip)
+    # A game starts with up to 30 no-ops. Each action is repeated for 4 screens, of which the last two are merged
+    # against flicker and shrunk to 84x84 gray. That is AtariPreprocessing, unless another library's model is played.
+    env = atari.frames(env, frame_skip, cleanrl_frames, sb3_frames)
     # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
     env = gym.wrappers.RecordEpisodeStatistics(env)
     env = atari.EpisodicLife(env)
@@ -149,15 +143,8 @@ def make_env(
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
-    """`make_env`, with the values of the flags."""
-    return partial(
-        make_env,
-        frame_skip=args.frame_skip,
-        frame_stack=args.frame_stack,
-        sticky_actions=args.sticky_actions,
-        cleanrl_frames=args.cleanrl_frames,
-        sb3_frames=args.sb3_frames,
-    )
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
 
 
 class Batch(NamedTuple):
@@ -172,11 +159,11 @@ class Batch(NamedTuple):
 class CompressedRolloutBuffer(SavedBuffer):
     """`buffer_size` steps of each env, with compressed frames. In a loop of your own, it replaces SB3's RolloutBuffer.
 
-    Layout: each column is an array of (step, env), filled from the top and emptied by `reset`. An entry holds no
-    pixels, only a key into a frame store, which keeps each frame once, however many stacks it is in.
+    Layout: each column is an array of (step, env), filled from the top and emptied by `reset`. The column of
+    pictures keeps each frame once, however many stacks it is in.
     """
 
-    _settings = ("capacity", "_n_envs", "_gamma", "_gae_lambda")  # A saved state must have the same.
+    _settings = ("capacity", "n_envs", "gamma", "gae_lambda")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -186,7 +173,7 @@ class CompressedRolloutBuffer(SavedBuffer):
         device: torch.device | str = "cpu",
         *,
         n_envs: int = 1,
-        compression: str = "zstd-3",
+        compression: str = "auto",
         stack_axis: int | None = 0,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
@@ -196,37 +183,39 @@ class CompressedRolloutBuffer(SavedBuffer):
             raise ValueError(f"need buffer_size >= 1 and n_envs >= 1: {buffer_size=}, {n_envs=}")
         self.capacity = buffer_size * n_envs
         self.device = torch.device(device)
-        self._n_envs = n_envs
-        self._gamma = gamma
-        self._gae_lambda = gae_lambda
-        self._rng = np.random.default_rng(seed)
-        self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
+        self.n_envs = n_envs
+        self.gamma = gamma
+        self.gae_lambda = gae_lambda
+        self.rng = random_stream(seed)
+        self.observation_shape = observation_space.shape or ()
 
         shape = (buffer_size, n_envs)
-        self._keys = np.zeros(shape, np.int64)  # where the store holds obs
-        self._actions = action_column(shape, action_space)
-        self._episode_starts = np.zeros(shape, bool)  # Is obs the first of its episode?
-        self._rewards = np.zeros(shape, np.float32)
-        self._log_probs = np.zeros(shape, np.float32)
+        picture, dtype, axes = picture_layout(observation_space, stack_axis)
+        # This line is all that compression changes. It was np.zeros(...).
+        self.observations = CompressedArray((*shape, *picture), dtype, frame_axes=axes, codec=compression)
+        self.actions = action_column(shape, action_space)
+        self.episode_starts = np.zeros(shape, bool)  # Is obs the first of its episode?
+        self.rewards = np.zeros(shape, np.float32)
+        self.log_probs = np.zeros(shape, np.float32)
         self.values = np.zeros(shape, np.float32)
         self.advantages = np.zeros(shape, np.float32)
         self.reset()
 
     def reset(self) -> None:
-        self._clips.clear()
-        self._steps = 0
-        self._has_advantages = False
+        self.observations.clear()
+        self.steps = 0
+        self.has_advantages = False
 
     def __len__(self) -> int:
-        return self._steps * self._n_envs
+        return self.steps * self.n_envs
 
     def _rows_of_a_column(self) -> tuple[int, int]:
         """How many are in use, and how many there are. A row holds one step of every env."""
-        return self._steps, len(self._keys)
+        return self.steps, len(self.actions)
 
     @property
     def uncompressed_nbytes(self) -> int:
-        return len(self) * self._clips.observation_nbytes
+        return self.steps * self.observations.row_nbytes
 
     @property
     def returns(self) -> np.ndarray:
@@ -245,18 +234,15 @@ class CompressedRolloutBuffer(SavedBuffer):
         """Add one step of each env. After a time limit, `rewards` must include gamma * V(final observation)."""
         if len(self) == self.capacity:
             raise ValueError("the rollout is full: call reset() first")
-        step, n_envs = self._steps, self._n_envs
-        obs = self._clips.check(obs, n_envs)
-        self._actions[step] = to_numpy(actions).reshape(n_envs, self._actions.shape[2])
-        self._rewards[step] = to_numpy(rewards).reshape(n_envs)
-        self._episode_starts[step] = to_numpy(episode_starts).reshape(n_envs)
+        step, n_envs = self.steps, self.n_envs
+        self.observations[step] = as_pictures(obs, (n_envs, *self.observation_shape), self.observations.dtype)
+        self.actions[step] = to_numpy(actions).reshape(n_envs, self.actions.shape[2])
+        self.rewards[step] = to_numpy(rewards).reshape(n_envs)
+        self.episode_starts[step] = to_numpy(episode_starts).reshape(n_envs)
         self.values[step] = to_numpy(values).reshape(n_envs)
-        self._log_probs[step] = to_numpy(log_probs).reshape(n_envs)
-        for env in range(n_envs):
-            previous_key = self._keys[step - 1, env] if step > 0 else NO_KEY
-            self._keys[step, env] = self._clips.add_observation(previous_key, obs[env], self._episode_starts[step, env])
-        self._steps += 1
-        self._has_advantages = False
+        self.log_probs[step] = to_numpy(log_probs).reshape(n_envs)
+        self.steps += 1
+        self.has_advantages = False
 
     def compute_returns_and_advantage(self, last_values: ArrayLike | torch.Tensor, dones: ArrayLike) -> None:
         """Generalised advantage estimation. The arguments describe the observations after the last step.
@@ -268,31 +254,31 @@ class CompressedRolloutBuffer(SavedBuffer):
         """
         next_values = to_numpy(last_values).reshape(-1)
         next_starts = to_numpy(dones).astype(bool)
-        advantage = np.zeros(self._n_envs, np.float32)
-        for step in reversed(range(self._steps)):
-            discount = np.where(next_starts, 0, self._gamma)
-            td_error = self._rewards[step] + discount * next_values - self.values[step]
-            advantage = td_error + discount * self._gae_lambda * advantage
+        advantage = np.zeros(self.n_envs, np.float32)
+        for step in reversed(range(self.steps)):
+            discount = np.where(next_starts, 0, self.gamma)
+            td_error = self.rewards[step] + discount * next_values - self.values[step]
+            advantage = td_error + discount * self.gae_lambda * advantage
             self.advantages[step] = advantage
             next_values = self.values[step]
-            next_starts = self._episode_starts[step]
-        self._has_advantages = True
+            next_starts = self.episode_starts[step]
+        self.has_advantages = True
 
     def get(self, batch_size: int | None = None) -> Iterator[Batch]:
         """One epoch in a random order; the last batch may be smaller. Only the batch in use is decompressed."""
-        if len(self) == 0 or not self._has_advantages:
+        if len(self) == 0 or not self.has_advantages:
             raise ValueError("add steps and call compute_returns_and_advantage() first")
         batch_size = batch_size or len(self)
-        order = self._rng.permutation(len(self))
+        order = self.rng.permutation(len(self))
         returns = self.returns
         for start in range(0, len(order), batch_size):
-            steps, envs = np.divmod(order[start : start + batch_size], self._n_envs)
+            steps, envs = np.divmod(order[start : start + batch_size], self.n_envs)
             tensors = to_device_together(
                 self.device,
-                observations=self._clips.read_for(self.device, self._keys[steps, envs]),
-                actions=self._actions[steps, envs],
+                observations=self.observations.tensor((steps, envs), self.device).view(-1, *self.observation_shape),
+                actions=self.actions[steps, envs],
                 old_values=self.values[steps, envs],
-                old_log_prob=self._log_probs[steps, envs],
+                old_log_prob=self.log_probs[steps, envs],
                 advantages=self.advantages[steps, envs],
                 returns=returns[steps, envs],
             )
@@ -463,7 +449,7 @@ def train(args: Args) -> Path:
             seed=args.seed,
         )
         minibatch_size = math.ceil(rb.capacity / args.num_minibatches)
-        loss_function = torch.compile(ppo_loss, fullgraph=True) if args.compile else ppo_loss
+        loss_function = run.compiled(ppo_loss)
 
         def gradient_step(batch: Batch) -> dict[str, torch.Tensor]:
             loss, metrics = loss_function(agent, batch, args)
@@ -473,58 +459,52 @@ def train(args: Args) -> Path:
             optimizer.step()
             return metrics
 
-        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
-        update = CudaGraph(gradient_step, run.device, optimizer) if args.cudagraphs else gradient_step
-        predict = CudaGraph(agent.logits_and_values, run.device) if args.cudagraphs else agent.logits_and_values
+        # With --cudagraphs, the same work is replayed on the GPU without Python.
+        update = run.accelerate(gradient_step, optimizer)
+        predict = run.accelerate(agent.logits_and_values)
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"agent": agent, "optimizer": optimizer, "buffer": rb}
         run.resume(state, model=agent, envs=envs, buffer=rb, is_rollout=True)
 
-        def collect_rollout() -> bool:
-            """Play until the rollout is full. Returns False if the run ends first.
+        # One pass of this loop is one step, so a checkpoint may fall within a rollout. A resumed run finishes it.
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluation_games(env_maker(args)) as games:
+                    run.record(play_games(games, agent, run.device))
 
-            The checks come before every step, so a checkpoint may fall within a rollout. A resumed run finishes it.
-            """
-            while True:
-                # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
-                if run.evaluation_due:
-                    with run.evaluation_games(env_maker(args)) as games:
-                        run.record(play_games(games, agent, run.device))
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
 
-                # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
-                if run.checkpoint_due:
-                    run.save()
-                if run.done:
-                    return False
+            # COLLECT one step, by drawing from the policy.
+            obs = envs.observations
+            episode_starts = envs.episode_starts
+            with torch.no_grad():
+                logits, values = predict(to_device(obs, run.device))
+                policy = Categorical(logits=logits, validate_args=False)
+                drawn = sample_actions(policy, run.rng)
+                results = torch.stack((drawn.float(), policy.log_prob(drawn), values))
+            # Each copy from a GPU waits for it, so make only one.
+            actions, log_probs, old_values = to_numpy(results)
+            actions = actions.astype(np.int64)
+            next_obs, rewards, terminations, truncations, _ = envs.step(actions)
 
-                # ACT, by drawing from the policy.
-                obs = envs.observations
-                episode_starts = envs.episode_starts
-                with torch.no_grad():
-                    logits, values = predict(to_device(obs, run.device))
-                    policy = Categorical(logits=logits, validate_args=False)
-                    drawn = sample_actions(policy, run.rng)
-                    results = torch.stack((drawn.float(), policy.log_prob(drawn), values))
-                # Each copy from a GPU waits for it, so make only one.
-                actions, log_probs, old_values = to_numpy(results)
-                actions = actions.astype(np.int64)
-                next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+            # STORE. PPO learns only from the current policy's steps, so a used rollout is thrown away first.
+            if len(rb) == rb.capacity:
+                rb.reset()
+            timed_out = truncations & ~terminations
+            rewards = bootstrap_time_limits(agent, rewards, next_obs, timed_out, args.gamma, run.device)
+            rb.add(obs, actions, rewards, episode_starts, old_values, log_probs)
 
-                # STORE. PPO learns only from the current policy's steps, so a used rollout is thrown away first.
-                if len(rb) == rb.capacity:
-                    rb.reset()
-                timed_out = truncations & ~terminations
-                rewards = bootstrap_time_limits(agent, rewards, next_obs, timed_out, args.gamma, run.device)
-                rb.add(obs, actions, rewards, episode_starts, old_values, log_probs)
+            run.advance()
+            if len(rb) < rb.capacity:
+                continue
 
-                run.advance()
-                if len(rb) == rb.capacity:
-                    return True
-
-        # COLLECT a rollout, and then LEARN from it.
-        while collect_rollout():
-            # The rollout ends in mid-episode, so the critic stands in for the rewards that are still to come.
+            # LEARN from the full rollout. It ends in mid-episode, so the critic stands in for the rewards still to come.
             with torch.no_grad():
                 _, last_values = predict(to_device(envs.observations, run.device))
             rb.compute_returns_and_advantage(last_values, envs.episode_starts)

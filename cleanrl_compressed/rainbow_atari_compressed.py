@@ -34,16 +34,22 @@ from torch import nn
 
 from rl_utils import atari, cli, flags
 from rl_utils.buffer_state import SavedBuffer
-from rl_utils.cuda_graph import CudaGraph
+from rl_utils.compressed_array import CompressedArray, read_together
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.frames import NO_KEY, frame_store
 from rl_utils.hardware import encode_pixels, fastest_layout, to_device, to_device_together, to_numpy
 from rl_utils.layers import PatchEncoder
 from rl_utils.models import load_model, read_weights, saved_flags
 from rl_utils.run import Run
-from rl_utils.transitions import action_column, episode_ends, slots_in_time_order
+from rl_utils.transitions import (
+    action_column,
+    as_pictures,
+    episode_ends,
+    picture_layout,
+    random_stream,
+    slots_in_time_order,
+)
 
 # Data-efficient Rainbow: van Hasselt et al. (2019), When to use parametric models in reinforcement learning?
 ATARI_100K = {
@@ -103,8 +109,8 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
     """make frames as CleanRL's scripts do, to play a model trained there"""
 
     # The replay buffer
-    compression: str = "zstd-3"
-    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    compression: str = "auto"
+    """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
     batch_size: flags.BatchSize = 32
@@ -160,7 +166,7 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
     eval_epsilon: flags.Fraction = 0.001
     """the chance of a random action in evaluations"""
 
-    algorithm = "Rainbow"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
+    algorithm = "Rainbow"  # Not a flag: it names the algorithm on model cards and in run folders.
     presets: ClassVar[dict] = {"atari100k": ATARI_100K}
 
     def check(self) -> None:
@@ -184,12 +190,11 @@ def make_env(
     cleanrl_frames: bool = False,
     frame_skip: int = 4,
 ) -> gym.Env:
-    """Training, evaluation and video all use this. Any env that gives uint8 (frames, height, width) will do."""
+    """Training, evaluation and video all use this. It gives uint8 (frames, height, width)."""
     env = atari.make(env_id, render_mode, sticky_actions)
-    # Each of these two starts a game with up to 30 no-ops, repeats an action for 4 screens, takes the maximum
-    # of the last two against flicker, and shrinks that to 84x84 gray. They differ only in how pixels are rounded.
-    make_frames = atari.CleanRLFrames if cleanrl_frames else gym.wrappers.AtariPreprocessing
-    env = make_frames(env, frame_skip=frame_skip)
+    # A game starts with up to 30 no-ops. Each action is repeated for 4 screens, of which the last two are merged
+    # against flicker and shrunk to 84x84 gray. That is AtariPreprocessing, unless another library's model is played.
+    env = atari.frames(env, frame_skip, cleanrl_frames)
     if max_episode_steps is not None:
         env = gym.wrappers.TimeLimit(env, max_episode_steps)
     # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
@@ -201,15 +206,8 @@ def make_env(
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
-    """`make_env`, with the values of the flags."""
-    return partial(
-        make_env,
-        frame_skip=args.frame_skip,
-        frame_stack=args.frame_stack,
-        sticky_actions=args.sticky_actions,
-        max_episode_steps=args.max_episode_steps,
-        cleanrl_frames=args.cleanrl_frames,
-    )
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
 
 
 class Batch(NamedTuple):
@@ -295,14 +293,14 @@ class CompressedReplayBuffer(SavedBuffer):
     """A ring of transitions whose frames are stored compressed, drawn in proportion to their priorities.
 
     Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
-    The envs take turns, so the step after slot i is in slot i + n_envs. A slot holds no pixels, only two keys
-    into a frame store, which keeps each frame once, however many stacks it is in.
+    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of pictures
+    share their frames, so each is kept once, however many stacks it is in.
 
     Transitions are numbered as they come, and number t lies in slot t % capacity. A sum tree holds p^alpha for each
     slot. That is 0, so the slot is never drawn, while it is empty and until its n-step window is complete.
     """
 
-    _settings = ("capacity", "_n_envs", "_n_step", "_gamma", "_alpha", "_eps")  # A saved state must have the same.
+    _settings = ("capacity", "n_envs", "n_step", "gamma", "alpha", "eps")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -312,7 +310,7 @@ class CompressedReplayBuffer(SavedBuffer):
         device: torch.device | str = "cpu",
         *,
         n_envs: int = 1,
-        compression: str = "zstd-3",
+        compression: str = "auto",
         stack_axis: int | None = 0,
         n_step: int = 3,
         gamma: float = 0.99,
@@ -326,30 +324,33 @@ class CompressedReplayBuffer(SavedBuffer):
             raise ValueError(f"need 0 <= alpha <= 1 and 0 < eps <= 1: {alpha=}, {eps=}")
         self.capacity = int(buffer_size)
         self.device = torch.device(device)
-        self._n_envs = n_envs
-        self._n_step = n_step
-        self._gamma = gamma
-        self._alpha = alpha
-        self._eps = eps
-        self._rng = np.random.default_rng(seed)
-        self._clips = frame_store(observation_space.shape, observation_space.dtype, compression, stack_axis)
+        self.n_envs = n_envs
+        self.n_step = n_step
+        self.gamma = gamma
+        self.alpha = alpha
+        self.eps = eps
+        self.rng = random_stream(seed)
+        self.observation_shape = observation_space.shape or ()
 
-        self._keys = np.zeros((self.capacity, 2), np.int64)  # where the store holds obs and next_obs
-        self._actions = action_column((self.capacity,), action_space)
-        self._rewards = np.zeros(self.capacity, np.float32)
-        self._terminated = np.zeros(self.capacity, bool)
-        self._has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
-        self._newest_keys = [NO_KEY] * n_envs  # each env's latest next_obs
-        self._added = 0  # transitions so far, overwritten ones included
-        self._tree = SumTree(self.capacity)
-        self._max_priority = 1.0  # the largest p^alpha so far
+        shape, dtype, axes = picture_layout(observation_space, stack_axis)
+        # These two lines are all that compression changes. They were np.zeros(...).
+        self.observations = CompressedArray((self.capacity, *shape), dtype, frame_axes=axes, codec=compression)
+        self.next_observations = CompressedArray((self.capacity, *shape), dtype, share=self.observations)
+        self.actions = action_column((self.capacity,), action_space)
+        self.rewards = np.zeros(self.capacity, np.float32)
+        self.terminated = np.zeros(self.capacity, bool)
+        self.has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
+        self.last_next_obs = [b""] * n_envs  # each env's latest, as bytes; empty after an episode's end
+        self.added = 0  # transitions so far, overwritten ones included
+        self.tree = SumTree(self.capacity)
+        self.max_priority = 1.0  # the largest p^alpha so far
 
     def __len__(self) -> int:
-        return min(self._added, self.capacity)
+        return min(self.added, self.capacity)
 
     @property
     def uncompressed_nbytes(self) -> int:
-        return 2 * len(self) * self._clips.observation_nbytes
+        return 2 * len(self) * self.observations.row_nbytes
 
     def add(
         self,
@@ -363,34 +364,33 @@ class CompressedReplayBuffer(SavedBuffer):
     ) -> np.ndarray:
         """Add one transition for each env, and return their numbers. `next_obs` is the true one, not a reset's."""
         # All input is checked first, so that a refused call changes nothing.
-        n_envs = self._n_envs
-        obs = self._clips.check(obs, n_envs)
-        next_obs = self._clips.check(next_obs, n_envs)
-        actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
+        n_envs = self.n_envs
+        obs = as_pictures(obs, (n_envs, *self.observation_shape), self.observations.dtype)
+        next_obs = as_pictures(next_obs, (n_envs, *self.observation_shape), self.observations.dtype)
+        actions = np.asarray(actions).reshape(n_envs, self.actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
         # A time limit ends the episode but not the task, so it must not be stored as a termination.
         terminated, ended = episode_ends(n_envs, dones, truncations, infos)
 
-        numbers = self._added + np.arange(n_envs)
+        numbers = self.added + np.arange(n_envs)
         slots = numbers % self.capacity
-        self._tree.set(slots, np.zeros(n_envs))  # The transitions that are overwritten lose their priorities.
+        self.tree.set(slots, np.zeros(n_envs))  # The transitions that are overwritten lose their priorities.
+        self.observations[slots] = obs
+        self.next_observations[slots] = next_obs
+        self.actions[slots] = actions
+        self.rewards[slots] = rewards
+        self.terminated[slots] = terminated
+        self.added += n_envs
         for env, slot in enumerate(slots.tolist()):
-            key, next_key, continues = self._clips.add(self._newest_keys[env], obs[env], next_obs[env], ended[env])
-            self._newest_keys[env] = next_key
-            if continues:
-                self._has_successor[slot - n_envs] = True
-            if self._added >= self.capacity:  # The store frees the frames that no later transition needs.
-                self._clips.release(self._keys[slot, 0])
-            self._keys[slot] = key, next_key
-            self._actions[slot] = actions[env]
-            self._rewards[slot] = rewards[env]
-            self._terminated[slot] = terminated[env]
-            self._has_successor[slot] = False
-            self._added += 1
+            # The last step has a successor only if this one starts where it ended. A reset may come unannounced.
+            continues = obs[env].tobytes() == self.last_next_obs[env]
+            self.last_next_obs[env] = b"" if ended[env] else next_obs[env].tobytes()
+            self.has_successor[slot - n_envs] |= continues
+            self.has_successor[slot] = False
 
             # This step completes the window of the transition n_step - 1 steps back. The end of an episode completes
             # them all, so no transition is dropped. So does a reset that the buffer was not told of.
-            latest = range(numbers[env], numbers[env] - self._n_step * n_envs, -n_envs)  # This step comes first.
+            latest = range(numbers[env], numbers[env] - self.n_step * n_envs, -n_envs)  # This step comes first.
             self._make_drawable(latest if ended[env] else latest[-1:])
             if not continues:
                 self._make_drawable(latest[1:])
@@ -399,8 +399,8 @@ class CompressedReplayBuffer(SavedBuffer):
     def _make_drawable(self, numbers: range) -> None:
         """Give the largest priority to those that have none yet, so that each is soon drawn once."""
         slots = np.array([number % self.capacity for number in numbers if number >= 0], np.int64)
-        slots = slots[self._tree.leaves[slots] == 0]
-        self._tree.set(slots, np.full(len(slots), self._max_priority))
+        slots = slots[self.tree.leaves[slots] == 0]
+        self.tree.set(slots, np.full(len(slots), self.max_priority))
 
     def sample(self, batch_size: int, beta: float = 0.4) -> Batch:
         """Prioritised replay: draw transition i with probability P(i) = p_i^alpha / sum_k p_k^alpha.
@@ -408,15 +408,15 @@ class CompressedReplayBuffer(SavedBuffer):
         Its importance weight is (N P(i))^-beta, divided by the largest in the batch. With beta = 1 that
         fully undoes the bias of drawing some transitions more often than others.
         """
-        if self._tree.total == 0:
+        if self.tree.total == 0:
             raise ValueError("cannot sample before the buffer holds a transition with all of its n steps")
         # One draw from each of batch_size equal parts of the total varies less than independent draws do.
-        fractions = (np.arange(batch_size) + self._rng.random(batch_size)) / batch_size
-        slots = self._tree.find(fractions * self._tree.total)
+        fractions = (np.arange(batch_size) + self.rng.random(batch_size)) / batch_size
+        slots = self.tree.find(fractions * self.tree.total)
         # N and the total cancel in the division, and the largest weight belongs to the smallest priority.
-        priorities = self._tree.leaves[slots]
+        priorities = self.tree.leaves[slots]
         weights = (priorities / priorities.min()) ** -beta
-        newest = self._added - 1
+        newest = self.added - 1
         return self.get(newest - (newest - slots) % self.capacity, weights)
 
     def update_priorities(self, indices: ArrayLike, priorities: ArrayLike | torch.Tensor) -> None:
@@ -425,55 +425,55 @@ class CompressedReplayBuffer(SavedBuffer):
         priorities = to_numpy(priorities).astype(np.float64).reshape(numbers.shape)
         if not (np.isfinite(priorities) & (priorities >= 0)).all():
             raise UserError("a priority is negative or not finite, so the loss has probably diverged")
-        if ((numbers < 0) | (numbers >= self._added)).any():
-            raise IndexError(f"indices must be below {self._added}, the number of transitions added, and not negative")
+        if ((numbers < 0) | (numbers >= self.added)).any():
+            raise IndexError(f"indices must be below {self.added}, the number of transitions added, and not negative")
         # A slot may have been overwritten since it was drawn. Its new transition must not get the old one's priority.
         slots = numbers % self.capacity
-        held = numbers >= self._added - self.capacity
-        drawable = held & (self._tree.leaves[slots] > 0)
-        scaled = (priorities[drawable] + self._eps) ** self._alpha
-        self._tree.set(slots[drawable], scaled)
-        self._max_priority = float(scaled.max(initial=self._max_priority))
+        held = numbers >= self.added - self.capacity
+        drawable = held & (self.tree.leaves[slots] > 0)
+        scaled = (priorities[drawable] + self.eps) ** self.alpha
+        self.tree.set(slots[drawable], scaled)
+        self.max_priority = float(scaled.max(initial=self.max_priority))
 
     def get(self, indices: ArrayLike, weights: np.ndarray | None = None) -> Batch:
         """The transitions with these numbers, as fresh tensors. Their n-step return is sum_k gamma^k r_(t+k)."""
         numbers = np.array(indices, np.int64).reshape(-1)
-        oldest = self._added - len(self)
-        if ((numbers < oldest) | (numbers >= self._added)).any():
-            raise IndexError(f"the buffer holds the transitions from {oldest} to {self._added - 1}")
+        oldest = self.added - len(self)
+        if ((numbers < oldest) | (numbers >= self.added)).any():
+            raise IndexError(f"the buffer holds the transitions from {oldest} to {self.added - 1}")
 
         # Row b of `windows` has the slots of the n steps from transition b on: (batch, n_step).
-        offsets = np.arange(self._n_step)
-        windows = (numbers.reshape(-1, 1) + offsets * self._n_envs) % self.capacity
+        offsets = np.arange(self.n_step)
+        windows = (numbers.reshape(-1, 1) + offsets * self.n_envs) % self.capacity
         # A window stops short at the end of an episode and at the newest step, since neither has a successor.
-        reached = np.logical_and.accumulate(self._has_successor[windows[:, :-1]], axis=1)
+        reached = np.logical_and.accumulate(self.has_successor[windows[:, :-1]], axis=1)
         lengths = 1 + reached.sum(axis=1, keepdims=True)  # k, as (batch, 1)
-        rewards = np.where(offsets < lengths, self._rewards[windows], 0)
-        returns = (self._gamma**offsets * rewards).sum(axis=1, keepdims=True)
+        rewards = np.where(offsets < lengths, self.rewards[windows], 0)
+        returns = (self.gamma**offsets * rewards).sum(axis=1, keepdims=True)
         first = windows[:, 0]
-        last = (first + (lengths[:, 0] - 1) * self._n_envs) % self.capacity
+        last = (first + (lengths[:, 0] - 1) * self.n_envs) % self.capacity
 
-        # One read serves both stacks, since they mostly share a clip. Tiles are decoded on the device itself.
-        obs, next_obs = self._clips.read_for(self.device, [self._keys[first, 0], self._keys[last, 1]])
+        # This is self.observations[first] and self.next_observations[last], with their common frames decoded once.
+        obs, next_obs = read_together((self.observations, first), (self.next_observations, last), device=self.device)
         tensors = to_device_together(
             self.device,
-            observations=obs,
-            actions=self._actions[first],
-            next_observations=next_obs,
-            dones=self._terminated[last].astype(np.float32).reshape(-1, 1),
+            observations=obs.view(-1, *self.observation_shape),
+            actions=self.actions[first],
+            next_observations=next_obs.view(-1, *self.observation_shape),
+            dones=self.terminated[last].astype(np.float32).reshape(-1, 1),
             rewards=returns.astype(np.float32),
-            discounts=(self._gamma**lengths).astype(np.float32),
+            discounts=(self.gamma**lengths).astype(np.float32),
             weights=np.ones(len(numbers)) if weights is None else weights,
         )
         return Batch(**tensors, indices=numbers)
 
     def steps(self) -> Iterator[tuple[np.ndarray, ...]]:
         """The single steps as they were played, whatever n_step is, in pieces for `datasets.Writer.add`."""
-        for slots, is_newest in slots_in_time_order(self._added, self.capacity, self._n_envs):
-            obs, next_obs = self._clips.read(self._keys[slots].T)
-            terminated = self._terminated[slots]
-            truncated = ~(self._has_successor[slots] | terminated | is_newest)
-            yield obs, self._actions[slots], self._rewards[slots], next_obs, terminated, truncated
+        for slots, is_newest in slots_in_time_order(self.added, self.capacity, self.n_envs):
+            obs, next_obs = self.observations[slots], self.next_observations[slots]
+            terminated = self.terminated[slots]
+            truncated = ~(self.has_successor[slots] | terminated | is_newest)
+            yield obs, self.actions[slots], self.rewards[slots], next_obs, terminated, truncated
 
 
 class NoisyLinear(nn.Module):
@@ -708,7 +708,7 @@ def train(args: Args) -> Path:
             seed=args.seed,
         )
         gradient_steps = args.train_frequency if args.gradient_steps == -1 else args.gradient_steps
-        loss_function = torch.compile(categorical_loss, fullgraph=True) if args.compile else categorical_loss
+        loss_function = run.compiled(categorical_loss)
 
         def gradient_step(batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
             losses, q_values = loss_function(q_network, target_network, batch)
@@ -720,9 +720,9 @@ def train(args: Args) -> Path:
             optimizer.step()
             return losses, {"losses/td_loss": loss, "losses/q_values": q_values.mean()}
 
-        # A CUDA graph computes the same as the function that it wraps, with less work for Python.
-        update = CudaGraph(gradient_step, run.device, optimizer) if args.cudagraphs else gradient_step
-        acting_network = CudaGraph(q_network, run.device) if args.cudagraphs else q_network
+        # With --cudagraphs, the same work is replayed on the GPU without Python.
+        update = run.accelerate(gradient_step, optimizer)
+        acting_network = run.accelerate(q_network)
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": rb}

@@ -31,6 +31,7 @@ from rl_utils.hardware import to_device_together, to_numpy
 from rl_utils.models import load_model, read_weights, saved_flags
 from rl_utils.rows import RowStore
 from rl_utils.run import Run
+from rl_utils.transitions import random_stream
 
 HIDDEN = 64  # the default size of each layer, and of the LSTM
 _VALUE_GAIN = 10  # see QNetwork
@@ -117,7 +118,7 @@ class Args(flags.RunArgs):
     eval_episodes: flags.EpisodeCount = 10
     """episodes in each evaluation; 0 turns evaluation off"""
 
-    algorithm = "RNNSAC"  # This is no flag. It goes on model cards, and keeps other scripts out of a run.
+    algorithm = "RNNSAC"  # Not a flag: it names the algorithm on model cards and in run folders.
 
     def check(self) -> None:
         super().check()
@@ -133,7 +134,7 @@ def make_env(
     use_prev_action: bool = True,
     use_prev_reward: bool = True,
 ) -> gym.Env:
-    """Training, evaluation and video all use this. Any env with flat Box observations and discrete actions will do."""
+    """Training, evaluation and video all use this. The env needs flat Box observations and discrete actions."""
     # An env that cannot render may not accept the argument at all.
     env = gym.make(env_id) if render_mode is None else gym.make(env_id, render_mode=render_mode)
     observations, actions = env.observation_space, env.action_space
@@ -151,10 +152,8 @@ def make_env(
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
-    """`make_env`, with the values of the flags."""
-    return partial(
-        make_env, memory=args.memory, use_prev_action=args.use_prev_action, use_prev_reward=args.use_prev_reward
-    )
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
 
 
 class Batch(NamedTuple):
@@ -215,7 +214,7 @@ class CompressedSequenceBuffer(SavedBuffer):
         self._length = sequence_length
         self._burn_in = burn_in
         self._features = math.prod(observation_space.shape or ())
-        self._rng = np.random.default_rng(seed)
+        self._rng = random_stream(seed)
 
         self._streams = {env: RowStore(self._features + 2, compression) for env in range(n_envs)}
         self._sequences: list[tuple[int, ...]] = []  # each a StoredSequence, oldest first
@@ -323,7 +322,7 @@ class CompressedSequenceBuffer(SavedBuffer):
         rows = np.zeros((*exists.shape, self._features + 2), np.float32)
         for env, stream in self._streams.items():
             wanted = exists & (drawn.env == env)
-            rows[wanted] = stream.read(row_numbers[wanted])
+            rows[wanted] = stream[row_numbers[wanted]]
         burn_in_rows = rows[:, : self._burn_in]
         rows = rows[:, self._burn_in :]
 
@@ -331,7 +330,7 @@ class CompressedSequenceBuffer(SavedBuffer):
         arrivals = np.arange(1, self._length + 1)
         tensors = to_device_together(
             self.device,
-            states=self._states.read(self._states.end - self._sequence_count + np.asarray(indices)),
+            states=self._states[self._states.end - self._sequence_count + np.asarray(indices)],
             burn_in=burn_in_rows[:, :, :-2],
             continues=drawn.continues[:, 0].astype(np.float32),
             observations=rows[:, :, :-2],

@@ -1,27 +1,33 @@
 """Saving a buffer and counting its memory, from its attributes alone."""
 
+import copy
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
-from rl_utils._files.snapshots import is_savable, restore_buffer, snapshot_buffer
-from rl_utils._released import buffers as released
-from rl_utils._released.buffers import BufferState
-from rl_utils.errors import notice
+from rl_utils import compressed_array
+from rl_utils._files.snapshots import is_savable, restore, snapshot
+from rl_utils.codecs import as_user_error
+from rl_utils.compressed_array import CompressedArray
+from rl_utils.errors import UserError, notice
 
-__all__ = ["BufferState", "SavedBuffer"]
+__all__ = ["SavedBuffer"]
+
+_VERSION = 4  # of a buffer's state. Earlier ones have no number.
 
 
 class SavedBuffer:
     """A base that saves every attribute of a buffer under its name, so that a new column cannot be forgotten.
 
-    Attributes may be arrays, tensors, plain data, NumPy generators, objects with `state_dict`, and dicts of these.
-    Any other is named in a warning. An array with a row for each slot is a *column*, whose unused rows are left out.
+    Attributes may be arrays, compressed or not, tensors, plain data, NumPy generators, objects with `state_dict`, and
+    dicts of these. Any other is named in a warning. An array with a row for each slot is a *column*, whose unused
+    rows are left out. A key has no leading underscore, so making an attribute private changes no file.
     """
 
     _settings: ClassVar[tuple[str, ...]] = ()
     """What the buffer was made with. A saved state with other values is refused."""
-    _not_saved: ClassVar[tuple[str, ...]] = ("device",)
+    _not_saved: ClassVar[tuple[str, ...]] = ("device", "observation_shape")
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -29,36 +35,111 @@ class SavedBuffer:
     @property
     def nbytes(self) -> int:
         """All the memory that the held transitions take. Rows not yet written cost none."""
-        parts, (used, _) = vars(self), self._rows_of_a_column()
-        in_use = parts | {name: parts[name][:used] for name in self._columns(parts)}
-        return sum(getattr(part, "nbytes", 0) for part in in_use.values())
+        used, length = self._rows_of_a_column()
+        total = 0
+        for part in vars(self).values():
+            total += getattr(part, "nbytes", 0)
+            if isinstance(part, np.ndarray | CompressedArray) and part.shape[:1] == (length,):
+                total -= (part.nbytes if isinstance(part, np.ndarray) else part.id_nbytes) * (length - used) // length
+        return total
 
     def state_dict(self) -> dict[str, Any]:
         """The buffer as it is now. Later adds change nothing in the result."""
-        parts = self._saved_parts()
-        for name in sorted(vars(self).keys() - parts.keys() - set(self._not_saved)):
+        names, (used, _) = self._saved_names(), self._rows_of_a_column()
+        for name in sorted(vars(self).keys() - set(names.values()) - set(self._not_saved)):
             notice(f"warning: the buffer's {name} cannot be saved: give it a state_dict(), or list it in _not_saved")
-        return snapshot_buffer(parts, self._columns(parts), rows=self._rows_of_a_column()[0])
+        parts, pictures = {}, {}
+        for key, name in names.items():
+            part = vars(self)[name]
+            if isinstance(part, CompressedArray):
+                pictures[key] = part.lazy[:used] if self._is_column(part) else part
+            else:
+                parts[key] = part[:used] if self._is_column(part) and not part[used:].any() else part
+        state = {"version": _VERSION} | snapshot(parts, keep=_copy)
+        return state | {"pictures": compressed_array.save_together(pictures)} if pictures else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A state that does not fit is refused, and changes nothing."""
-        parts = self._saved_parts()
-        state = released.upgrade_state(state, parts)
-        if SavedBuffer not in type(self).__bases__:
-            released.tolerate_a_subclass(state, parts, self._settings)
-        restore_buffer(parts, self._columns(parts), self._settings, state)
-        vars(self).update(parts)
+        names = self._saved_names()
+        parts = {key: vars(self)[name] for key, name in names.items()}
+        if "version" not in state:
+            from rl_utils._upgrade.buffers import upgrade_state
+
+            state = upgrade_state(state, parts)
+        elif state["version"] != _VERSION:
+            raise UserError(f"the saved buffer is damaged or newer: version {state['version']}, not {_VERSION}")
+        state = {key: value for key, value in state.items() if key != "version"}
+        groups = state.pop("pictures", [])
+        state |= {key: None for group in groups for key in group["arrays"]}
+        self._check_keys(state, parts)
+
+        # The stores check their own layouts, so they go before anything that cannot refuse.
+        pictures = {key: parts[key] for group in groups for key in group["arrays"]}
+        with as_user_error():
+            compressed_array.load_together(pictures, groups)
+        stores = [key for key in state.keys() - pictures.keys() if _has_stores(parts.get(key))]
+        restore(parts, {key: state[key] for key in stores})
+        for key in state.keys() - pictures.keys() - set(stores):
+            part, saved = parts.get(key), state[key]
+            if self._is_column(part):
+                part[: len(saved)] = saved
+                if part[len(saved) :].any():  # Writing zeros over zeros would only take memory.
+                    part[len(saved) :] = 0
+            elif isinstance(saved, dict) and "bit_generator" in saved:  # Also if this buffer was made with no seed.
+                generator = part if isinstance(part, np.random.Generator) else np.random.default_rng(0)
+                generator.bit_generator.state = saved
+                setattr(self, names.get(key, key), generator)
+            elif saved is None and hasattr(part, "bit_generator"):  # The saved buffer had no seed.
+                continue
+            elif isinstance(part, torch.Tensor):
+                restore(parts, {key: saved})
+            else:
+                setattr(self, names.get(key, key), _copy(saved))
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(released.upgrade_pickle(attributes))
+        from rl_utils._upgrade.buffers import upgrade_pickle
+
+        vars(self).update(upgrade_pickle(attributes))
 
     def _rows_of_a_column(self) -> tuple[int, int]:
         """How many are in use, and how many there are. A buffer with no `capacity` has no columns."""
         return len(self), getattr(self, "capacity", -1)
 
-    def _saved_parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if name not in self._not_saved and is_savable(part)}
+    def _is_column(self, part: Any) -> bool:
+        return isinstance(part, np.ndarray | CompressedArray) and part.shape[:1] == self._rows_of_a_column()[1:]
 
-    def _columns(self, parts: dict[str, Any]) -> list[str]:
-        _, length = self._rows_of_a_column()
-        return [name for name, part in parts.items() if isinstance(part, np.ndarray) and part.shape[:1] == (length,)]
+    def _saved_names(self) -> dict[str, str]:
+        """The attribute under each key."""
+        names = [name for name, part in vars(self).items() if name not in self._not_saved and is_savable(part)]
+        return {name[1:] if name[0] == "_" and name[1:] not in names else name: name for name in names}
+
+    def _check_keys(self, state: dict[str, Any], parts: dict[str, Any]) -> None:
+        lacking, unknown = sorted(parts.keys() - state.keys()), sorted(state.keys() - parts.keys(), key=str)
+        settings = [name.removeprefix("_") for name in self._settings]
+        # Releases 0.1 and 0.2 saved nothing that a user's subclass added, and a subclass may add it only later.
+        if SavedBuffer not in type(self).__bases__ and not set(lacking) & set(settings):
+            for key in lacking:
+                notice(f"warning: the saved buffer has no {key}, so that starts afresh")
+        elif problems := [f"lacks {key!r}" for key in lacking] + [f"has an unknown key {key!r}" for key in unknown]:
+            raise UserError(f"the saved buffer {' and '.join(problems)}")
+        for key in settings:
+            if state[key] != parts[key]:
+                raise UserError(f"the saved buffer has {key} {state[key]}, and this one has {parts[key]}")
+        for key in state.keys() & parts.keys():
+            saved, part = state[key], parts[key]
+            if isinstance(part, np.ndarray) and self._is_column(part):
+                if saved.dtype != part.dtype or saved.shape[1:] != part.shape[1:] or len(saved) > len(part):
+                    raise UserError(
+                        f"the saved buffer's {key} are {saved.dtype} of shape {saved.shape}, "
+                        f"and this one holds {part.dtype} of shape {part.shape}"
+                    )
+            elif isinstance(part, dict) and _has_stores(part) and saved.keys() != part.keys():
+                raise UserError(f"the saved buffer has n_envs {len(saved)}, and this one has {len(part)}")
+
+
+def _has_stores(part: Any) -> bool:
+    return any(map(_has_stores, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")
+
+
+def _copy(data: Any) -> Any:
+    return data.detach().clone() if isinstance(data, torch.Tensor) else copy.deepcopy(data)

@@ -6,17 +6,15 @@ from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import TypeVar
 
-import gymnasium as gym
 import tyro
 
 from rl_utils._display.terminal import script_of, short_errors
-from rl_utils._released import by_name
 from rl_utils.errors import UserError
-from rl_utils.flags import RunArgs, _presets
-from rl_utils.flags._types import Switch, flag_hints, flag_name, hint_parts
-from rl_utils.run import _playing
+from rl_utils.flags import RunArgs, presets
+from rl_utils.flags.hints import Switch, flag_hints, flag_name, hint_parts
+from rl_utils.run import playing
 
-__all__ = ["launch", "main", "parse"]
+__all__ = ["launch", "parse"]
 
 _Args = TypeVar("_Args")
 _RunArgs = TypeVar("_RunArgs", bound=RunArgs)
@@ -34,24 +32,7 @@ def launch(
         if args.evaluate is None:
             train(args)
         else:
-            _playing.evaluate_from_flags(args, args.evaluate, partial(play, args), script_of(play))
-
-
-def main(
-    args_class: type[_RunArgs],
-    make_env: Callable[..., gym.Env],
-    evaluate: Callable[..., list[float]],
-    train: Callable[[_RunArgs], object],
-    argv: Sequence[str] | None = None,
-) -> None:
-    """`launch`, for a script that has no `play`: flags reach `make_env` and `evaluate` by a match of names."""
-    with short_errors():
-        args = parse(args_class, argv)
-        if args.evaluate is None:
-            train(args)
-        else:
-            play = by_name.play_by_name(args, make_env, evaluate)
-            _playing.evaluate_from_flags(args, args.evaluate, play, script_of(evaluate))
+            playing.evaluate_from_flags(args, args.evaluate, partial(play, args), script_of(play))
 
 
 def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
@@ -78,8 +59,8 @@ def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:
             cleaned += [flag_name(name), switch.on if name == spelled else switch.off]
         else:
             cleaned.append(flag_name(spelled))
-    defaults, rest = _presets.take_from(cleaned, args_class)
-    args = tyro.cli(args_class, args=rest, default=defaults, description=_presets.description(args_class))
+    defaults, rest = presets.take_from(cleaned, args_class)
+    args = tyro.cli(args_class, args=rest, default=defaults, description=presets.description(args_class))
     vars(args)["_typed"] = typed  # on resume, a typed flag wins or is refused even if it has its default value
     return args
 

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rl_utils.envs import _rendering
+from rl_utils.envs import rendering
 from rl_utils.errors import UserError, import_extra, one_line
 
 __all__ = ["PREFIX", "ControlSuite"]
@@ -19,11 +19,11 @@ _NO_BOUND = 1e10  # how MuJoCo writes that an action has none
 
 def _import_suite(env_id: str) -> Any:
     import_extra("dm_control", "dmc", env_id)
-    with _rendering.mujoco_backend():  # dm_control chooses its backend once, when it is imported.
+    with rendering.mujoco_backend():  # dm_control chooses its backend once, when it is imported.
         try:
             from dm_control import suite
         except Exception as error:  # PyOpenGL, GLFW and MuJoCo share no error type.
-            raise UserError(f"{env_id} cannot render ({one_line(error)}): {_rendering.MUJOCO_ADVICE}") from error
+            raise UserError(f"{env_id} cannot render ({one_line(error)}): {rendering.MUJOCO_ADVICE}") from error
     return suite
 
 

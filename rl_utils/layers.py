@@ -2,14 +2,38 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rl_utils._kernels.pixels import PATCH, cut_patches
-from rl_utils._released.layers import PatchConv2d, use_quicker_layers
+from rl_utils.compressed_array.compiling import threaded_kernel
 
-__all__ = ["PatchConv2d", "PatchEncoder", "use_quicker_layers"]
+__all__ = ["PatchEncoder"]
+
+PATCH = 5  # pixels along a patch, and patches along a block. As a constant it lets the compiler unroll the loops.
+
+
+@threaded_kernel
+def _cut_patches(frames: np.ndarray, out: np.ndarray) -> None:
+    """Copy contiguous (batch, channels, height, width) into the flat `out`, block by block and patch by patch.
+
+    Pixels beyond the last whole block are left out. Within a patch the order is channel, line, pixel.
+    """
+    batch, channels, height, width = frames.shape
+    pixels, block = frames.reshape(-1), PATCH * PATCH
+    written = 0
+    for picture in range(batch):
+        for block_top in range(0, height - block + 1, block):
+            for block_left in range(0, width - block + 1, block):
+                for top in range(block_top, block_top + block, PATCH):
+                    for left in range(block_left, block_left + block, PATCH):
+                        for plane in range(picture * channels, (picture + 1) * channels):
+                            for line in range(PATCH):
+                                start = (plane * height + top + line) * width + left
+                                for i in range(PATCH):  # Unsigned indices spare numba its test for negative ones.
+                                    out[np.uint64(written + i)] = pixels[np.uint64(start + i)]
+                                written += PATCH
 
 
 class PatchEncoder(nn.Sequential):
@@ -47,7 +71,7 @@ class PatchEncoder(nn.Sequential):
         batch, channels, height, width = frames.shape
         rows, columns = height // PATCH**2, width // PATCH**2
         patches = torch.empty(batch * rows * columns * PATCH**2, channels * PATCH**2, dtype=torch.float32)
-        cut_patches(frames.contiguous().numpy(), patches.numpy().reshape(-1))
+        _cut_patches(frames.contiguous().numpy(), patches.numpy().reshape(-1))
         # Scaling the weights gives the same product as scaling the pixels, and there are far fewer of them.
         kernels = (first.weight / 255).flatten(1).t().contiguous()
         hidden = (patches @ kernels).add_(first.bias).relu_()
@@ -63,5 +87,5 @@ def _has_hooks(layer: nn.Module) -> bool:
     return any((layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks))
 
 
-# Whole modules that release 0.2 pickled name these two classes.
-_Linear, _Conv2d = nn.Linear, nn.Conv2d
+# Whole modules that release 0.2 pickled name these classes.
+_Linear, _Conv2d, PatchConv2d = nn.Linear, nn.Conv2d, nn.Conv2d

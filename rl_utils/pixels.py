@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_utils import dmc
-from rl_utils.envs import _rendering
+from rl_utils.envs import rendering
 from rl_utils.errors import UserError, one_line
 
 __all__ = ["ActionRepeat", "Pictures", "UnitActions", "is_picture", "make"]
@@ -137,7 +137,7 @@ class Pictures(gym.ObservationWrapper):
         return np.atleast_3d(picture).transpose(2, 0, 1).copy()
 
     def close(self) -> None:
-        _rendering.release(self.env)
+        rendering.release(self.env)
         super().close()
 
     def _draw(self) -> np.ndarray:
@@ -146,12 +146,12 @@ class Pictures(gym.ObservationWrapper):
             if isinstance(env, dmc.ControlSuite):
                 # Without smoothed edges, a thin pole could only move by whole pixels. Shrinking smooths them cheaply.
                 return env.picture(2 * self._size if self._fast else self._size)
-            return _rendering.render(env)[..., :3]
+            return rendering.render(env)[..., :3]
         except UserError:
             raise
         except Exception as error:  # OpenGL and pygame share no error type.
             if self._uses_mujoco:
-                raise UserError(f"the env cannot render ({one_line(error)}): {_rendering.MUJOCO_ADVICE}") from error
+                raise UserError(f"the env cannot render ({one_line(error)}): {rendering.MUJOCO_ADVICE}") from error
             if isinstance(error, gym.error.DependencyNotInstalled):
                 advice = 'pip install "cleanrl-compressed[video]"' if "pygame" in str(error) else one_line(error)
                 raise UserError(f"the env cannot render: {advice}") from error

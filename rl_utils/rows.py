@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_utils._kernels import queues, spans
-from rl_utils.codecs import Codec
-from rl_utils.compressed_array._pool import POOL_CODECS
+from rl_utils.codecs import Codec, as_user_error
+from rl_utils.compressed_array import POOL_CODECS, spans
+from rl_utils.compressed_array.compiling import threaded_kernel
 from rl_utils.errors import UserError
 
 __all__ = ["NumberQueue", "RowStore", "row_store"]
@@ -46,6 +46,15 @@ class RowStore:
         while len(self._tail) >= size:
             self._blocks.append(self._pack(bytes(self._tail[:size])))
             del self._tail[:size]
+
+    def __getitem__(self, numbers: ArrayLike) -> np.ndarray:
+        return self.read(numbers)
+
+    def __setitem__(self, numbers: ArrayLike, rows: ArrayLike) -> None:
+        """A compressed block cannot change, so the numbers must be the next ones."""
+        if np.ravel(numbers).tolist() != list(range(self.end, self.end + np.size(rows) // self._width)):
+            raise IndexError(f"rows are written in order, and the next one is number {self.end}")
+        self.append(rows)
 
     def drop_before(self, number: int) -> None:
         """Free the blocks whose rows all come before this one."""
@@ -98,13 +107,12 @@ class RowStore:
     def _unpack(self, packed: bytes) -> bytes:
         if self._codec.family == "none":
             return packed
-        if self._codec.family == "delta":
-            out = np.empty((1, self._block_rows, self._row_bytes), np.uint8)
-            zeros, first = np.zeros((1, self._row_bytes), np.uint8), np.zeros(1, np.int64)
-            if not spans.decode(packed, np.array([len(packed)]), zeros, first, first, first, out):
-                raise UserError("a block of rows is damaged")
-            return out.tobytes()
-        planes = self._codec.decompress(packed, self._block_rows * self._row_bytes)
+        with as_user_error():
+            if self._codec.family == "delta":
+                out, places = np.empty((self._block_rows, self._row_bytes), np.uint8), np.arange(self._block_rows)
+                spans.decode([packed], np.zeros_like(out[:1]), np.zeros(1, np.int64), places, 32, places, out)
+                return out.tobytes()
+            planes = self._codec.decompress(packed, self._block_rows * self._row_bytes)
         return np.frombuffer(planes, np.uint8).reshape(4, self._width, -1).T.tobytes()
 
 
@@ -137,7 +145,7 @@ class _RowRing(RowStore):
         numbers = np.asarray(numbers, np.int64)
         out = np.empty((*numbers.shape, self._width), np.float32)
         first = max(self.end - len(self._ring), 0)
-        if not queues.read_ring(self._ring, numbers.ravel(), first, self.end, out.reshape(-1, self._width)):
+        if not _read_ring(self._ring, numbers.ravel(), first, self.end, out.reshape(-1, self._width)):
             raise IndexError(_NOT_HELD)
         return out
 
@@ -199,4 +207,35 @@ class NumberQueue:
 
     def find(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For those of `numbers` that are in the queue: their positions in `numbers`, and in the queue."""
-        return queues.find_sorted(self._array[self._start : self._stop], numbers)
+        return _find_sorted(self._array[self._start : self._stop], numbers)
+
+
+@threaded_kernel
+def _read_ring(ring: np.ndarray, numbers: np.ndarray, first: int, end: int, out: np.ndarray) -> bool:
+    """`out[i] = ring[numbers[i] % len(ring)]`. Returns False if a number is not in `range(first, end)`."""
+    lap_start = first - first % len(ring)
+    for i in range(len(numbers)):
+        if not first <= numbers[i] < end:
+            return False
+        slot = numbers[i] - lap_start
+        row = ring[slot if slot < len(ring) else slot - len(ring)]
+        for column in range(len(row)):
+            out[i, column] = row[column]
+    return True
+
+
+@threaded_kernel
+def _find_sorted(ascending: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of indices (i, j) at which `numbers[i] == ascending[j]`, as two arrays."""
+    # All the binary searches take each step together, with no branch, so that the CPU can overlap them.
+    places = np.zeros(len(numbers), np.int64)
+    remaining = len(ascending)
+    if remaining == 0:
+        return places[:0], places[:0]
+    while remaining > 1:
+        half = remaining // 2
+        for i in range(len(numbers)):
+            places[i] += half * (ascending[places[i] + half] <= numbers[i])
+        remaining -= half
+    found = np.flatnonzero(ascending[places] == numbers)
+    return found, places[found]

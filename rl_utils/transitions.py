@@ -7,7 +7,51 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__ = ["action_column", "episode_ends", "slots_in_time_order"]
+from rl_utils.errors import UserError
+
+__all__ = ["action_column", "as_pictures", "episode_ends", "picture_layout", "random_stream", "slots_in_time_order"]
+
+
+def picture_layout(space: Any, stack_axis: int | None) -> tuple[tuple[int, ...], np.dtype, tuple[int, int] | None]:
+    """The shape, dtype and `frame_axes` of an observation in a CompressedArray.
+
+    A vector is kept as a picture of one row, and float64 as float32.
+    """
+    if space.shape is None or space.dtype is None or 0 in space.shape or np.dtype(space.dtype).kind not in "buif":
+        raise UserError("observations must be non-empty arrays of numbers: flatten Dict and Tuple spaces first")
+    if stack_axis not in (0, -1, None):
+        raise UserError(f"stack_axis must be 0, -1 or None, not {stack_axis!r}")
+    shape = (1, 1, *space.shape)[-max(len(space.shape), 2) :]
+    dtype = np.dtype(np.float32 if space.dtype == np.float64 else space.dtype)
+    return shape, dtype, (-3, -2) if stack_axis == -1 and len(shape) > 2 else None
+
+
+def as_pictures(observations: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A batch of observations of this shape, as `picture_layout` keeps them. Only float32 may round them."""
+    array = np.asarray(observations)
+    if array.shape != shape:
+        raise UserError(f"expected observations of shape {shape}, got {array.shape}")
+    cast = array.astype(dtype, copy=False)
+    if cast is not array and dtype != np.float32 and not np.array_equal(cast, array):
+        raise UserError(f"these {array.dtype} observations do not fit the space's {dtype}")
+    return cast if cast.ndim > 2 else cast.reshape(len(cast), 1, -1)
+
+
+class _GlobalStream:
+    """A generator's methods, on the stream that `np.random.seed` sets. It has no state of its own to save."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.random.Generator, name):
+            raise AttributeError(name)
+        return getattr(np.random.Generator(np.random.get_bit_generator()), name)
+
+    def state_dict(self) -> None:
+        return None
+
+
+def random_stream(seed: int | None) -> Any:
+    """A buffer's own generator. With no seed it draws from `np.random`, as SB3's and CleanRL's buffers do."""
+    return _GlobalStream() if seed is None else np.random.default_rng(seed)
 
 
 def action_column(rows: tuple[int, ...], action_space: Any) -> np.ndarray:

@@ -60,7 +60,7 @@ def hub(monkeypatch, tmp_path):
     import huggingface_hub.constants
     from fake_hub import Hub
 
-    from rl_utils.huggingface import _client
+    from rl_utils.huggingface import client
 
     server, constants = Hub(), huggingface_hub.constants
     monkeypatch.setenv("HF_TOKEN", "dummy")
@@ -70,7 +70,7 @@ def hub(monkeypatch, tmp_path):
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(_client, "_RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(client, "_RETRY_DELAYS", (0, 0))
     yield server
     server.shutdown()
     server.server_close()

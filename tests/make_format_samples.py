@@ -22,8 +22,8 @@ from rl_utils import checkpoint, datasets
 from rl_utils._files import archive
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.frames import frame_store
-from rl_utils.sweep._plan import SweepArgs, plan
 from rl_utils.sweep._state import SweepFolder
+from rl_utils.sweep.planning import SweepArgs, plan
 
 FLAGS = {"dqn": ["--env-id", PONG, "--n-step", 2], "ppo": ["--env-id", PONG], "il": ["--dataset", "pong.clips"]}
 FLAGS |= {"ddpg": ["--compression", "zstd3", "--total-timesteps", 1400, "--learning-starts", 1390], "rnnsac": []}

@@ -36,9 +36,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from rl_utils import checkpoint, cli, datasets
 from rl_utils.evaluation import Games
-from rl_utils.flags import _saved_args
+from rl_utils.flags import saved_args
 from rl_utils.report import __main__ as report
-from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
+from rl_utils.sweep.planning import SweepArgs, find_script, import_script, plan
 
 FIRST = [ROOT / "README.md", ROOT / "docs/imitation.md", ROOT / "docs/ppo.md"]  # the others use what these make
 PAGES = FIRST + sorted(set((ROOT / "docs").glob("*.md")) - set(FIRST)) + [ROOT / "CONTRIBUTING.md"]
@@ -88,7 +88,7 @@ def kept_run(folder):
 
 
 def flags_that_differ(flags, args):
-    as_saved = json.loads(json.dumps(_saved_args.values(args)))  # A tuple is saved as a list.
+    as_saved = json.loads(json.dumps(saved_args.values(args)))  # A tuple is saved as a list.
     return {name for name in flags.keys() & as_saved.keys() if flags[name] != as_saved[name]}
 
 

@@ -1,7 +1,6 @@
 """Turning live objects into the plain data that an archive holds, and back. Runs and buffers are both saved so."""
 
-import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,53 +85,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype != object
     return isinstance(value, None | bool | int | float | str | bytes | np.generic | torch.Tensor)
-
-
-def snapshot_buffer(parts: dict[str, Any], columns: Collection[str], rows: int) -> dict[str, Any]:
-    """A snapshot that later adds leave alone. `columns` names arrays that are zero from row `rows` on, as a rule."""
-    in_use = {name: parts[name][:rows] for name in columns if not parts[name][rows:].any()}
-    return snapshot(parts | in_use, keep=_copy)
-
-
-def restore_buffer(
-    parts: dict[str, Any], columns: Collection[str], settings: Collection[str], state: dict[str, Any]
-) -> None:
-    """Undo `snapshot_buffer`, in `parts`. A state with other keys, `settings` or shapes changes nothing."""
-    problems = [f"lacks {name!r}" for name in sorted(parts.keys() - state.keys())]
-    problems += [f"has an unknown key {name!r}" for name in sorted(state.keys() - parts.keys(), key=str)]
-    if problems:
-        raise UserError(f"the saved buffer {' and '.join(problems)}")
-    for name in settings:
-        if state[name] != parts[name]:
-            raise UserError(f"the saved buffer has {name.lstrip('_')} {state[name]}, and this one has {parts[name]}")
-    for name in columns:
-        saved, column = state[name], parts[name]
-        if saved.dtype != column.dtype or saved.shape[1:] != column.shape[1:] or len(saved) > len(column):
-            raise UserError(
-                f"the saved buffer's {name.lstrip('_')} are {saved.dtype} of shape {saved.shape}, "
-                f"and this one holds {column.dtype} of shape {column.shape}"
-            )
-    stores = [name for name, part in parts.items() if _has_stores(part)]
-    for name in stores:
-        if isinstance(parts[name], dict) and state[name].keys() != parts[name].keys():
-            raise UserError(f"the saved buffer has n_envs {len(state[name])}, and this one has {len(parts[name])}")
-
-    # Each store checks its own layout, so the stores go before anything that cannot refuse.
-    restore(parts, {name: state[name] for name in stores})
-    for name in parts.keys() - stores:
-        if name in columns:
-            parts[name][: len(state[name])] = state[name]
-            if (rest := parts[name][len(state[name]) :]).any():  # Writing zeros over zeros would only take memory.
-                rest[:] = 0
-        elif isinstance(parts[name], np.random.Generator | torch.Tensor):
-            restore(parts, {name: state[name]})
-        else:
-            parts[name] = _copy(state[name])
-
-
-def _has_stores(part: Any) -> bool:
-    return any(map(_has_stores, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")
-
-
-def _copy(data: Any) -> Any:
-    return data.detach().clone() if isinstance(data, torch.Tensor) else copy.deepcopy(data)

@@ -3,7 +3,7 @@
 They all take the same two options:
 
     pictures   the keys of the observations to compress. By default: every array of numbers with two axes of 16 or more.
-    codec      "auto", "tiles" or "residuals", as for a CompressedArray.
+    codec      as for a CompressedArray: "auto", "tiles", "residuals", or a byte codec such as "zstd-3".
 """
 
 __all__: list[str] = []

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.compressed_array import CompressedArray, CompressedTensor
-from rl_utils.compressed_array._indexing import find_frame_axes
-from rl_utils.compressed_array._pool import POOL_CODECS, CodecName
+from rl_utils.codecs import check_compression
+from rl_utils.compressed_array import CompressedArray, CompressedTensor, find_frame_axes
 from rl_utils.errors import UserError, one_line
 
 Key = tuple[str, ...]  # the path to an entry of nested data
@@ -26,7 +25,7 @@ class Options:
     """`pictures` are whole paths, or the names of their last parts. None leaves the choice to `is_picture`."""
 
     pictures: tuple[Key, ...] | None
-    codec: CodecName
+    codec: str
 
     def is_picture(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> bool:
         """`shape` is that of one observation."""
@@ -70,9 +69,8 @@ class Options:
         return CompressedArray((*rows, *shape), dtype, share=share, frame_axes=axes, codec=self.codec)
 
 
-def options(pictures: str | Iterable[str | Key] | None, codec: CodecName) -> Options:
-    if codec not in POOL_CODECS:
-        raise UserError(f"codec must be one of {', '.join(POOL_CODECS)}, not {codec!r}")
+def options(pictures: str | Iterable[str | Key] | None, codec: str) -> Options:
+    codec = check_compression(codec)
     if pictures is None:
         return Options(None, codec)
     names = [pictures] if isinstance(pictures, str) else pictures

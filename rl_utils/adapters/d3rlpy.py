@@ -17,7 +17,6 @@ import numpy as np
 from rl_utils import datasets
 from rl_utils.adapters._common import Options, copy_rows, options, require
 from rl_utils.compressed_array import CompressedArray, PosingArray
-from rl_utils.compressed_array._pool import CodecName
 from rl_utils.errors import UserError
 
 require(
@@ -45,7 +44,7 @@ def compressed_dataset(
     timeouts: np.ndarray | None = None,
     *,
     pictures: Iterable[int] | None = None,
-    codec: CodecName = "auto",
+    codec: str = "auto",
     **keywords: Any,
 ) -> "CompressedDataset":
     """`observations` is an array or a list of arrays, which are read piece by piece. Or it is a dataset, or its path.

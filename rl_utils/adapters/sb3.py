@@ -19,7 +19,6 @@ import numpy as np
 
 from rl_utils.adapters._common import Options, cannot_serve, copy_rows, options
 from rl_utils.compressed_array import CompressedArray
-from rl_utils.compressed_array._pool import CodecName
 from rl_utils.errors import UserError
 
 __all__ = ["compressed"]
@@ -31,9 +30,7 @@ _TINY = (1,)  # the shape that the host allocates in place of a picture's, until
 _COLUMNS = ("observations", "next_observations")
 
 
-def compressed(
-    buffer_class: _Buffer, *, pictures: str | Iterable[str] | None = None, codec: CodecName = "auto"
-) -> _Buffer:
+def compressed(buffer_class: _Buffer, *, pictures: str | Iterable[str] | None = None, codec: str = "auto") -> _Buffer:
     """A subclass of a replay or rollout buffer of SB3's or CleanRL's, or of your own subclass of one.
 
     pictures: the keys of a Dict to compress, or "observations" for a Box. By default they are found by their shapes.
@@ -110,12 +107,12 @@ def _reduce_class(cls: Any) -> Any:
 copyreg.pickle(_CompressedClass, _reduce_class)
 
 
-def _class_from(recipe: tuple[type, Any, CodecName]) -> Any:
+def _class_from(recipe: tuple[type, Any, str]) -> Any:
     buffer_class, pictures, codec = recipe
     return compressed(buffer_class, pictures=pictures, codec=codec)
 
 
-def _empty_buffer(buffer_class: type, pictures: Any, codec: CodecName) -> Any:
+def _empty_buffer(buffer_class: type, pictures: Any, codec: str) -> Any:
     """A pickled buffer names this function, so it fails where we are not installed."""
     return object.__new__(_class_from((buffer_class, pictures, codec)))
 

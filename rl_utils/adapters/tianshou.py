@@ -18,8 +18,7 @@ import torch
 
 from rl_utils._files.atomic import check_version
 from rl_utils.adapters._common import Key, copy_rows, options, require
-from rl_utils.compressed_array import CompressedArray, CompressedTensor, PosingArray
-from rl_utils.compressed_array._pool import CodecName
+from rl_utils.compressed_array import CompressedArray, CompressedTensor, PosingArray, read_together
 from rl_utils.errors import UserError
 
 require("tianshou.data", "ReplayBuffer.hasnull", "ReplayBuffer.set_batch", "VectorReplayBuffer._set_batch_for_children")
@@ -130,7 +129,7 @@ class _Compressed:
         self,
         *arguments: Any,
         pictures: str | Iterable[str | Key] | None = None,
-        codec: CodecName = "auto",
+        codec: str = "auto",
         **keywords: Any,
     ) -> None:
         """pictures: keys within the observation, or "obs" for the whole. By default they are found by their shapes."""
@@ -206,7 +205,7 @@ class _Compressed:
             return super().__getitem__(index)  # type: ignore[misc]
 
         # Tianshou would `get` the two apart, but one read of both is quicker.
-        decoded = dict(zip(_OBSERVATIONS, obs.read_beside(obs_next, index), strict=True))
+        decoded = dict(zip(_OBSERVATIONS, read_together((obs, index), (obs_next, index)), strict=True))
 
         def get(index: Any, key: str, *default: Any) -> Any:
             return decoded[key] if key in decoded else self.get(index, key, *default)

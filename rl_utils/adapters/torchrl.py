@@ -19,7 +19,6 @@ from torch.utils import _pytree as pytree
 from rl_utils._files import archive
 from rl_utils.adapters._common import Key, options, require
 from rl_utils.compressed_array import CompressedArray, CompressedTensor
-from rl_utils.compressed_array._pool import CodecName
 from rl_utils.errors import UserError
 
 require("torchrl.data", "LazyTensorStorage._init", "LazyTensorStorage._total_shape", "TensorStorageCheckpointer")
@@ -154,7 +153,7 @@ class CompressedStorage(LazyTensorStorage):
         device: Any = "cpu",
         ndim: int = 1,
         pictures: str | Iterable[str | Key] | None = None,
-        codec: CodecName = "auto",
+        codec: str = "auto",
     ) -> None:
         super().__init__(max_size, device=device, ndim=ndim)
         self._options = options(pictures, codec)

@@ -8,7 +8,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from rl_utils.atari._screens import shrink
+from rl_utils.atari.screens import shrink
 from rl_utils.errors import UserError
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "FireToServe",
     "SB3Frames",
     "UnpooledFrames",
+    "frames",
     "make",
     "stack_shape",
 ]
@@ -59,6 +60,17 @@ def make(env_id: str, render_mode: str | None = None, sticky_actions: float | No
     # Backgammon and VideoCheckers have no NOOP among their own actions, and an episode starts with some.
     env.close()
     return gym.make(env_id, full_action_space=True, **options)
+
+
+def frames(
+    env: gym.Env, frame_skip: int, cleanrl_frames: bool | None = False, sb3_frames: bool | None = False
+) -> gym.Env:
+    """Gymnasium's `AtariPreprocessing`, or the same steps with the pixels rounded as that library rounds them."""
+    if cleanrl_frames:
+        return CleanRLFrames(env, frame_skip)
+    if sb3_frames:
+        return SB3Frames(env, frame_skip)
+    return gym.wrappers.AtariPreprocessing(env, frame_skip=frame_skip)
 
 
 def stack_shape(envs: Any, smallest_side: int = 36) -> tuple[int, ...]:

@@ -16,9 +16,9 @@ from rl_utils import cli, flags
 from rl_utils._display.terminal import format_bytes, short_errors
 from rl_utils.codec_table import _sources
 from rl_utils.codec_table._measure import BATCH, Measurement, measure, pick
+from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError
-from rl_utils.flags._types import Rule, check_values
-from rl_utils.frames import check_compression
+from rl_utils.flags.hints import Rule, check_values
 
 
 @dataclass

@@ -1,18 +1,17 @@
 """Giving the same observations to each way of storing them, and choosing one."""
 
 import time
-from collections import Counter
 from itertools import chain, islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_utils.clips._stacks import find_slide
 from rl_utils.codec_table._sources import Steps
-from rl_utils.compressed_array._pool import POOL_CODECS
+from rl_utils.codecs import as_user_error
+from rl_utils.compressed_array import POOL_CODECS, CompressedArray
 from rl_utils.errors import UserError
-from rl_utils.frames import NO_KEY, frame_store
 from rl_utils.rows import RowStore
+from rl_utils.transitions import picture_layout
 
 BATCH = 32
 _ROUNDS, _BATCHES_IN_A_ROUND = 7, 10
@@ -27,29 +26,6 @@ class Result(NamedTuple):
     sample: float  # microseconds a batch
 
 
-class _Pictures:
-    """Pictures go into a frame store, as in the Atari scripts."""
-
-    def __init__(self, example: np.ndarray, method: str, stack_axis: int | None) -> None:
-        self.store = frame_store(example.shape, example.dtype, method, stack_axis)
-        self._key = NO_KEY
-
-    def add(self, observation: np.ndarray, starts: bool) -> int:
-        self._key = self.store.add_observation(self._key, observation, starts)
-        return self._key
-
-
-class _Vectors:
-    """Vectors go into a row store, as in DDPG."""
-
-    def __init__(self, example: np.ndarray, method: str) -> None:
-        self.store = RowStore(len(example), method)
-
-    def add(self, observation: np.ndarray, starts: bool) -> int:
-        self.store.append(observation)
-        return self.store.end - 1
-
-
 class Measurement(NamedTuple):
     example: np.ndarray
     steps: int
@@ -57,61 +33,78 @@ class Measurement(NamedTuple):
     results: list[Result]
 
 
+def _stack_axis(observations: list[np.ndarray]) -> int | None:
+    """The axis along which most observations are the one before, moved on by a frame."""
+    for axis in (0, -1) if observations[0].ndim > 2 else ():
+        stacks = [np.moveaxis(observation, axis, 0) for observation in observations]
+        slides = [len(after) > 1 and np.array_equal(before[1:], after[:-1]) for before, after in pairwise(stacks)]
+        if np.mean(slides) > 0.5:
+            return axis
+    return None
+
+
 def measure(steps: Steps, methods: tuple[str, ...], limit: int) -> Measurement:
     """The observations are streamed: each goes to every store in turn, so that a slow moment hits all alike."""
-    head = list(islice(steps, min(limit, 100)))
+    observations = (observation for observation, _ in islice(steps, limit))
+    head = list(islice(observations, 100))
     if len(head) < 2:
         raise UserError("at least two observations are needed")
-    example = head[0][0]
-    slides = Counter(find_slide(before, after) for (before, _), (after, _) in pairwise(head))
-    stack_axis = next((slide[0] for slide, _ in slides.most_common() if slide and slide[1] == 1), None)
+    example, stack_axis = head[0], _stack_axis(head)
     if example.ndim == 1:  # Pools are for pictures. If nothing else was asked for, the row store will say so.
         methods = tuple(method for method in methods if method not in POOL_CODECS) or methods
 
-    def make(method: str) -> _Pictures | _Vectors:
-        return _Vectors(example, method) if example.ndim == 1 else _Pictures(example, method, stack_axis)
+    def make(method: str) -> Any:
+        """The store that the scripts would use."""
+        if example.ndim == 1:
+            return RowStore(len(example), method)
+        shape, dtype, axes = picture_layout(example, stack_axis)
+        with as_user_error():
+            return CompressedArray((limit, *shape), dtype, frame_axes=axes, codec=method)
 
     for method in methods:  # Numba compiles each kernel at its first call.
         trial = make(method)
-        trial.store.read(np.array([trial.add(*step) for step in head[:3]]))
+        for number, observation in enumerate(head[:3]):
+            trial[number] = observation
+        trial[np.arange(2)]
 
     stores = {method: make(method) for method in methods}
-    keys: dict[str, list[int]] = {method: [] for method in methods}
     seconds = dict.fromkeys(methods, 0.0)
-    originals = {}
-    for number, (observation, starts) in enumerate(islice(chain(head, steps), limit)):
-        if number < 10 or number % max(limit // _CHECKED, 1) == 0:
-            originals[number] = observation.astype(np.float32 if observation.dtype == float else observation.dtype)
-        for method, holder in stores.items():
+    originals, count = {}, 0
+    for observation in chain(head, observations):
+        observation = observation.astype(np.float32 if observation.dtype == float else observation.dtype)
+        if count < 10 or count % max(limit // _CHECKED, 1) == 0:
+            originals[count] = observation
+        for method, store in stores.items():
             began = time.perf_counter()
-            keys[method].append(holder.add(observation, starts))
+            store[count] = observation
             seconds[method] += time.perf_counter() - began
+        count += 1
 
-    all_keys = {method: np.array(found) for method, found in keys.items()}
-    for method, holder in stores.items():
+    for method, store in stores.items():
         for number, original in originals.items():
-            found = holder.store.read(all_keys[method][[number]])[0]
-            if not np.array_equal(found, original, equal_nan=True):
+            if not np.array_equal(store[number], original, equal_nan=True):
                 raise UserError(f"{method} did not give observation {number} back as it was")
 
-    count = len(keys[methods[0]])
-    sample = _time_sampling(stores, all_keys, count)
-    results = [Result(m, stores[m].store.nbytes / count, seconds[m] / count * 1e6, sample[m]) for m in stores]
+    sample = _time_sampling(stores, count)
+    results = []
+    for method, store in stores.items():
+        unused_ids = store.id_nbytes * (limit - count) / limit if isinstance(store, CompressedArray) else 0
+        results.append(
+            Result(method, (store.nbytes - unused_ids) / count, seconds[method] / count * 1e6, sample[method])
+        )
     return Measurement(example, count, stack_axis, results)
 
 
-def _time_sampling(
-    stores: dict[str, _Pictures | _Vectors], keys: dict[str, np.ndarray], count: int
-) -> dict[str, float]:
+def _time_sampling(stores: dict[str, Any], count: int) -> dict[str, float]:
     """The median microseconds to read a batch of observations, each with the one after it."""
     rng = np.random.default_rng(0)
     times: dict[str, list[float]] = {method: [] for method in stores}
     for _ in range(_ROUNDS):
         batches = rng.integers(count - 1, size=(_BATCHES_IN_A_ROUND, BATCH))
-        for method, holder in stores.items():
+        for method, store in stores.items():
             began = time.perf_counter()
             for rows in batches:
-                holder.store.read(keys[method][[rows, rows + 1]])
+                store[np.stack([rows, rows + 1])]
             times[method].append((time.perf_counter() - began) / len(batches) * 1e6)
     return {method: float(np.median(values)) for method, values in times.items()}
 

@@ -3,18 +3,20 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _indexing, _pixels
+from . import _indexing
 from ._family import Family
 from ._indexing import Axes, Index, Shape, with_picture
-from ._pool import CodecName
+from ._pool import codec_name
 
 _WARN_BYTES = 256_000_000  # decoded at once
 _PIECE_BYTES = 2**24  # that are converted at a time
+_UINT8 = np.dtype(np.uint8)
 
 
 class CompressedArray:
@@ -24,7 +26,8 @@ class CompressedArray:
     frame_axes: the two axes of a picture. By default they are the last two, or the two before a short last axis,
         as in (84, 84, 3). A wrong guess costs memory and time, never correctness.
     codec: "tiles" for pictures made of repeated parts, "residuals" for renders and cameras, or "auto", which
-        chooses for each frame. An array that shares has the codec of the one that it shares with.
+        chooses for each frame. A byte codec, such as "zstd-3", "lz4-frame/5", "delta" or "none", keeps clips of frames.
+        An array that shares has the codec of the one that it shares with.
 
     An index that takes whole pictures, with all the axes after them, is fast. Any other works too, slowly.
 
@@ -52,7 +55,7 @@ class CompressedArray:
         *,
         share: "CompressedArray | None" = None,
         frame_axes: tuple[int, int] | None = None,
-        codec: CodecName = "auto",
+        codec: str = "auto",
     ) -> None:
         if getattr(shape, "ndim", 1) > 1:
             raise TypeError(
@@ -77,7 +80,7 @@ class CompressedArray:
             raise ValueError(f"the pictures of shape {shape} are empty, or larger than 1 GB each")
         if share is not None and (share._pool.height, share._pool.width) != frame:
             raise ValueError(f"shape {shape} of {dtype} cannot share with {share!r}: their pictures differ in size")
-        if share is not None and codec not in ("auto", share.codec):
+        if share is not None and codec_name(codec) not in ("auto", share.codec):
             raise ValueError(f"an array with codec {codec!r} cannot share with one whose codec is {share.codec!r}")
         self._start(Family(*frame, dtype.str, codec) if share is None else share._family, shape, dtype, frame_axes)
         if min(rows, columns) < 6 or (dtype.itemsize > 1 and math.prod(frame) < 4096):
@@ -94,7 +97,7 @@ class CompressedArray:
         share: "CompressedArray | None" = None,
         *,
         frame_axes: tuple[int, int] | None = None,
-        codec: CodecName = "auto",
+        codec: str = "auto",
     ) -> "CompressedArray":
         """A compressed copy. It is read piece by piece, so a memory map or an HDF5 dataset is never loaded whole."""
         source: Any = ndarray if isinstance(getattr(ndarray, "dtype", None), np.dtype) else np.asarray(ndarray)
@@ -117,6 +120,7 @@ class CompressedArray:
         self.shape, self.dtype, self.frame_axes = shape, dtype, frame_axes
         self._picture = shape[frame_axes[0]], shape[frame_axes[1]]
         self._owner, self._ids = family.new_ids(with_picture(shape, frame_axes, (1, 1)))
+        self._has_stacks = len(shape) > 3  # Otherwise the axis outside the picture is the rows', in a view too.
         self._stand_in: np.ndarray | None = None
         self._checked_for_nan: tuple[CompressedArray, np.ndarray] | None = None
 
@@ -141,7 +145,7 @@ class CompressedArray:
         return self.dtype.itemsize
 
     @property
-    def codec(self) -> CodecName:
+    def codec(self) -> str:
         return self._pool.codec
 
     @property
@@ -151,6 +155,16 @@ class CompressedArray:
         A view counts the same as the array that it is a view of.
         """
         return self._family.nbytes(self._owner)
+
+    @property
+    def row_nbytes(self) -> int:
+        """What one row takes when it is decoded."""
+        return math.prod(self.shape[1:]) * self.itemsize
+
+    @property
+    def id_nbytes(self) -> int:
+        """The part of `nbytes` that is ids. The system gives it no memory for rows that were never written."""
+        return self._ids.nbytes
 
     @property
     def writes(self) -> int:
@@ -213,8 +227,14 @@ class CompressedArray:
         classified = _indexing.classify(index, len(self.shape), self.frame_axes)
         if not classified.is_whole or torch.device(device).type == "cpu":
             return torch.from_numpy(self._read(classified)).to(device)
-        ids = self._family.snapshot(lambda: self._ids[classified.parts])
-        self._warn_if_large(ids.size * math.prod(self._picture), stacklevel=3)
+        return self._decode_on(self._family.snapshot(lambda: self._ids[classified.parts]), device)
+
+    def _decode_on(self, ids: np.ndarray, device: Any) -> Any:
+        import torch
+
+        if torch.device(device).type == "cpu":
+            return torch.from_numpy(self._decode(ids))
+        self._warn_if_large(ids.size * math.prod(self._picture), stacklevel=4)
         planes_last = self._planes_last(ids)
         frames = self._pool.tensor(planes_last, device, channels=(1, *planes_last.shape)[-3])
         frames = frames.view(torch.from_numpy(np.empty(0, self.dtype)).dtype)
@@ -223,6 +243,8 @@ class CompressedArray:
     def _read(self, index: Index) -> np.ndarray:
         """A fresh, writable array."""
         if not index.is_whole:
+            from . import _pixels
+
             self._warn_if_large(math.prod(_indexing.selected_shape(self.shape, index)), stacklevel=4)
             return _pixels.read(self._family, self._ids, self.shape, self.frame_axes, self.dtype, index)
         return self._decode(self._family.snapshot(lambda: self._ids[index.parts]))
@@ -240,13 +262,6 @@ class CompressedArray:
             planes = self._pool.read(planes_last).view(self.dtype).reshape(*planes_last.shape[:-2], *self._picture)
             return np.ascontiguousarray(np.moveaxis(planes, (-2, -1), self.frame_axes))
         return np.ndarray(shape, self.dtype, frames)
-
-    def read_beside(self, other: "CompressedArray", index: Any) -> np.ndarray:
-        """`np.stack((self[index], other[index]))`. If the two share, what they have in common is decoded once."""
-        parts, is_whole, _ = _indexing.classify(index, len(self.shape), self.frame_axes)
-        if not (is_whole and other._family is self._family and other._description() == self._description()):
-            return np.stack((self[index], other[index]))
-        return self._decode(self._family.snapshot(lambda: np.array((self._ids[parts], other._ids[parts]))))
 
     def rows_with_nan(self) -> np.ndarray:
         """For each row, whether it has a NaN. A second call decodes only the rows that were written since the first."""
@@ -276,29 +291,50 @@ class CompressedArray:
     # ---- Writing ----
 
     def __setitem__(self, index: Any, value: ArrayLike) -> None:
+        is_row = type(index) is int and type(value) is np.ndarray and value.shape == self.shape[1:]
+        if is_row and self._write_row(self._ids[index], value):
+            return
         classified = _indexing.classify(index, len(self.shape), self.frame_axes)
         if not classified.is_whole:
+            from . import _pixels
+
             values = _indexing.broadcast(value, _indexing.selected_shape(self.shape, classified), self.dtype)
             _pixels.write(self._family, self._ids, self.shape, self.frame_axes, classified, values)
             return
-        shape = with_picture(self._ids[classified.parts].shape, self.frame_axes, self._picture)
-        add = self._sharing(value) if self._can_share(value, shape) else self._encoding(value, shape)
-        self._family.write(self._ids, lambda: (classified.parts, add()), may_repeat=not classified.is_basic)
+        selected = self._ids[classified.parts].shape
+        shape = with_picture(selected, self.frame_axes, self._picture)
+        if type(value) is not np.ndarray and self._can_share(value, shape):
+            add = self._sharing(value)
+        else:
+            add = partial(self._family.add, *self._as_frames(value, shape, selected))
+        self._family.write(self._ids, classified.parts, add, _indexing.may_repeat(classified, self.shape[0]))
+
+    def _write_row(self, ids: np.ndarray, value: Any) -> bool:
+        if not (value.dtype is self.dtype is _UINT8 and self.frame_axes == (-2, -1) and value.size and ids.ndim > 2):
+            return False
+        if not (value.flags.carray and ids.flags.c_contiguous):  # Numba would compile again for any other kind.
+            return False
+        return self._family.write_row(ids.ravel(), value.reshape(-1, *self._picture), value.shape[-3])
 
     def fill(self, value: Any) -> None:
         self[...] = np.reshape(np.asarray(value, self.dtype), ())
 
-    def _encoding(self, value: ArrayLike, shape: Shape) -> Callable[[], np.ndarray]:
-        """Check a value, and return the function that stores it and gives its ids."""
+    def clear(self) -> None:
+        """`fill(0)`, with no work for the rows that were never written, and so take no memory."""
+        written = self._ids != 0
+        self._family.write(self._ids, written, lambda: np.zeros(np.count_nonzero(written), np.int32))
+
+    def _as_frames(self, value: ArrayLike, shape: Shape, ids_shape: Shape) -> tuple[np.ndarray, int, Shape]:
+        """Check a value. Returns its frames, how many of them in turn may be a stack, and the shape of their ids."""
         pictures = _indexing.broadcast(value, shape, self.dtype)
         if 0 in pictures.strides:  # Encode a picture once, however often it is broadcast.
             pictures = _indexing.unbroadcast(pictures, keep=self.frame_axes)
+            ids_shape = with_picture(pictures.shape, self.frame_axes, (1, 1))
         planes = np.ascontiguousarray(self._planes_last(pictures))
-        frames = planes.view(np.uint8).reshape(-1, self._pool.height, self._pool.width)
-        # The planes along the last axis outside the picture may be colours, unless that is the array's first axis.
-        channels = planes.shape[-3] if planes.ndim > 2 and len(self.shape) > 3 else 1
-        ids_shape = with_picture(pictures.shape, self.frame_axes, (1, 1))
-        return lambda: self._pool.add(frames, channels).reshape(ids_shape)
+        frames = np.ndarray((math.prod(ids_shape), self._pool.height, self._pool.width), np.uint8, planes)
+        # The planes along the last axis outside the picture may be colours, or a stack's frames.
+        depth = planes.shape[-3] if planes.ndim > 2 and (self._has_stacks or len(self.shape) > 3) else 1
+        return frames, depth, ids_shape
 
     def _can_share(self, value: Any, shape: Shape) -> bool:
         if not isinstance(value, CompressedArray):
@@ -306,10 +342,10 @@ class CompressedArray:
         return (value.shape, value.dtype, value.frame_axes) == (shape, self.dtype, self.frame_axes)
 
     def _sharing(self, value: Any) -> Callable[[], np.ndarray]:
-        """As `_encoding`, for a value that is compressed already. It is not decoded."""
+        """The `add` of a write, for a value that is compressed already. It is not decoded."""
         if value._family is not self._family:
             saved = value._family.save(value._ids, alone=True)
-            return lambda: self._family.restore(saved, value._ids.shape)
+            return lambda: self._family.restore(saved, value._ids.shape, self._planes_last(self._ids).shape[-3:][0])
 
         def add() -> np.ndarray:
             ids = value._ids.copy()
@@ -406,7 +442,7 @@ class CompressedArray:
         return min(self._picture[0], 2), min(self._picture[1], 2)
 
     def _pieces(self, rows: int) -> Iterator[slice]:
-        length = max(_PIECE_BYTES // max(math.prod(self.shape[1:]) * self.itemsize, 1), 1)
+        length = max(_PIECE_BYTES // max(self.row_nbytes, 1), 1)
         return (slice(start, start + length) for start in range(0, rows, length))
 
     # ---- Saving ----
@@ -419,7 +455,9 @@ class CompressedArray:
         """Take the saved contents. Arrays that share with this one keep theirs, and go on sharing."""
         if state.get("array") != self._description():
             raise ValueError(f"the saved array is {state.get('array')}, but this one is {self._description()}")
-        self._family.write(self._ids, lambda: (..., self._family.restore(state, self._ids.shape)))
+        self._family.write(
+            self._ids, ..., lambda: self._family.restore(state, self._ids.shape, self._planes_last(self._ids).shape[-3])
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {"family": self._family, **self.state_dict()}
@@ -431,6 +469,25 @@ class CompressedArray:
 
     def _description(self) -> dict[str, Any]:
         return {"shape": self.shape, "dtype": self.dtype.str, "frame_axes": self.frame_axes}
+
+
+def read_together(*reads: tuple[CompressedArray, Any], device: Any = None) -> Any:
+    """`[array[index] for array, index in reads]`, as tensors if there is a `device`.
+
+    Observations and next observations have most of their frames in common, and one read decodes those once.
+    """
+    first, indices = reads[0][0], [_indexing.classify(index, len(a.shape), a.frame_axes) for a, index in reads]
+    if len({(array._family, array.dtype, array.frame_axes) for array, _ in reads}) == 1 and all(
+        i.is_whole for i in indices
+    ):
+
+        def select() -> np.ndarray:
+            each = [array._ids[index.parts] for (array, _), index in zip(reads, indices, strict=True)]
+            return np.array(each if len({ids.shape for ids in each}) == 1 else [], np.int32)
+
+        if len(ids := first._family.snapshot(select)):
+            return list(first._decode(ids)) if device is None else first._decode_on(ids, device).unbind()
+    return [np.array(array[index]) if device is None else array.tensor(index, device) for array, index in reads]
 
 
 _EVERYTHING = Index((...,), is_whole=True, is_basic=True)

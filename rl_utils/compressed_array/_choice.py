@@ -8,8 +8,8 @@ that comes again, in the next stack, goes the same way and is found there.
 
 import numpy as np
 
-from ._compiling import kernel
 from ._tiles import TilePool
+from .compiling import kernel
 
 _SAMPLED_PIXELS = 256
 _SMALL_FRAME = 512  # bytes; below this, a residual's hash and header cost more than it can gain
@@ -28,7 +28,7 @@ def _sampled_pixels(height: int, width: int) -> np.ndarray:
 
 
 @kernel
-def _look(frames: np.ndarray, sampled: np.ndarray, is_drawn: np.ndarray) -> int:
+def look(frames: np.ndarray, sampled: np.ndarray, is_drawn: np.ndarray) -> int:
     """Judge each frame by how the sampled pixels compare with their neighbours. Returns how many are drawn."""
     for frame in range(len(frames)):
         pixels, flat, gentle = frames[frame].reshape(-1), 0, 0
@@ -51,7 +51,7 @@ class Chooser:
         self._dtype = dtype if is_known else np.dtype(f"u{min(dtype.itemsize, 8)}")
         self._frame_bytes = tiles.height * tiles.width
         self._is_small = self._frame_bytes < _SMALL_FRAME or min(tiles.height, tiles.width // dtype.itemsize) < 2
-        self._sampled = _sampled_pixels(tiles.height, tiles.width // self._dtype.itemsize)
+        self.sampled = _sampled_pixels(tiles.height, tiles.width // self._dtype.itemsize)
         self._watched_from = 0, 0  # the tiles' `frames_written` and `bytes_written` then
         self._frames_to_wait = 0
 
@@ -68,5 +68,5 @@ class Chooser:
             self._frames_to_wait -= len(frames)
             return False
         is_drawn = np.empty(len(frames), bool)
-        count = _look(frames.view(self._dtype), self._sampled, is_drawn)
+        count = look(frames.view(self._dtype), self.sampled, is_drawn)
         return is_drawn if 0 < count < len(frames) else count > 0

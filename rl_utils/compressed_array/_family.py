@@ -17,11 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _floats
-from ._floats import FloatPool
 from ._memory import lazy_zeros
-from ._pool import CodecName, Pool
+from ._one_kernel import write_tiles
+from ._pool import POOL_CODECS, Pool, codec_name
+from ._recent import Recent
 
+_NEWEST_VERSION = 4  # of saved frames
 MANY_ARRAYS = 8
 
 
@@ -35,9 +36,9 @@ class Owner:
 class Family:
     """It is pickled empty, and each array then restores its own frames into it. The defaults serve older pickles."""
 
-    def __init__(self, height: int, width: int, dtype: str = "u1", codec: CodecName = "tiles") -> None:
-        is_float = np.dtype(dtype).char in "efd"
-        self.pool = FloatPool(height, width, np.dtype(dtype), codec) if is_float else Pool(height, width, dtype, codec)
+    def __init__(self, height: int, width: int, dtype: str = "u1", codec: str = "tiles") -> None:
+        self.pool = _new_pool(height, width, np.dtype(dtype), codec_name(codec))
+        self._recent = Recent(height * width, relies=self.pool.codec not in POOL_CODECS)
         self.writes = 0
         # Each member is an Owner or a snapshot, with the ids whose references it holds. The key is its weakref's id.
         self._members: OrderedDict[int, tuple[weakref.ref, np.ndarray]] = OrderedDict()
@@ -66,7 +67,7 @@ class Family:
         """An array's share of the memory. The oldest counts the pool."""
         with self.writing:
             oldest = next(member for ref, _ in self._members.values() if isinstance(member := ref(), Owner))
-            return owner.nbytes + (self.pool.nbytes if oldest is owner else 0)
+            return owner.nbytes + (self.pool.nbytes + self._recent.nbytes if oldest is owner else 0)
 
     def snapshot(self, select: Callable[[], np.ndarray]) -> np.ndarray:
         """A copy of some of a member's ids. Their frames stay in the pool for as long as the copy is alive."""
@@ -75,8 +76,12 @@ class Family:
             self._snapshots = [ref for ref in self._snapshots if ref() is not None] + [weakref.ref(ids)]
         return ids
 
-    def write(self, ids: np.ndarray, add: Callable[[], tuple[Any, np.ndarray]], may_repeat: bool = False) -> None:
-        """Assign to a member's ids. `add` returns the index and the new ids, each of which holds one reference.
+    def add(self, frames: np.ndarray, depth: int, shape: tuple[int, ...]) -> np.ndarray:
+        """For the `add` of a write: the ids of contiguous uint8 frames, which came from stacks of this depth."""
+        return self._recent.add(self.pool, frames, depth).reshape(shape) if len(frames) else np.zeros(shape, np.int32)
+
+    def write(self, ids: np.ndarray, index: Any, add: Callable[[], np.ndarray], may_repeat: bool = False) -> None:
+        """Assign to a member's ids. `add` returns the new ids, each of which holds one reference.
 
         The new ids may be broadcast. With `may_repeat`, the index may name a slot twice, and the last value counts.
         """
@@ -84,49 +89,79 @@ class Family:
             if self._unfinished:
                 self._recount()
             self._unfinished = True
-            self._release_departed()
+            if self._departed:
+                self._release_departed()
 
-            index, new = add()
+            new = add()
             old = np.array(ids[index])
             with self._assigning:
                 self.writes += 1
                 ids[index] = new
-                self._keep_snapshots()
+                if self._snapshots:
+                    self._keep_snapshots()
 
             if may_repeat:
                 is_last = _last_mentions(ids.shape, index, old.shape)
                 self.pool.retain(ids[index][is_last])
-                self.pool.release(new)
+                self._release(new)
                 old = old[is_last]
             elif new.size != old.size:
                 self.pool.retain(ids[index])
-                self.pool.release(new)
-            self.pool.release(old)
+                self._release(new)
+            self._release(old)
             self._unfinished = False
+
+    def write_row(self, ids: np.ndarray, frames: np.ndarray, depth: int) -> bool:
+        """`write` in less time, for flat ids and their frames, if all is as usual. Returns whether it was."""
+        with self.writing, self._assigning:
+            pool, recent = self.pool.tile_arguments, self._recent.arguments
+            # Now and then the long way is taken, on which the cost of tiles is watched.
+            if not pool or self._unfinished or self._departed or recent[0].shape[1] != depth or not self.writes % 127:
+                return False
+            self._unfinished = True
+            if self._snapshots:
+                self._keep_snapshots()
+            self.writes += 1
+            is_written = write_tiles(frames, ids, recent, pool)
+            self._unfinished = False
+            return is_written
 
     def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:
         """With one array for each episode, each snapshot must not cost as much as the whole pool."""
         with self.writing:
             return self.pool.save(ids, alone=alone or len(self._members) > MANY_ARRAYS)
 
-    def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
+    def restore(self, state: dict[str, Any], shape: tuple[int, ...], channels: int = 1) -> np.ndarray:
         """For the `add` of a write: the ids of a snapshot's frames, whichever kind of pool saved them."""
-        pool = self.pool
-        if state.get("version") != _floats.VERSION:
-            return pool.restore(state, shape)
+        pool, version = self.pool, state.get("version")
+        if version not in range(1, _NEWEST_VERSION + 1):
+            raise ValueError(f"the saved frames are damaged or newer: version {version}, not {_NEWEST_VERSION}")
         if state.get("frame") != (pool.height, pool.width):
             raise ValueError(f"the saved frames are {state.get('frame')} bytes, not {(pool.height, pool.width)}")
         try:
-            if isinstance(pool, FloatPool) and pool.fits(state):
+            if pool.fits(state):
                 return pool.restore(state, shape)
-            other = FloatPool(pool.height, pool.width, np.dtype(state["dtype"]), "auto")
-            saved_ids = other.restore(state, shape).reshape(-1)
+            other = _new_pool(pool.height, pool.width, np.dtype(state.get("dtype", "u1")), state.get("codec", "auto"))
+            saved_ids = other.restore(state, shape)
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError("the saved frames are damaged") from error
-        ids, channels = np.empty(saved_ids.shape, np.int32), (1, 1, 1, *shape)[-3]
-        for start in range(0, len(ids), 96):
-            ids[start : start + 96] = pool.add(other.read(saved_ids[start : start + 96]), channels)
-        return ids.reshape(shape)
+
+        # Each distinct frame is decoded and added, in the order in which they first come, which is that of time.
+        distinct, firsts, places = np.unique(saved_ids, return_index=True, return_inverse=True)
+        order, added = firsts.argsort(), np.zeros(len(distinct), np.int32)
+        for start in range(0, len(order), 96):
+            piece = order[start : start + 96]
+            added[piece] = self.add(
+                other.read(distinct[piece]), 1 if channels % 3 or len(piece) % 3 else 3, piece.shape
+            )
+        ids = added[places].reshape(shape)
+        pool.retain(ids)
+        self._release(added)
+        return ids
+
+    def _release(self, ids: np.ndarray) -> None:
+        if self._recent.forget(ids := ids.ravel()):
+            self.pool.release(ids)
 
     def _join(self, member: Any, ids: np.ndarray) -> None:
         ref = weakref.ref(member, self._departed.append)  # A member may die at any moment, so that is only noted.
@@ -135,7 +170,7 @@ class Family:
     def _release_departed(self) -> None:
         while self._departed:
             if departed := self._members.pop(id(self._departed.pop()), None):
-                self.pool.release(departed[1])
+                self._release(departed[1])
 
     def _keep_snapshots(self) -> None:
         for ref in self._snapshots:
@@ -145,10 +180,24 @@ class Family:
         self._snapshots = []
 
     def _recount(self) -> None:
+        self._recent.clear()
         with self._assigning:
             self._keep_snapshots()
         self._members = OrderedDict((key, held) for key, held in self._members.items() if held[0]() is not None)
         self.pool.recount(np.concatenate([ids.reshape(-1) for _, ids in self._members.values()]))
+
+
+def _new_pool(height: int, width: int, dtype: np.dtype, codec: str) -> Any:
+    """Each kind is imported only if it is used."""
+    if codec not in POOL_CODECS:
+        from ._clips import ClipPool
+
+        return ClipPool(height, width, dtype, codec)
+    if dtype.char in "efd":
+        from ._floats import FloatPool
+
+        return FloatPool(height, width, dtype, codec)
+    return Pool(height, width, dtype, codec)
 
 
 def _last_mentions(shape: tuple[int, ...], index: Any, selected_shape: tuple[int, ...]) -> np.ndarray:

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._compiling import helper, kernel, threaded_kernel
-from ._interleaving import interleave
-from ._pool import CodecName, Pool
+from ._pool import FramePool, Pool
 from ._tiles import checksum
+from .compiling import helper, kernel, threaded_kernel
 
 VERSION = 3  # of the saved form. Frames that are all kept as bytes are saved in `Pool`'s own.
 _AS_BYTES, _NARROW, _WIDE = range(3)  # The two lowest bits of an id say which pool it is from.
@@ -91,11 +90,11 @@ def _fixed_tables(dtype: np.dtype) -> tuple[_Table, ...]:
     return tuple(_table(values.astype(dtype).view(f"u{dtype.itemsize}")) for values in scaled)
 
 
-class FloatPool:
+class FloatPool(FramePool):
     """A `Pool` for frames whose `dtype` is a float. It has the same methods, and keeps the same promises."""
 
-    def __init__(self, height: int, width: int, dtype: np.dtype, codec: CodecName) -> None:
-        self.height, self.width, self.dtype, self.codec = height, width, dtype, codec
+    def __init__(self, height: int, width: int, dtype: np.dtype, codec: str) -> None:
+        super().__init__(height, width, dtype, codec)
         self._bits, self._columns = np.dtype(f"u{dtype.itemsize}"), width // dtype.itemsize
         self._pools = (
             Pool(height, width, dtype, codec),
@@ -111,7 +110,7 @@ class FloatPool:
         tables = sum(table.bits.nbytes + table.slots.nbytes for table in self._tables[_FIXED_TABLES:])
         return tables + sum(pool.nbytes for pool in self._pools)
 
-    def add(self, frames: np.ndarray, channels: int = 1) -> np.ndarray:
+    def add(self, frames: np.ndarray, channels: int = 1, follows: np.ndarray | None = None) -> np.ndarray:
         frames = frames.view()
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
         ids = np.empty(len(frames), np.int32)
@@ -148,12 +147,6 @@ class FloatPool:
                 _look_up(numbers, tag, self._tables[tag].bits, rows, out.view(self._bits).reshape(len(out), -1))
         return out
 
-    def read_channels_last(self, ids: np.ndarray, channels: int, itemsize: int) -> np.ndarray:
-        planes = self.read(ids, channels).reshape(-1, channels, self.height * self.width)
-        out = np.empty((len(planes), channels * self.height * self.width), np.uint8)
-        interleave(planes, out, np.arange(len(planes)), itemsize)
-        return out
-
     def tensor(self, ids: np.ndarray, device: Any, channels: int = 1) -> Any:
         """Numbers of one byte are decoded and looked up on the device. So are the zeros of unwritten frames."""
         import torch
@@ -161,7 +154,7 @@ class FloatPool:
         if not (ids & 3).any():
             return self._pools[_AS_BYTES].tensor(ids >> 2, device, channels)
         if ((ids & 3 != _NARROW) & (ids != 0)).any():
-            return torch.from_numpy(self.read(ids, channels)).to(device)
+            return super().tensor(ids, device, channels)
         tables = np.stack([np.resize(table.bits, 256) for table in self._tables]).view(f"i{self._bits.itemsize}")
         numbers = self._pools[_NARROW].tensor(ids >> 2, device, channels).view(-1, self.height + 1, self._columns).int()
         places = numbers[:, :-1] + 256 * numbers[:, -1:]
@@ -184,13 +177,14 @@ class FloatPool:
         }
 
     def fits(self, state: dict[str, Any]) -> bool:
-        """Whether the numbers of a snapshot of version 3 can mean here what they meant there."""
+        """A snapshot's numbers must be able to mean here what they meant there."""
+        if state["version"] != VERSION:
+            return self._pools[_AS_BYTES].fits(state)
         pairs = zip(self._tables[_FIXED_TABLES:], state["tables"], strict=False)
         agree = all(np.array_equal(own.bits[: len(saved)], saved[: len(own.bits)]) for own, saved in pairs)
         return agree and state["dtype"] == self.dtype.str
 
     def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
-        """A snapshot of version 3 must be one that `fits`."""
         if state.get("version") != VERSION:
             return _joined(self._pools[_AS_BYTES].restore(state, shape), _AS_BYTES)
         kinds, tables = state["kinds"], state["tables"]
@@ -210,6 +204,8 @@ class FloatPool:
         self._tables = tuple(merged)
         ids = np.empty(shape, np.int32)
         for kind, (pool, saved) in enumerate(zip(self._pools, state["pools"], strict=True)):
+            if not pool.fits(saved) or saved["frame"] != (pool.height, pool.width):
+                raise ValueError("the saved frames are damaged")
             ids[kinds == kind] = _joined(pool.restore(saved, (int((kinds == kind).sum()),)), kind)
         return ids
 

@@ -15,8 +15,8 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from ._compiling import helper
 from ._memory import address_of, load_byte, load_word, store_byte, store_word
+from .compiling import helper
 
 MAX_BITS = 12  # in a code word
 _LANES = 4

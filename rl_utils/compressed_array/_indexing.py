@@ -40,6 +40,8 @@ def with_picture(shape: Shape, axes: Axes, picture: tuple[int, int]) -> Shape:
 
 
 def classify(index: Any, ndim: int, axes: Axes) -> Index:
+    if type(index) is int or (type(index) is np.ndarray and index.dtype.kind == "i"):  # The usual ones, quickly.
+        return Index((index,), ndim + axes[0] > 0, type(index) is int)
     parts, widths, is_basic = [], [], True  # A part's width is the number of axes that it takes.
     for part in index if isinstance(index, tuple) else (index,):
         if type(part) not in _READ_AS_THEY_ARE:
@@ -66,6 +68,16 @@ def _integer_if_possible(part: Any) -> Any:
         return part if isinstance(part, np.ndarray) else operator.index(part)
     except TypeError:
         return part
+
+
+def may_repeat(index: Index, length: int) -> bool:
+    """Whether the index might name a slot twice. `length` is that of the array's first axis."""
+    if index.is_basic:
+        return False
+    rows = index.parts[0]
+    if len(index.parts) > 1 or type(rows) is not np.ndarray or rows.dtype.kind != "i":
+        return True
+    return len({row % length for row in rows.ravel().tolist()}) < rows.size
 
 
 def selected_shape(shape: Shape, index: Index) -> Shape:

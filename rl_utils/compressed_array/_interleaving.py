@@ -9,8 +9,8 @@ import numba.extending
 import numpy as np
 from llvmlite import ir
 
-from ._compiling import threaded_kernel
 from ._memory import address_of, copy_bytes
+from .compiling import threaded_kernel
 
 _MAX_CHANNELS = 16
 _STEP = 16  # bytes that are taken from each plane at a time

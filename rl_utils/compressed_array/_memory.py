@@ -12,7 +12,7 @@ from typing import Any
 import numba.extending
 import numpy as np
 from llvmlite import ir  # This comes with numba.
-from numba import int64, uint64, void
+from numba import boolean, int64, uint64, void
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
@@ -49,6 +49,14 @@ def _instruction(signature: Any) -> Callable[..., Any]:
 
 def _pointer(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
+
+
+@_instruction(boolean(int64, int64, int64))
+def same_bytes(builder: Any, one: Any, other: Any, count: Any) -> Any:
+    kind = ir.FunctionType(_INT32, [_BYTE.as_pointer(), _BYTE.as_pointer(), _WORD])
+    memcmp = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+    order = builder.call(memcmp, [_pointer(builder, one, _BYTE), _pointer(builder, other, _BYTE), count])
+    return builder.icmp_signed("==", order, _INT32(0))
 
 
 @_instruction(uint64(int64))

@@ -26,9 +26,11 @@ def write(family: Family, ids: np.ndarray, shape: Shape, axes: Axes, index: Inde
     positions = _positions(shape, axes, index)
     slots = _select(np.arange(ids.size).reshape(ids.shape), shape, index)
 
-    def add() -> tuple[np.ndarray, np.ndarray]:
+    is_edited = np.zeros(ids.size, bool)
+
+    def add() -> np.ndarray:
         # A frame may be edited in several blocks, so the edits go to a draft. The array gets them all at once.
-        draft, is_edited = ids.flatten(), np.zeros(ids.size, bool)
+        draft = ids.flatten()
         for block in _blocks(family, slots.size):
             distinct, which = np.unique(slots.flat[block], return_inverse=True)
             old = draft[distinct]
@@ -37,9 +39,9 @@ def write(family: Family, ids: np.ndarray, shape: Shape, axes: Axes, index: Inde
             draft[distinct] = family.pool.add(frames)
             family.pool.release(old[is_edited[distinct]])
             is_edited[distinct] = True
-        return is_edited.reshape(ids.shape), draft[is_edited]
+        return draft[is_edited]
 
-    family.write(ids, add)
+    family.write(ids, is_edited.reshape(ids.shape), add)  # By the time of the assignment, `add` has filled the mask.
 
 
 def _select(array: np.ndarray, shape: Shape, index: Index) -> np.ndarray:

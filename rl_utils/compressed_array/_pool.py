@@ -3,19 +3,17 @@
 Id 0 is a frame of zeros, which needs no reference.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from . import _tiles
 from ._choice import Chooser
-from ._interleaving import interleave
 from ._residuals import ResidualPool
 from ._threads import for_each, get_num_threads
 from ._tiles import TilePool
 
-CodecName = Literal["auto", "tiles", "residuals"]
 POOL_CODECS = ("auto", "tiles", "residuals")
 
 _VERSION = 2  # of the saved form. Frames that are all in tiles are saved in the tile pool's own form, version 1.
@@ -28,33 +26,79 @@ def _colours(channels: int) -> int:
     return 3 if channels % 3 == 0 else 4 if channels % 4 == 0 else 1
 
 
-class Pool:
+def codec_name(name: str) -> str:
+    """The usual spelling of a codec's name. A ValueError lists the choices."""
+    if str(name).strip().lower() in POOL_CODECS:
+        return str(name).strip().lower()
+    from .codecs import Codec  # Only clips need the libraries of the byte codecs.
+
+    return Codec(name).name
+
+
+def send(frames: np.ndarray, device: Any) -> Any:
+    """Decoded frames as a tensor on a torch device. Only a copy from pinned memory lets the host go on."""
+    import torch
+
+    if torch.device(device).type == "cuda":
+        return torch.from_numpy(frames).pin_memory().to(device, non_blocking=True)
+    return torch.from_numpy(frames).to(device)
+
+
+class FramePool:
     """Frames of `height` rows by `width` bytes. Their `dtype` only guides the compression.
 
     Each id that `add` or `restore` returns holds one reference to its frame, which `release` gives up. One thread at
     a time may change the pool, while others read frames that are not being released. If a change does not finish,
-    every frame stays as it was, but `recount` must come before the next change.
+    every frame stays as it was, but `recount` must come before the next change. `Pool` documents each method.
     """
 
-    def __init__(self, height: int, width: int, dtype: DTypeLike, codec: CodecName) -> None:
-        if codec not in POOL_CODECS:
-            raise ValueError(f"codec must be one of {', '.join(POOL_CODECS)}, not {codec!r}")
+    tile_arguments: tuple[np.ndarray, ...] | None = None
+    """For `_one_kernel.py`, as long as new frames go into tiles."""
+
+    def __init__(self, height: int, width: int, dtype: DTypeLike, codec: str) -> None:
         self.height, self.width, self.dtype, self.codec = height, width, np.dtype(dtype), codec
+
+    def read(self, ids: np.ndarray, channels: int = 1) -> np.ndarray:
+        raise NotImplementedError
+
+    def read_channels_last(self, ids: np.ndarray, channels: int, itemsize: int) -> np.ndarray:
+        """Fresh uint8 pictures, one for each `channels` ids, whose pixels of `itemsize` bytes lie side by side."""
+        from ._interleaving import interleave
+
+        out = np.empty((ids.size // channels, channels * self.height * self.width), np.uint8)
+        self._read_in_pieces(ids.reshape(-1, channels), lambda rows, planes: interleave(planes, out, rows, itemsize))
+        return out
+
+    def tensor(self, ids: np.ndarray, device: Any, channels: int = 1) -> Any:
+        """`read`, as a tensor on a torch device."""
+        return send(self.read(ids, channels), device)
+
+    def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
+        """Decode rows of ids, and hand each piece to `put(rows, planes)`, with planes as (rows, channels, bytes)."""
+        count, channels = pictures.shape
+        put(np.arange(count), self.read(pictures, channels).reshape(count, channels, self.height * self.width))
+
+
+class Pool(FramePool):
+    def __init__(self, height: int, width: int, dtype: DTypeLike, codec: str) -> None:
+        super().__init__(height, width, dtype, codec)
         self._tiles = TilePool(height, width)
         self._residuals = ResidualPool(height, width, self.dtype.itemsize)
         self._chooser = Chooser(self._tiles, self.dtype)
+        sampled = self._chooser.sampled[: None if codec == "auto" else 0]
+        is_usual = self.dtype == np.uint8 and min(height, width) >= 24
+        self._arguments = (*self._tiles.arguments, sampled) if is_usual else None
 
     @property
     def nbytes(self) -> int:
         return self._tiles.nbytes + self._residuals.nbytes
 
-    def add(self, frames: np.ndarray, channels: int = 1, like: int = 0) -> np.ndarray:
+    def add(self, frames: np.ndarray, channels: int = 1, follows: np.ndarray | None = None) -> np.ndarray:
         """The ids of contiguous uint8 frames (count, height, width), which came from an axis of length `channels`.
 
-        Naming a frame that they are `like` only saves time.
+        Naming the frames that they follow in time, as `_recent.py` does, only saves time here.
         """
-        if self.codec == "tiles":
-            return self._tiles.add(frames, like)
+        like = follows.item(0) if follows is not None and 0 < follows.item(0) < 2**31 else 0
         frames, colours = frames.view(), _colours(channels)
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
         length = colours * max(min(64, 4_000_000 // (self.height * self.width)), 1)
@@ -99,19 +143,9 @@ class Pool:
             for_each(lambda part: self._tiles.decode(ids[part], out[part]), parts, threads)
         return out
 
-    def read_channels_last(self, ids: np.ndarray, channels: int, itemsize: int) -> np.ndarray:
-        """Fresh uint8 pictures, one for each `channels` ids, whose pixels of `itemsize` bytes lie side by side."""
-        out = np.empty((ids.size // channels, channels * self.height * self.width), np.uint8)
-        self._read_in_pieces(ids.reshape(-1, channels), lambda rows, planes: interleave(planes, out, rows, itemsize))
-        return out
-
     def tensor(self, ids: np.ndarray, device: Any, channels: int = 1) -> Any:
-        """`read`, as a tensor on a torch device. The device decodes tiles itself, and residuals are sent decoded."""
-        if not self._has_residuals(ids):
-            return self._tiles.tensor(ids, device)
-        import torch
-
-        return torch.from_numpy(self.read(ids, channels)).to(device)
+        """The device decodes tiles itself, and residuals are sent decoded."""
+        return super().tensor(ids, device, channels) if self._has_residuals(ids) else self._tiles.tensor(ids, device)
 
     def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:
         """A snapshot of these frames. `TilePool.save` explains `alone`."""
@@ -127,12 +161,12 @@ class Pool:
             "checksum": _tiles.checksum(is_residual),
         }
 
+    def fits(self, state: dict[str, Any]) -> bool:
+        """Whether this pool can take the frames of a snapshot as they are."""
+        return state["version"] in (_tiles.VERSION, _VERSION)
+
     def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
-        """Add the frames of a snapshot, and return their new ids, of this shape. A damaged one changes nothing."""
-        if state.get("version") not in (_tiles.VERSION, _VERSION):
-            raise ValueError(f"the saved frames are damaged or newer: version {state.get('version')}, not {_VERSION}")
-        if state.get("frame") != (self.height, self.width):
-            raise ValueError(f"the saved frames are {state.get('frame')} bytes, not {(self.height, self.width)}")
+        """Add the frames of a snapshot that `fits`, and return their new ids. A damaged one changes nothing."""
         damaged = ValueError("the saved frames are damaged")
         if state["version"] == _tiles.VERSION:
             if np.shape(state.get("ids", ())) != shape:
@@ -158,7 +192,8 @@ class Pool:
         return ids
 
     def _add_piece(self, frames: np.ndarray, colours: int, like: int) -> np.ndarray:
-        for_tiles = self.codec == "auto" and self._chooser.for_tiles(frames)
+        for_tiles = self._chooser.for_tiles(frames) if self.codec == "auto" else self.codec == "tiles"
+        self.tile_arguments = self._arguments if for_tiles is True else None
         if for_tiles is True:
             return self._tiles.add(frames, like)
         if for_tiles is False:
@@ -191,7 +226,6 @@ class Pool:
         return max(min(get_num_threads(), ids.size * self.height * self.width // enough), 1)
 
     def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
-        """Decode rows of ids, and hand each piece to `put(rows, planes)`, with planes as (rows, channels, bytes)."""
         count, channels = pictures.shape
         length = max(_PIECE_BYTES // (channels * self.height * self.width), 1)
         # In this order, stacks that have frames in common mostly fall into one piece, where those are decoded once.

@@ -52,3 +52,6 @@ class PosingArray(CompressedArray, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self).of, (self.bare(self),)
+
+
+PosingArray.__module__ = __package__  # Pickles know it by that name, so that this file is free to change.

@@ -17,7 +17,6 @@ pixels a *mask* of those whose residual is not zero; and those residuals. A row 
 import numpy as np
 
 from . import _huffman
-from ._compiling import helper
 from ._memory import (
     SPAN,
     accumulate_span,
@@ -33,6 +32,7 @@ from ._memory import (
     store_word,
     subtract_bytes,
 )
+from .compiling import helper
 
 _REFERENCE, _ABOVE, _LEFT, _BLANK = 1, 2, 4, 8
 _CHANGE_OF_FILTER = 4  # about how many bits that costs

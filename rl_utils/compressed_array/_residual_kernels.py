@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from . import _prediction
-from ._compiling import helper, kernel, threaded_kernel
 from ._memory import (
     SPAN,
     address_of,
@@ -38,6 +37,7 @@ from ._table import (
     set_count,
     zero_counts,
 )
+from .compiling import helper, kernel, threaded_kernel
 
 WORDS = 4
 SIZE = 4  # of the entry's bytes; a frame that does not compress has its plain pixels there, and so their size

@@ -15,7 +15,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ._array import CompressedArray
-from ._pool import CodecName
 from ._tensor_storage import Storage, Window
 
 _aten = torch.ops.aten
@@ -44,7 +43,7 @@ class CompressedTensor(torch.Tensor):
         device: Any = None,
         share: "CompressedTensor | CompressedArray | None" = None,
         frame_axes: tuple[int, int] | None = None,
-        codec: CodecName = "auto",
+        codec: str = "auto",
     ) -> "CompressedTensor":
         if isinstance(shape, torch.Tensor):
             raise TypeError("the first argument is a shape: make the CompressedTensor, and then copy_ the data into it")

@@ -12,6 +12,7 @@ import torch
 
 from ._array import CompressedArray
 from ._family import MANY_ARRAYS, Family
+from ._saving import load_together, save_together
 
 _VERSION = 1  # of the saved form
 _serials = itertools.count()
@@ -58,7 +59,8 @@ class Storage:
 
     def zeros(self, size: int) -> CompressedArray:
         """An array for so many values, which shares with this one."""
-        shape = (size // math.prod(self._picture), *self._picture)
+        rows = size // math.prod(self._picture)
+        shape = (1, rows, *self._picture) if self.array._has_stacks else (rows, *self._picture)
         return CompressedArray.in_family(self.array._family, shape, self.array.dtype, self.array.frame_axes)
 
     def window(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Window:
@@ -132,11 +134,9 @@ class _Siblings:
 
     def __reduce__(self) -> Any:
         arrays = {serial: storage.array for serial, storage in self.members.items()}
+        (saved,) = save_together(arrays)
         family = next(iter(arrays.values()))._family
-        with family.writing:
-            frames = family.save(np.concatenate([array._ids.reshape(-1) for array in arrays.values()]))
-        layouts = {serial: array._description() for serial, array in arrays.items()}
-        return load_storages, (_VERSION, family, layouts, _as_tensors(frames))
+        return load_storages, (_VERSION, family, saved["arrays"], _as_tensors(saved["frames"]))
 
 
 def load_storages(version: int, family: Family, layouts: dict[int, Any], frames: Any) -> dict[int, Storage]:
@@ -144,12 +144,7 @@ def load_storages(version: int, family: Family, layouts: dict[int, Any], frames:
     if version != _VERSION:
         raise ValueError(f"the saved tensor is damaged or newer: version {version}, not {_VERSION}")
     arrays = {serial: CompressedArray.in_family(family, **layout) for serial, layout in layouts.items()}
-    sizes = [array._ids.size for array in arrays.values()]
-    owner, ids = family.new_ids((sum(sizes),))  # These hold the frames until each array has taken its own.
-    family.write(ids, lambda: (..., family.restore(_as_arrays(frames), ids.shape)))
-    for array, own in zip(arrays.values(), np.split(ids, np.cumsum(sizes)[:-1]), strict=True):
-        array[...] = array._view(own.reshape(array._ids.shape), None, array.frame_axes)
-    del owner
+    load_together(arrays, [{"arrays": layouts, "frames": _as_arrays(frames)}])
     return {serial: Storage(array) for serial, array in arrays.items()}
 
 

@@ -7,7 +7,6 @@ has the number of its group, or the byte of the frame at which its tile starts, 
 
 import numpy as np
 
-from ._compiling import helper, kernel, threaded_kernel
 from ._memory import address_of, copy_bytes, load_int32, load_word, prefetch, store_word
 from ._table import (
     USED,
@@ -21,6 +20,7 @@ from ._table import (
     set_count,
     zero_counts,
 )
+from .compiling import helper, kernel, threaded_kernel
 
 TILE = 6  # A tile has this many rows, and each is one word.
 GROUP = 2  # A group's four int32 ids are this many words.

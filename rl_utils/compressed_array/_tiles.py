@@ -17,6 +17,7 @@ a square of zeros of any size, and is never freed.
     +----+----+
 """
 
+import functools
 import weakref
 import zlib
 from itertools import product
@@ -27,7 +28,6 @@ import numpy as np
 from . import _tile_kernels as kernels
 from ._table import Table
 from ._tile_kernels import GROUP, TILE
-from ._tiles_on_device import DeviceTables
 
 VERSION = 1  # of the saved form
 _UNKNOWN_ID = "that is not the id of a frame in this pool"
@@ -51,7 +51,6 @@ class TilePool:
         self._tiles, self._groups = Table(TILE, TILE), Table(GROUP, GROUP)
         self._tables = self._tiles.state, self._groups.state
         self._snapshot: weakref.WeakValueDictionary[tuple[str, int], np.ndarray] = weakref.WeakValueDictionary()
-        self._on_device = DeviceTables(self._tiles, self._groups)
 
         # The rows and columns of squares at each level, from the whole frame down to the tiles.
         self._grids = [(-(-height // TILE), -(-width // 8))]
@@ -79,6 +78,7 @@ class TilePool:
         self._corners[:] = corners
         self._scratch = np.zeros(2 * TILE + 4 * len(homes) + 1, np.int32)
         self._frames_written = np.zeros(1, np.int64)
+        self.arguments = *self._tables, self._homes, self._corners, self._scratch, self._frames_written  # of `encode`
 
     @property
     def nbytes(self) -> int:
@@ -103,12 +103,11 @@ class TilePool:
             frames = np.pad(frames, ((0, 0), (0, self._padded[0] - self.height), (0, self._padded[1] - self.width)))
         frames, ids = np.ascontiguousarray(frames).view(), np.empty(len(frames), np.int32)
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
-        fixed = *self._tables, self._homes, self._corners, self._scratch, self._frames_written
-        done = kernels.encode(*fixed, frames, int(like), ids)
+        done = kernels.encode(*self.arguments, frames, int(like), ids)
         while done < len(ids):
             self._tiles.make_room(len(self._corners))
             self._groups.make_room(len(self._homes))
-            done += kernels.encode(*fixed, frames[done:], int(like), ids[done:])
+            done += kernels.encode(*self.arguments, frames[done:], int(like), ids[done:])
         return ids
 
     def retain(self, ids: np.ndarray) -> None:
@@ -138,6 +137,12 @@ class TilePool:
             padded = np.empty((len(ids), *self._padded), np.uint8)
             self.decode(ids, padded)
             out[...] = padded[:, : self.height, : self.width]
+
+    @functools.cached_property
+    def _on_device(self) -> Any:
+        from ._tiles_on_device import DeviceTables
+
+        return DeviceTables(self._tiles, self._groups)
 
     def tensor(self, ids: np.ndarray, device: Any) -> Any:
         """`read`, decoded on a torch device. One message takes the ids and the entries that changed since the last."""

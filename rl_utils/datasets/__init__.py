@@ -9,12 +9,9 @@ from rl_utils.datasets._find import read, read_all
 from rl_utils.datasets._origin import Origin, common_origin, game_variant
 from rl_utils.datasets._packed import Packed, pack
 from rl_utils.datasets._packed_set import PackedSet
-from rl_utils.datasets._record import record, record_policy
 from rl_utils.datasets._restack import restack
 from rl_utils.datasets._writer import Writer
-
-Slab = Chunk
-"""Another name for `Chunk`."""
+from rl_utils.datasets.recording import record, record_policy
 
 __all__ = [
     "Chunk",
@@ -22,7 +19,6 @@ __all__ = [
     "Origin",
     "Packed",
     "PackedSet",
-    "Slab",
     "Writer",
     "common_origin",
     "game_variant",

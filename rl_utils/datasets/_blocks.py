@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils._kernels import spans
-from rl_utils._kernels.spans import OFFSET_BITS
-from rl_utils.clips import NO_KEY, ClipStore
+from rl_utils.codecs import Codec
+from rl_utils.compressed_array import spans
 from rl_utils.datasets._dataset import Chunk
 from rl_utils.errors import UserError
 
@@ -18,7 +17,10 @@ from rl_utils.errors import UserError
 ROW = np.dtype([("actions", "<i4"), ("rewards", "<f4"), ("flags", "u1"), ("first", "u1"), ("next_first", "u1")])
 _ROW = struct.Struct("<ifBBB")
 FLAGS = ("terminations", "truncations", "has_next", "episode_starts")  # from the lowest bit up
-_OFFSET_MASK = (1 << OFFSET_BITS) - 1
+
+# A clip begins with a whole stack. It is full after 32 more frames, or after 8 if it has grown by so many bytes.
+_FEWEST_FRAMES, MOST_FRAMES = 8, 32
+_BYTE_BUDGET, _DELTA_BYTE_BUDGET = 4096, 2048
 
 
 def table_end(block: bytes) -> int:
@@ -46,55 +48,81 @@ def rows_of(chunk: Chunk) -> list[tuple[np.ndarray, np.ndarray, int, float, int]
     return list(zip(chunk.observations, chunk.next_observations, actions, chunk.rewards.tolist(), flags, strict=True))
 
 
+class Coding:
+    """What the blocks of one section of a file have in common."""
+
+    def __init__(self, shape: tuple[int, ...], codec: str) -> None:
+        self.shape, self.codec, self.frame_bytes = tuple(shape), Codec(codec), shape[1] * shape[2]
+        self.references = spans.References(self.frame_bytes)
+
+    def check(self, observations: np.ndarray) -> np.ndarray:
+        if (observations.shape[1:], observations.dtype) != (self.shape, np.uint8):
+            found = f"{observations.dtype} of shape {observations.shape[1:]}"
+            raise UserError(f"expected uint8 observations of shape {self.shape}, got {found}")
+        return observations
+
+
 class BlockMaker:
-    """Turns the rows of one env, in time order, into `blocks`. Several may share a store, and so its references."""
+    """Turns the rows of one env, in time order, into `blocks`."""
 
-    def __init__(self, clips: ClipStore) -> None:
+    def __init__(self, coding: Coding) -> None:
         self.blocks: list[bytes] = []
-        self._clips, self._key, self._table = clips, NO_KEY, bytearray()
-
-    def add(self, obs: np.ndarray, next_obs: np.ndarray, action: int, reward: float, flags: int) -> None:
-        key = self._key
-        if self._clips.is_full(key) or not self._clips.ends_with(key, obs):
-            self.end_block()
-            key = self._clips.start(obs)
-        self._key = self._clips.append(key, next_obs)
-        self._table += _ROW.pack(action, reward, flags, key & _OFFSET_MASK, self._key & _OFFSET_MASK)
+        self._coding = coding
+        self._scratch = np.empty(spans.most_bytes(max(coding.shape[0], MOST_FRAMES), coding.frame_bytes), np.uint8)
+        self._table, self._clip = bytearray(), bytearray()
+        self._stack = b""  # the clip's newest stack
+        self._place = 0  # where in the clip that stack begins
+        self._budget = 0  # the length at which the clip is full
 
     def continues_with(self, obs: np.ndarray) -> bool:
         """Whether this is the last row's next observation."""
-        return self._clips.ends_with(self._key, obs)
+        return obs.tobytes() == self._stack
+
+    def add(self, obs: np.ndarray, next_obs: np.ndarray, action: int, reward: float, flags: int) -> None:
+        if self._is_full() or not self.continues_with(obs):
+            self.end_block()
+            self._begin_clip(obs.tobytes())
+        place, stack, frame_bytes = self._place, next_obs.tobytes(), self._coding.frame_bytes
+        slides = stack.startswith(memoryview(self._stack)[frame_bytes:])
+        self._code(self._stack, stack, first_byte=len(stack) - frame_bytes if slides else 0)
+        self._place += 1 if slides else len(next_obs)
+        self._table += _ROW.pack(action, reward, flags, place, self._place)
 
     def add_chunk(self, chunk: Chunk) -> None:
         """`add` for each row, but quicker: most rows only bring one new frame, and those are coded together."""
-        rows, count = rows_of(chunk), len(chunk.actions)
+        rows, count, frame_bytes = rows_of(chunk), len(chunk.actions), self._coding.frame_bytes
         stacks, next_stacks = (
-            np.ascontiguousarray(self._clips.check(part, count)).reshape(count, -1)
+            np.ascontiguousarray(self._coding.check(part)).reshape(count, -1)
             for part in (chunk.observations, chunk.next_observations)
         )
-        frame_bytes = stacks.shape[1] // self._clips.shape[0]
         others = np.flatnonzero(~spans.find_slides(stacks, next_stacks, frame_bytes)).tolist()
         for row, end in zip(others, [*others[1:], count], strict=True):
             while row < end:  # One row is added by itself, and those that slide after it fill the clip.
                 self.add(*rows[row])
                 row += 1
-                taken = self._clips.extend(self._key, next_stacks[row:end, -frame_bytes:]) if row < end else 0
-                for offset, (_, _, *numbers) in enumerate(rows[row : row + taken], self._key & _OFFSET_MASK):
-                    self._table += _ROW.pack(*numbers, offset, offset + 1)
-                self._key += taken
+                if row == end or self._is_full():
+                    continue
+                frames = np.array(next_stacks[row:end][: MOST_FRAMES - self._place, -frame_bytes:])
+                newest, room = next_stacks[row - 1, -frame_bytes:].copy(), self._budget - len(self._clip)
+                taken, size = spans.encode_until(newest, frames, _FEWEST_FRAMES - self._place, room, self._scratch)
+                for _, _, *numbers in rows[row : row + taken]:
+                    self._table += _ROW.pack(*numbers, self._place, self._place + 1)
+                    self._place += 1
                 row += taken
+                self._clip += self._scratch.data[:size]
+                self._stack = next_stacks[row - 1].tobytes()
 
     def unfinished(self) -> list[bytes]:
         """The block that is still growing, as it would be if it ended now."""
         if not self._table:
             return []
-        return [bytes([len(self._table) // ROW.itemsize]) + self._table + self._clips.compressed(self._key)]
+        return [
+            bytes([len(self._table) // ROW.itemsize]) + self._table + self._coding.codec.compress(bytes(self._clip))
+        ]
 
     def end_block(self) -> None:
         self.blocks += self.unfinished()
-        for _ in range(len(self._table) // ROW.itemsize):
-            self._clips.release(self._key)
-        self._key, self._table = NO_KEY, bytearray()
+        self._table, self._clip, self._stack = bytearray(), bytearray(), b""
 
     def take(self) -> list[bytes]:
         """The blocks that have ended since the last call."""
@@ -102,7 +130,24 @@ class BlockMaker:
         return blocks
 
     def state_dict(self) -> dict[str, Any]:
-        return {"blocks": list(self.blocks), "key": self._key, "table": bytes(self._table)}
+        clip = bytes(self._clip), self._stack, self._place, self._budget
+        return {"blocks": list(self.blocks), "table": bytes(self._table), "clip": clip}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.blocks, self._key, self._table = list(state["blocks"]), state["key"], bytearray(state["table"])
+        clip, self._stack, self._place, self._budget = state["clip"]
+        self.blocks, self._table, self._clip = list(state["blocks"]), bytearray(state["table"]), bytearray(clip)
+
+    def _is_full(self) -> bool:
+        return self._place >= MOST_FRAMES or (self._place >= _FEWEST_FRAMES and len(self._clip) >= self._budget)
+
+    def _begin_clip(self, stack: bytes) -> None:
+        references = self._coding.references
+        self._clip.append(reference := references.pick(stack[-self._coding.frame_bytes :]))
+        self._code(references.frames[reference].tobytes(), stack, first_byte=0)
+        growth = _DELTA_BYTE_BUDGET if self._coding.codec.family == "delta" else _BYTE_BUDGET
+        self._place, self._budget = 0, len(self._clip) + max(len(self._clip), growth)
+
+    def _code(self, before: bytes, stack: bytes, first_byte: int) -> None:
+        size = spans.encode(before, stack, first_byte, self._coding.frame_bytes, self._scratch)
+        self._clip += self._scratch.data[:size]
+        self._stack = stack

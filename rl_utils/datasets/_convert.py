@@ -18,7 +18,7 @@ from rl_utils.datasets._dataset import Chunk, Dataset
 from rl_utils.datasets._errors import reading
 from rl_utils.datasets._origin import Origin
 from rl_utils.errors import notice
-from rl_utils.hardware._machine import keep_freed_memory, usable_cores
+from rl_utils.hardware.machine import keep_freed_memory, usable_cores
 
 _ROWS_FOR_A_PROCESS = 200_000  # Fewer are coded in less time than a process takes to start.
 _CODEC = Codec(_file.FILE_COMPRESSION)
@@ -50,7 +50,7 @@ def convert(dataset: Dataset, target: Path, origin: Origin) -> None:
 
 
 def _can_be_copied(part: Dataset) -> bool:
-    return isinstance(part, _mapped.Mapped) and part.clips.codec.family == _CODEC.family
+    return isinstance(part, _mapped.Mapped) and part.blocks.codec.family == _CODEC.family
 
 
 def _shard_name(part: Dataset) -> str:
@@ -76,11 +76,11 @@ def _saving(jobs: list[tuple[Dataset, Path, Origin]]) -> Iterator[Iterator[None]
 def _save(job: tuple[Dataset, Path, Origin], show_progress: bool = False) -> None:
     part, path, origin = job
     keep_freed_memory()  # Otherwise each chunk's pages are faulted in anew.
-    clips = _file.file_store(part.observation_shape, _CODEC.name)
+    coding = _file.coding(part.observation_shape, _CODEC.name)
     # Even a disabled bar makes a lock, which Python reports as leaked when the pool ends its workers.
     chunks = _with_progress(part) if show_progress else part
-    with _file.writing(path, origin, clips.shape, clips.codec) as file:
-        file.add_chunks(chunks, clips)
+    with _file.writing(path, origin, coding.shape, coding.codec) as file:
+        file.add_chunks(chunks, coding)
 
 
 def _with_progress(dataset: Dataset) -> Iterator[Chunk]:

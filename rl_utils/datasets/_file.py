@@ -14,15 +14,13 @@ import numpy as np
 
 from rl_utils._files import archive
 from rl_utils._files.atomic import replace_atomically
-from rl_utils.clips import ClipStore
-from rl_utils.codecs import Codec
-from rl_utils.compressed_array._pool import POOL_CODECS
+from rl_utils.codecs import check_compression
+from rl_utils.compressed_array import POOL_CODECS
 from rl_utils.datasets import _blocks
 from rl_utils.datasets._dataset import Chunk
 from rl_utils.datasets._frames import MAX_STACK
 from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError, one_line
-from rl_utils.frames import check_compression
 
 VERSION = 3  # Versions 1 and 2 are a `Packed` as it lies in memory. Version 1 has only stacks of 4.
 FILE_COMPRESSION = "zstd-3"
@@ -37,11 +35,11 @@ def check_shape(shape: tuple[int, ...]) -> None:
         raise UserError(f"the observations have shape {shape}, which is no stack of up to {MAX_STACK} frames")
 
 
-def file_store(shape: tuple[int, ...], compression: str) -> ClipStore:
-    """A store whose clips a file can hold. Those are never in a pool, and always coded as differences."""
+def coding(shape: tuple[int, ...], compression: str) -> _blocks.Coding:
+    """A file always holds clips of differences, whichever way of storing frames is asked for."""
     check_shape(shape)
     name = check_compression(compression)
-    return ClipStore(shape, np.uint8, FILE_COMPRESSION if name in POOL_CODECS else "delta" if name == "none" else name)
+    return _blocks.Coding(shape, FILE_COMPRESSION if name in POOL_CODECS else "delta" if name == "none" else name)
 
 
 def check_writable(path: Path) -> None:
@@ -81,15 +79,15 @@ class BlockFile:
         self._references.append(references)
         self._section_ends.append(len(self._sizes))
 
-    def add_chunks(self, chunks: Iterable[Chunk], clips: ClipStore) -> None:
-        """Code these rows with an empty store, as one section."""
-        maker = _blocks.BlockMaker(clips)
+    def add_chunks(self, chunks: Iterable[Chunk], coding: _blocks.Coding) -> None:
+        """Code these rows with a new coding, as one section."""
+        maker = _blocks.BlockMaker(coding)
         for chunk in chunks:
             maker.add_chunk(chunk)
             self.add(maker.take())
         maker.end_block()
         self.add(maker.take())
-        self.end_section(clips.references)
+        self.end_section(coding.references.frames)
 
     def index(self) -> dict[str, Any]:
         if self._rows == 0:
@@ -132,7 +130,7 @@ class NameTaken(UserError):
 
 @contextmanager
 def writing(
-    path: Path, origin: Origin, shape: tuple[int, ...], codec: Codec, overwrite: bool = False
+    path: Path, origin: Origin, shape: tuple[int, ...], codec: Any, overwrite: bool = False
 ) -> Iterator[BlockFile]:
     """The file appears at `path` only if the block ends well."""
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rl_utils._files.locks import LOCK_FILE
 from rl_utils._files.run_folder import STATUS
-from rl_utils.datasets import _dopamine, _log, _minari
+from rl_utils.datasets import _dopamine, _minari, log
 from rl_utils.datasets._dataset import Chunk, Dataset
 from rl_utils.datasets._detect import has_data_suffix, read_file
 from rl_utils.datasets._errors import FORMATS, NotADataset, reading
@@ -48,7 +48,7 @@ def _locate(name: str | PathLike[str]) -> Path:
 
 
 def _why_empty(path: Path) -> str:
-    if (path / _log.MARKER).is_file():
+    if (path / log.MARKER).is_file():
         return f"{path} is the log of a run that has not reached its first checkpoint yet"
     if (path / STATUS).is_file():
         return (
@@ -122,7 +122,7 @@ class _Search:
         parts, visited = [], set()
         # Links come last, so that data is reported under its own name. Checkpoint 10 comes after checkpoint 9.
         for path in sorted(folder.iterdir(), key=lambda path: (_is_local_link(path), _dopamine.number(path), path)):
-            if path.name in (_log.MARKER, LOCK_FILE):
+            if path.name in (log.MARKER, LOCK_FILE):
                 continue
             if path.name.startswith(".") or path.suffix == ".partial":
                 self._left_out["hidden, or still being written"].append(path)

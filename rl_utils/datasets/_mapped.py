@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rl_utils._files import archive
 from rl_utils._files.random_access import RandomAccess
-from rl_utils._kernels.spans import OFFSET_BITS
-from rl_utils.clips import _decoding
+from rl_utils._upgrade.stores import KeyedPictures
 from rl_utils.codecs import Codec
+from rl_utils.compressed_array import POOL_CODECS
+from rl_utils.compressed_array import spans as clip_spans
 from rl_utils.datasets import _blocks, _file, _packed
 from rl_utils.datasets._dataset import spans
 from rl_utils.datasets._errors import reading
@@ -25,7 +25,8 @@ from rl_utils.datasets._share import Share
 from rl_utils.errors import UserError
 
 _ROWS_AT_ONCE = 20_000  # in a pass over a whole file
-_FIRST_FRAME = {"observations": "first", "keys": "first", "next_observations": "next_first", "next_keys": "next_first"}
+_FIRST_FRAME = {"observations": "first", "next_observations": "next_first"}
+_KEY_BITS = 32
 
 
 def load(path: Path) -> Packed:
@@ -39,11 +40,13 @@ def load(path: Path) -> Packed:
         file.close()
         raise
     file.close()
-    return _packed.from_old_file(path, content)
+    _file.check_shape(content["clips"]["layout"]["shape"])
+    pictures, columns = KeyedPictures(content["clips"], content["columns"]), content["columns"]
+    return Packed(path, Origin(**content["origin"]), pictures, {name: columns[name] for name in _packed.COLUMNS})
 
 
 class BlocksOnDisk:
-    """A file's blocks, with the reading methods of a frame store. A key is `block << 32 | first frame`."""
+    """A file's blocks. A stack's key is `block << 32 | the place of its first frame`."""
 
     def __init__(self, path: Path, file: IO[bytes], index: dict[str, Any]) -> None:
         _file.check_shape(index["shape"])
@@ -79,7 +82,7 @@ class BlocksOnDisk:
         """The block that each of these rows of the file is in."""
         return self.first_rows.searchsorted(rows.astype(np.uint32), side="right") - 1
 
-    def blocks(self, numbers: np.ndarray) -> list[bytes]:
+    def read(self, numbers: np.ndarray) -> list[bytes]:
         """Each is checked whenever it is read, so a file that changes while it is open is noticed too."""
         with reading(self._path):
             blocks = list(map(self._file.read, self._starts[numbers].tolist(), self._sizes[numbers].tolist()))
@@ -91,7 +94,7 @@ class BlocksOnDisk:
         """The blocks and the references of each section."""
         bases = [*self._section_bases, len(self.references)]
         for number, (first, end) in enumerate(zip([0, *self.section_ends], self.section_ends, strict=False)):
-            pieces = (self.blocks(np.arange(first + start, first + stop)) for start, stop in spans(end - first))
+            pieces = (self.read(np.arange(first + start, first + stop)) for start, stop in spans(end - first))
             yield (block for piece in pieces for block in piece), self.references[bases[number] : bases[number + 1]]
 
     def decode(self, keys: np.ndarray, numbers: np.ndarray, blocks: list[bytes]) -> np.ndarray:
@@ -100,18 +103,12 @@ class BlocksOnDisk:
         out = np.empty((keys.size, depth, frame_bytes), np.uint8)
         clips = [block[_blocks.table_end(block) :] for block in blocks]
         bases = self._section_bases[self.section_ends.searchsorted(numbers, side="right")]
+        frames = (keys.reshape(-1, 1) + np.arange(depth)).ravel()
+        limit = clip_spans.most_bytes(_blocks.MOST_FRAMES + 2 * depth, frame_bytes)
         with reading(self._path):
-            clips = self.codec.decompress_each(clips, _decoding.most_bytes(depth, frame_bytes))
-            _decoding.decode(clips, self.references, bases, keys.ravel(), out)
+            clips = self.codec.decompress_each(clips, limit)
+            clip_spans.decode(clips, self.references, bases, frames, _KEY_BITS, frames.argsort(), out)
         return out.reshape(keys.shape + self.shape)
-
-    def read(self, keys: ArrayLike) -> np.ndarray:
-        keys = np.asarray(keys, np.int64)
-        numbers = np.unique(keys >> OFFSET_BITS)
-        return self.decode(keys, numbers, self.blocks(numbers))
-
-    def read_for(self, device: Any, keys: ArrayLike) -> np.ndarray:
-        return self.read(keys)
 
 
 def _firsts(lengths: np.ndarray, dtype: type) -> np.ndarray:
@@ -124,12 +121,10 @@ def _firsts(lengths: np.ndarray, dtype: type) -> np.ndarray:
 class Mapped(Packed):
     """A file of version 3, or an evenly spread share of one. A pickle of it holds only the path."""
 
-    clips: Any
-
-    def __init__(self, path: Path, clips: BlocksOnDisk, index: dict[str, Any]) -> None:
+    def __init__(self, path: Path, blocks: BlocksOnDisk, index: dict[str, Any]) -> None:
         length = int(index["counts"].sum(dtype=np.int64))
         super(Packed, self).__init__(path, Origin(**index["origin"]), length)
-        self.clips = clips
+        self.blocks = blocks
         self._absolute_path = path.absolute()
         self._content = zlib.crc32(index["checksums"])
         self._unusual: dict[str, np.ndarray] = index["unusual"]  # for each flag, the rows that differ from most
@@ -140,16 +135,14 @@ class Mapped(Packed):
         fraction = self._share.fraction if self._share else 1.0
         return _reopen, (self._absolute_path, self._content, fraction), {"origin": self.origin}
 
-    @cached_property
-    def columns(self) -> dict[str, np.ndarray]:  # type: ignore[override]
-        """Reading this makes a pass over the file, and takes 32 bytes a row. `take` and `column` do not need it."""
-        pieces = list(self._pieces(list(_packed.COLUMNS)))
-        return {name: np.concatenate([piece[name] for piece in pieces]) for name in _packed.COLUMNS}
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        return self.blocks.shape
 
     @property
     def nbytes(self) -> int:
         """The memory that the index takes."""
-        return self.clips.nbytes + sum(rows.nbytes for rows in self._unusual.values())
+        return self.blocks.nbytes + sum(rows.nbytes for rows in self._unusual.values())
 
     @property
     def action_range(self) -> tuple[int, int]:
@@ -158,14 +151,14 @@ class Mapped(Packed):
     @property
     def section_starts(self) -> list[int]:
         """The rows at which the files that were converted into this one begin."""
-        firsts, ends = self.clips.first_rows, self.clips.section_ends
+        firsts, ends = self.blocks.first_rows, self.blocks.section_ends
         return sorted({0, *firsts[ends[ends < len(firsts)]].tolist()})
 
     @cached_property
     def checksums(self) -> dict[str, int]:
         """Decoding every picture would take minutes. The blocks that hold them have checksums already."""
-        blocks = zlib.crc32(self.clips.references.data, self._content)
-        return {"sample": self.fingerprint, "numbers": self._checksum_of(_packed.NUMBERS), "blocks": blocks}
+        blocks = zlib.crc32(self.blocks.references.data, self._content)
+        return {"sample": self.fingerprint, "numbers": self._checksum_of(_packed.COLUMNS), "blocks": blocks}
 
     def column(self, name: str) -> np.ndarray:
         if name not in self._unusual:
@@ -176,53 +169,58 @@ class Mapped(Packed):
 
     def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
         in_file = self._share.source_rows(rows) if self._share else rows
-        own_numbers = self.clips.numbers_of(in_file)
+        own_numbers = self.blocks.numbers_of(in_file)
         numbers = np.unique(own_numbers)
-        blocks = self.clips.blocks(numbers)
+        blocks = self.blocks.read(numbers)
         counts = np.array([block[0] for block in blocks], np.int64)
         in_tables = (counts.cumsum() - counts)[numbers.searchsorted(own_numbers)]
-        table = _blocks.tables(blocks)[in_tables + in_file - self.clips.first_rows[own_numbers]]
+        table = _blocks.tables(blocks)[in_tables + in_file - self.blocks.first_rows[own_numbers]]
 
         taken = {}
         for name in names:
             if name in _FIRST_FRAME:
-                taken[name] = own_numbers << OFFSET_BITS | table[_FIRST_FRAME[name]]
+                taken[name] = own_numbers << _KEY_BITS | table[_FIRST_FRAME[name]]
             elif name == "episode_starts" and self._share:  # The file's own flag may be on a row that was dropped.
                 starts = self._unusual[name]
                 taken[name] = starts.searchsorted(rows, side="right") > starts.searchsorted(rows)
             else:
                 taken[name] = _blocks.field(table, name)
-        if pictures := [name for name in names if name in _packed.KEYS]:
-            stacks = self.clips.decode(np.array([taken[name] for name in pictures]), numbers, blocks)
+        if pictures := [name for name in names if name in _packed.PICTURES]:
+            stacks = self.blocks.decode(np.array([taken[name] for name in pictures]), numbers, blocks)
             taken.update(zip(pictures, stacks, strict=True))
         return taken
 
     def held_as(self, compression: str, fraction: float) -> Packed | None:
-        if compression in _packed.POOL_CODECS or Codec(compression).family != self.clips.codec.family:
+        if compression in POOL_CODECS[1:] or (
+            compression != "auto" and Codec(compression).family != self.blocks.codec.family
+        ):
             return None
         if fraction == 1:
             return self
         return None if self._share else self._shared(Share(len(self), fraction))
 
+    def _file_coding(self) -> _blocks.Coding:
+        return _file.coding(self.observation_shape, self.blocks.codec.name)
+
     def write_to(self, file: _file.BlockFile) -> None:
         if self._share:
             super().write_to(file)
             return
-        for blocks, references in self.clips.sections():
+        for blocks, references in self.blocks.sections():
             file.add(blocks)
             file.end_section(references)
 
     def _shared(self, share: Share) -> "Mapped":
         """A view of these rows. Nothing is read but the index, of which it keeps its own part."""
         view = object.__new__(Mapped)
-        vars(view).update({name: value for name, value in vars(self).items() if name not in ("columns", "checksums")})
+        vars(view).update({name: value for name, value in vars(self).items() if name != "checksums"})
         view._share, view._length, view._actions_checksum = share, len(share), None
         view._unusual = {name: share.kept(rows) for name, rows in self._unusual.items()}
         view._unusual["episode_starts"] = share.next_kept(self._unusual["episode_starts"])
-        edges = np.zeros(len(self.clips.first_rows) + 1, np.int8)  # A run adds 1 at its first block, until its last.
-        np.add.at(edges, self.clips.numbers_of(share.firsts), 1)
-        np.add.at(edges, self.clips.numbers_of(share.firsts + share.lengths - 1) + 1, -1)
-        view.clips = self.clips.only(np.flatnonzero(np.cumsum(edges, out=edges)))
+        edges = np.zeros(len(self.blocks.first_rows) + 1, np.int8)  # A run adds 1 at its first block, until its last.
+        np.add.at(edges, self.blocks.numbers_of(share.firsts), 1)
+        np.add.at(edges, self.blocks.numbers_of(share.firsts + share.lengths - 1) + 1, -1)
+        view.blocks = self.blocks.only(np.flatnonzero(np.cumsum(edges, out=edges)))
         return view
 
     def _checksum_of_actions(self) -> int:

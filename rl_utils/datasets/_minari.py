@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.atari._screens import shrink
+from rl_utils.atari.screens import shrink
 from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk, Dataset
 from rl_utils.datasets._frames import stack, stack_size, to_pixels
 from rl_utils.datasets._io import open_stream, with_or_without_gz

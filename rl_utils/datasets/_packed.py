@@ -1,7 +1,6 @@
 """A dataset whose rows can be read in any order, and holding one in memory."""
 
 import zlib
-from array import array
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from os import PathLike
@@ -9,50 +8,48 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from isal import isal_zlib
 from tqdm import tqdm
 
-from rl_utils.clips import NO_KEY, ClipStore
-from rl_utils.codecs import Codec
-from rl_utils.compressed_array._pool import POOL_CODECS
-from rl_utils.datasets import _file
+from rl_utils._upgrade.stores import KeyedPictures
+from rl_utils.codecs import check_compression
+from rl_utils.compressed_array import CompressedArray
+from rl_utils.datasets import _blocks, _file
 from rl_utils.datasets._dataset import CHUNK_ROWS, Chunk, Dataset, spans
 from rl_utils.datasets._file import FILE_COMPRESSION
 from rl_utils.datasets._origin import Origin
 from rl_utils.datasets._share import Share
 from rl_utils.errors import UserError
-from rl_utils.frames import FrameStore, TileStore, check_compression, frame_store
 
-KEYS = {"observations": "keys", "next_observations": "next_keys"}
-COLUMNS = {
-    "keys": "q",
-    "next_keys": "q",
-    "actions": "q",
-    "rewards": "f",
-    "terminations": "?",
-    "truncations": "?",
-    "has_next": "?",
-    "episode_starts": "?",
-}
-NUMBERS = tuple(name for name in COLUMNS if name not in KEYS.values())
+PICTURES = ("observations", "next_observations")
+COLUMNS = {"actions": np.int64, "rewards": np.float32} | dict.fromkeys(_blocks.FLAGS, bool)
 
 
 class Packed(Dataset):
-    """`columns` has one array for each field of `Chunk`, but `keys` and `next_keys` into `clips` for the frames."""
+    """`pictures` has each row's observation and next observation, as (rows, 2, ...). `columns` has the other fields."""
 
     format = "cleanrl-compressed"
 
-    def __init__(self, path: Path, origin: Origin, clips: FrameStore, columns: dict[str, np.ndarray]) -> None:
-        super().__init__(path, origin, len(columns["keys"]))
-        self.clips, self.columns = clips, columns
+    def __init__(self, path: Path, origin: Origin, pictures: Any, columns: dict[str, np.ndarray]) -> None:
+        super().__init__(path, origin, pictures.shape[0])
+        self.pictures, self.columns = pictures, columns
+        if any((columns[name].shape, columns[name].dtype) != ((len(self),), dtype) for name, dtype in COLUMNS.items()):
+            raise UserError("its columns are damaged")
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if "clips" in attributes:  # as releases up to 0.3 pickled it
+            attributes["pictures"] = KeyedPictures(attributes.pop("clips"), attributes["columns"])
+            attributes["columns"] = {name: attributes["columns"][name] for name in COLUMNS}
+        vars(self).update(attributes)
 
     @property
     def observation_shape(self) -> tuple[int, ...]:
-        return self.clips.shape
+        return self.pictures.shape[2:]
 
     @property
     def nbytes(self) -> int:
-        return self.clips.nbytes + sum(column.nbytes for column in self.columns.values())
+        return self.pictures.nbytes + sum(column.nbytes for column in self.columns.values())
 
     @property
     def fingerprint(self) -> int:
@@ -63,13 +60,17 @@ class Packed(Dataset):
     @cached_property
     def checksums(self) -> dict[str, int]:
         """Together they cover every field of every row."""
-        return {"sample": self.fingerprint, "numbers": self._checksum_of(NUMBERS), "pictures": self._checksum_of(KEYS)}
+        return {
+            "sample": self.fingerprint,
+            "numbers": self._checksum_of(COLUMNS),
+            "pictures": self._checksum_of(PICTURES),
+        }
 
     def has_checksums(self, saved: dict[str, int]) -> bool:
         """Whether this is the data that gave those, though it may have been converted since."""
         own = self.checksums
         if "pictures" in saved and "pictures" not in own:
-            own = own | {"pictures": self._checksum_of(KEYS)}
+            own = own | {"pictures": self._checksum_of(PICTURES)}
         return all(own[name] == saved[name] for name in own.keys() & saved.keys())
 
     @property
@@ -82,28 +83,25 @@ class Packed(Dataset):
         return self.columns[name].copy()
 
     def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
-        """These fields of `Chunk`, or columns, at the given rows. Frames come as a store's `read_for` gives them."""
-        return read_frames(self.clips, {name: self.columns[KEYS.get(name, name)][rows] for name in names}, device)
+        """These fields of `Chunk` at the given rows. Pictures are tensors if the device has decoded them."""
+        pictures = take_pictures(self.pictures, rows, names, device)
+        return {name: pictures[name] if name in PICTURES else self.columns[name][rows] for name in names}
 
     def held_as(self, compression: str, fraction: float) -> "Packed | None":
         """What `pack` would give, if that can be had without decoding any frame."""
-        if fraction != 1 or compression in POOL_CODECS or not isinstance(self.clips, ClipStore):
-            return None
-        recoded = self.clips.recoded(Codec(compression))
-        return Packed(self.path, self.origin, recoded, self.columns) if recoded else None
+        return self if fraction == 1 and compression == (self.pictures.codec or FILE_COMPRESSION) else None
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write our own format: versioned, checksummed and lossless."""
-        clips = self._empty_store()
-        with _file.writing(Path(path), self.origin, clips.shape, clips.codec, overwrite=True) as file:
+        coding = self._file_coding()
+        with _file.writing(Path(path), self.origin, coding.shape, coding.codec, overwrite=True) as file:
             self.write_to(file)
 
     def write_to(self, file: _file.BlockFile) -> None:
-        file.add_chunks(self, self._empty_store())
+        file.add_chunks(self, self._file_coding())
 
-    def _empty_store(self) -> ClipStore:
-        compression = FILE_COMPRESSION if isinstance(self.clips, TileStore) else self.clips.codec.name
-        return _file.file_store(self.observation_shape, compression)
+    def _file_coding(self) -> _blocks.Coding:
+        return _file.coding(self.observation_shape, self.pictures.codec or FILE_COMPRESSION)
 
     def _checksum_of(self, names: Collection[str]) -> int:
         checksum = 0
@@ -120,61 +118,35 @@ class Packed(Dataset):
             yield Chunk(**self.take(np.arange(start, stop), Chunk._fields))
 
 
-def read_frames(clips: FrameStore, taken: dict[str, Any], device: Any) -> dict[str, Any]:
-    """Replace the keys under the names of observations with their frames. One read serves both, which share clips."""
-    pictures = [name for name in taken if name in KEYS]
-    if not pictures:
-        return taken
-    return taken | dict(zip(pictures, clips.read_for(device, [taken[name] for name in pictures]), strict=True))
-
-
-def from_old_file(path: Path, content: dict[str, Any]) -> Packed:
-    """The content of a file of version 1 or 2."""
-    layout = content["clips"]["layout"]
-    _file.check_shape(layout["shape"])
-    clips = ClipStore(layout["shape"], np.uint8, layout["codec"])
-    clips.load_state_dict(content["clips"])
-    columns = {name: content["columns"][name] for name in COLUMNS}
-    if any(column.shape != columns["keys"].shape[:1] or column.dtype != COLUMNS[n] for n, column in columns.items()):
-        raise UserError("its columns are damaged")
-    return Packed(path, Origin(**content["origin"]), clips, columns)
-
-
-class Stream:
-    """Packs the rows of one env, in time order, into a store that other streams may share."""
-
-    def __init__(self, clips: FrameStore) -> None:
-        self._clips, self._key = clips, NO_KEY
-        self._columns: list[Any] = [array(code.replace("?", "B")) for code in COLUMNS.values()]
-
-    def add(self, chunk: Chunk) -> None:
-        keys, next_keys, *others = self._columns
-        for obs, next_obs in zip(chunk.observations, chunk.next_observations, strict=True):
-            key, self._key, _ = self._clips.add(self._key, obs, next_obs, ended=False)
-            keys.append(key)
-            next_keys.append(self._key)
-        for column, name in zip(others, list(COLUMNS)[2:], strict=True):
-            column.frombytes(np.asarray(getattr(chunk, name), COLUMNS[name]).tobytes())
-
-    def finish(self) -> dict[str, np.ndarray]:
-        self._clips.close(self._key)
-        return {
-            n: np.frombuffer(column, code) for (n, code), column in zip(COLUMNS.items(), self._columns, strict=True)
-        }
+def take_pictures(pictures: Any, rows: np.ndarray, names: Sequence[str], device: Any) -> dict[str, Any]:
+    """Those of the fields that are pictures. One read serves both, which have most frames in common."""
+    wanted = [name for name in names if name in PICTURES]
+    if not wanted:
+        return {}
+    index = np.asarray(rows)[None], np.array([[PICTURES.index(name)] for name in wanted])
+    on_device = pictures.codec in ("auto", "tiles") and torch.device(device).type != "cpu"
+    return dict(zip(wanted, pictures.tensor(index, device) if on_device else pictures[index], strict=True))
 
 
 def pack(dataset: Dataset, compression: str = FILE_COMPRESSION, fraction: float = 1.0) -> Packed:
-    """Compress an evenly spread `fraction` of a dataset. A file of ours that has this codec stays on disk."""
+    """Compress an evenly spread `fraction` of a dataset. A file of ours stays on disk, with its codec or with auto."""
     if isinstance(dataset, Packed) and (held := dataset.held_as(check_compression(compression), fraction)):
         return held
-    return pack_into(frame_store(dataset.observation_shape, np.uint8, compression), dataset, fraction)
+    return pack_into(room_for([dataset], compression, fraction), dataset, fraction)
 
 
-def pack_into(clips: FrameStore, dataset: Dataset, fraction: float) -> Packed:
-    """`pack`, into a store that may hold other datasets too."""
-    if isinstance(dataset, Packed) and fraction != 1 and (view := dataset.held_as(FILE_COMPRESSION, fraction)):
+def room_for(datasets: Sequence[Dataset], compression: str, fraction: float) -> CompressedArray:
+    rows = sum(len(Share(len(dataset), fraction)) for dataset in datasets)
+    shape = (rows, len(PICTURES), *datasets[0].observation_shape)
+    return CompressedArray(shape, np.uint8, frame_axes=(-2, -1), codec=check_compression(compression))
+
+
+def pack_into(pictures: CompressedArray, dataset: Dataset, fraction: float) -> Packed:
+    """`pack`, into an array with just enough rows."""
+    if isinstance(dataset, Packed) and fraction != 1 and (view := dataset.held_as("auto", fraction)):
         dataset, fraction = view, 1  # Only the rows that are kept are read.
-    stream, share, done = Stream(clips), Share(len(dataset), fraction), 0
+    columns = {name: np.zeros(len(pictures), dtype) for name, dtype in COLUMNS.items()}
+    share, done, stored = Share(len(dataset), fraction), 0, 0
     episode = kept_episode = 0
     with tqdm(
         desc=f"reading {dataset.path.name}", total=len(dataset), unit=" rows", unit_scale=True, disable=None
@@ -184,8 +156,14 @@ def pack_into(clips: FrameStore, dataset: Dataset, fraction: float) -> Packed:
             episodes = episode + np.cumsum(chunk.episode_starts)
             if kept.any():  # an episode whose first row is dropped starts at its first kept row
                 chunk = chunk if kept.all() else Chunk._make(field[kept] for field in chunk)
-                stream.add(chunk._replace(episode_starts=np.diff(episodes[kept], prepend=kept_episode) > 0))
-                kept_episode = episodes[kept][-1]
+                chunk = chunk._replace(episode_starts=np.diff(episodes[kept], prepend=kept_episode) > 0)
+                for name, column in columns.items():
+                    column[stored : stored + len(chunk.actions)] = getattr(chunk, name)
+                for row, pair in enumerate(zip(chunk.observations, chunk.next_observations, strict=True), stored):
+                    pictures[row] = np.array(pair)
+                kept_episode, stored = episodes[kept][-1], stored + len(chunk.actions)
             episode, done = episodes[-1], done + len(kept)
             bar.update(len(kept))
-    return Packed(dataset.path, dataset.origin, clips, stream.finish())
+    if done != len(dataset):
+        raise UserError(f"{dataset.path} has {done:,} rows, and not the {len(dataset):,} that it lists")
+    return Packed(dataset.path, dataset.origin, pictures, columns)

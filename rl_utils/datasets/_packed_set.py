@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils.codecs import check_compression
 from rl_utils.datasets._dataset import Dataset
-from rl_utils.datasets._packed import KEYS, Packed, pack, pack_into, read_frames
+from rl_utils.datasets._packed import PICTURES, Packed, pack_into, room_for, take_pictures
+from rl_utils.datasets._share import Share
 from rl_utils.errors import UserError
-from rl_utils.frames import TileStore, frame_store
 
 
 class PackedSet:
     """An evenly spread `fraction` of each part of each source, compressed. The parts' rows follow one another."""
+
+    _loaded: Sequence[Packed] = ()  # the parts that did not stay on disk
+    _pictures: Any = None  # of all those
 
     def __init__(self, sources: Sequence[Dataset], compression: str, fraction: float = 1.0) -> None:
         parts = [part for source in sources for part in source.parts]
@@ -21,13 +25,15 @@ class PackedSet:
             raise UserError(f"the datasets must have observations of one shape, and have {sorted(shapes)}")
         (self.observation_shape,) = shapes
         self.repeats = sum(part.repeats for part in parts)
-        store = frame_store(self.observation_shape, np.uint8, compression)
-        self.parts: list[Packed]
-        if isinstance(store, TileStore):  # A pool shares frames between parts, so they all go into one store.
-            self.parts = [pack_into(store, part, fraction) for part in parts]
-        else:  # Clips share nothing, and a file of ours may stay on disk.
-            self.parts = [pack(part, compression, fraction) for part in parts]
-        self._stores = list({id(part.clips): part.clips for part in self.parts}.values())
+        compression = check_compression(compression)
+        held = {part: part.held_as(compression, fraction) if isinstance(part, Packed) else None for part in parts}
+        if others := [part for part in parts if held[part] is None]:
+            self._pictures, start = room_for(others, compression, fraction), 0
+            for part in others:
+                stop = start + len(Share(len(part), fraction))
+                held[part], start = pack_into(self._pictures.lazy[start:stop], part, fraction), stop
+        self.parts: list[Any] = [held[part] for part in parts]
+        self._loaded = [held[part] for part in others]  # type: ignore[misc]
         self._first_rows = np.cumsum([0, *map(len, self.parts)])
 
     def __len__(self) -> int:
@@ -36,8 +42,8 @@ class PackedSet:
     @property
     def nbytes(self) -> int:
         """The memory in use. Of a file that stays on disk, that is its index."""
-        columns = sum(part.nbytes - part.clips.nbytes for part in self.parts)
-        return columns + sum(store.nbytes for store in self._stores)
+        counted_again = sum(part.pictures.nbytes for part in self._loaded[1:])  # Each view counts the whole array.
+        return sum(part.nbytes for part in self.parts) - counted_again
 
     def state_dict(self) -> list[dict[str, int]]:
         """A checkpoint holds no data, only the checksums of each part."""
@@ -54,24 +60,15 @@ class PackedSet:
         return np.concatenate([part.column(name) for part in self.parts])
 
     def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
-        """These fields of `Chunk`, or of `Packed.columns`, at the given rows. Tiles are decoded on the device."""
+        """These fields of `Chunk` at the given rows. Tiles are decoded on the device."""
         if ((rows < 0) | (rows >= len(self))).any():
             raise IndexError(f"rows must be below {len(self)}, and not negative")
         if len(self.parts) == 1 or len(rows) == 0:
             return self.parts[0].take(rows, names, device)
-        if len(self._stores) > 1:
+        if len(self._loaded) < len(self.parts):
             return self._gather(rows, names)
-        with_keys = self._gather(rows, [KEYS.get(name, name) for name in names])
-        return read_frames(self._stores[0], {name: with_keys[KEYS.get(name, name)] for name in names}, device)
-
-    def values(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """One of `Packed.columns` at the given rows."""
-        return self.take(rows, [name])[name]
-
-    def frames(self, name: str, rows: np.ndarray, device: Any) -> Any:
-        """The observations that "keys" or "next_keys" name at the given rows, as a store's `read_for` gives them."""
-        field = {keys: field for field, keys in KEYS.items()}[name]
-        return self.take(rows, [field], device)[field]
+        numbers = self._gather(rows, [name for name in names if name not in PICTURES])
+        return take_pictures(self._pictures, rows, names, device) | numbers
 
     def _gather(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         gathered: dict[str, np.ndarray] = {}

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rl_utils.codecs import check_compression
 from rl_utils.datasets import _blocks, _file
 from rl_utils.datasets._dataset import FRAME_SHAPE, Chunk, conform, spans
 from rl_utils.datasets._frames import to_pixels
@@ -32,7 +33,7 @@ class Writer:
         self, path: str | PathLike[str], origin: Origin | None = None, *, compression: str = _file.FILE_COMPRESSION
     ) -> None:
         self._path, self._origin, self._compression = Path(path).expanduser(), origin or Origin(), compression
-        _file.check_compression(compression)
+        check_compression(compression)
         _file.check_writable(self._path)
         self._cleanup: ExitStack | None = None
         self._maker: _blocks.BlockMaker | None = None
@@ -54,7 +55,7 @@ class Writer:
                 raise UserError(f"{self._path} was not written: a dataset needs at least one transition")
             self._maker.end_block()
             self._file.add(self._maker.take())
-            self._file.end_section(self._clips.references)
+            self._file.end_section(self._coding.references.frames)
 
     def add(
         self,
@@ -92,10 +93,10 @@ class Writer:
             assert self._cleanup is not None
             shape = chunk.observations.shape[1:]
             origin = dataclasses.replace(self._origin, frame_stack=shape[0])
-            self._clips = _file.file_store(shape, self._compression)
-            self._file = self._cleanup.enter_context(_file.writing(self._path, origin, shape, self._clips.codec))
-            self._maker = _blocks.BlockMaker(self._clips)
-        self._clips.check(chunk.observations, len(chunk.observations))
+            self._coding = _file.coding(shape, self._compression)
+            self._file = self._cleanup.enter_context(_file.writing(self._path, origin, shape, self._coding.codec))
+            self._maker = _blocks.BlockMaker(self._coding)
+        self._coding.check(chunk.observations)
         ends = chunk.terminations | chunk.truncations
         self._refuse_joined_steps(chunk)
         for row, (obs, next_obs) in enumerate(zip(chunk.observations, chunk.next_observations, strict=True)):

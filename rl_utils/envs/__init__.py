@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import iterate
 
-from rl_utils.envs._vectors import batch, make_vector
+from rl_utils.envs.vectors import batch, make_vector
 from rl_utils.errors import UserError, notice
-from rl_utils.hardware import _machine
+from rl_utils.hardware import machine
 
 __all__ = ["Envs"]
 
@@ -34,7 +34,7 @@ class Envs:
         self, make_env: Callable[..., gym.Env], env_id: str, num_envs: int, seed: int, asynchronous: bool | None = False
     ) -> None:
         if asynchronous is None:
-            asynchronous = 1 < num_envs < _machine.usable_cores()
+            asynchronous = 1 < num_envs < machine.usable_cores()
         self._env_id = env_id
         self._vector = make_vector(make_env, env_id, num_envs, asynchronous)
         self.num_envs = num_envs

@@ -11,7 +11,7 @@ import ale_py
 import gymnasium as gym
 import numpy as np
 
-from rl_utils.envs._guard import Guarded, layers
+from rl_utils.envs.guard import Guarded, layers
 
 _LONGEST_HISTORY = 200_000  # steps; an env that never ends must not fill the memory
 _SHORTEST_CHECK = 100  # steps; a replay of fewer says little about whether a user's env has been restored

@@ -9,10 +9,10 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from rl_utils.envs._guard import CannotRender, build_env
-from rl_utils.envs._vectors import batch
+from rl_utils.envs.guard import CannotRender, build_env
+from rl_utils.envs.vectors import batch
 from rl_utils.errors import UserError, notice
-from rl_utils.evaluation import _video
+from rl_utils.evaluation import videos
 
 __all__ = ["Games"]
 
@@ -53,7 +53,7 @@ class Games:
         if watch and capture_video:
             raise UserError("an env renders either to a window or to a video, not both")
         if watch:
-            _video.require_display()
+            videos.require_display()
         self.num_envs = 1 if watch else max(min(num_envs, episodes), 1)
         self.rng = np.random.default_rng([seed, _POLICY_STREAM])
         """For the policy's own randomness, apart from every stream that training uses."""
@@ -78,7 +78,7 @@ class Games:
             self._recorder = None
             # A make_env of CleanRL's records its own video.
             if capture_video and "idx" not in inspect.signature(make_env).parameters and self._can_render():
-                self._recorder = _video.Recorder(video_path or Path("videos", run_name, "replay.mp4"))
+                self._recorder = videos.Recorder(video_path or Path("videos", run_name, "replay.mp4"))
                 stack.callback(self._recorder.close)
             self._cleanup = stack.pop_all()
         self.single_observation_space: Any = self._envs[0].observation_space

@@ -1,7 +1,7 @@
 """The flags that every script has, and the types that give a flag its range and its role.
 
 A flag gets its value from the last of these that has one: its default, the preset, what the run or the model saved,
-and what was typed. `_presets.py` takes the second step, and `_settling.py` the third.
+and what was typed. `presets.py` takes the second step, and `settling.py` the third.
 """
 
 import math
@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
+from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
-from rl_utils.flags import _presets
-from rl_utils.flags._types import FileName, Role, Rule, Switch, at_most, check_values, declared_with, flag_name
-from rl_utils.frames import check_compression
+from rl_utils.flags import presets
+from rl_utils.flags.hints import FileName, Role, Rule, Switch, at_most, check_values, declared_with, flag_name
 
 __all__ = [
     "AtomCount",
@@ -92,7 +92,7 @@ _NeverSaved = Annotated[_T, Role.NEVER_SAVED]
 
 
 @dataclass(kw_only=True)
-class RunArgs(_presets.WithPresets):
+class RunArgs(presets.WithPresets):
     """What every script's `Args` extends. A script declares again each flag that shapes learning or evaluation."""
 
     exp_name: FileName = "run"
@@ -160,7 +160,7 @@ class RunArgs(_presets.WithPresets):
     after_checkpoint: ClassVar[Callable[[Any, Path], None] | None] = None
     """A method that is given the folder after each checkpoint. A sweep defines it, and evaluations then save too."""
 
-    # The script's flags of each role. These are collected from the annotations, and a script may also list them.
+    # The script's flags of each role, collected from the annotations.
     free_on_resume: ClassVar[tuple[str, ...]] = ()
     env_flags: ClassVar[tuple[str, ...]] = ()
     network_flags: ClassVar[tuple[str, ...]] = ()
@@ -168,19 +168,24 @@ class RunArgs(_presets.WithPresets):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        lists = {"free_on_resume": Role.FREE_ON_RESUME, "env_flags": Role.ENV, "network_flags": Role.NETWORK}
-        for name, role in lists.items():
-            owners = [cls] if name in vars(cls) else cls.__bases__
-            listed = [flag for owner in owners for flag in getattr(owner, name, ())]
-            setattr(cls, name, tuple(dict.fromkeys((*listed, *declared_with(role, cls)))))
-        for library, role in (("CleanRL", Role.CLEANRL_FRAMES), ("SB3", Role.SB3_FRAMES)):
-            for flag in declared_with(role, cls):
-                cls.library_frames = cls.library_frames | {library: flag}
+
+        def with_role(role: Role) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(flag for base in cls.__mro__[::-1] for flag in declared_with(role, base)))
+
+        cls.free_on_resume = with_role(Role.FREE_ON_RESUME)
+        cls.env_flags = with_role(Role.ENV)
+        cls.network_flags = with_role(Role.NETWORK)
+        libraries = {"CleanRL": Role.CLEANRL_FRAMES, "SB3": Role.SB3_FRAMES}
+        cls.library_frames = {library: flag for library, role in libraries.items() for flag in with_role(role)}
+
+    def env_settings(self) -> dict[str, Any]:
+        """The values of the flags that are marked `ForEnv`, by name, for `make_env`."""
+        return {name: getattr(self, name) for name in self.env_flags}
 
     def check(self) -> None:
         """Raise a UserError that names the flag, if a value is out of range or two contradict each other."""
         check_values(self)
-        for name in (*self.env_flags, *self.network_flags, *self.library_frames.values(), *_presets.values(self)):
+        for name in presets.values(self):
             if name not in self.__dataclass_fields__:
                 raise AttributeError(f"{type(self).__name__} lists {name!r} among its flags, but has no such flag")
         check_compression(self.compression)

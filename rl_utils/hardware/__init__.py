@@ -7,12 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_utils._kernels.pixels import interleave_four
-from rl_utils._released.layers import clip_grad_norm_
-from rl_utils.layers import PatchEncoder
+from rl_utils.compressed_array.compiling import threaded_kernel
 
 __all__ = [
-    "clip_grad_norm_",
     "encode_pixels",
     "fastest_layout",
     "scale_pixels",
@@ -44,7 +41,7 @@ def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
 def to_device_together(device: torch.device, **arrays: Any) -> dict[str, Any]:
     """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
     if device.type == "cpu":
-        return {name: _on_host(array) for name, array in arrays.items()}
+        return {name: _on_host(array) if isinstance(array, np.ndarray) else array for name, array in arrays.items()}
     on_host = {name: _on_host(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
     places, size = {}, 0
     for name, tensor in on_host.items():
@@ -85,6 +82,18 @@ def _numba_can_read(frames: torch.Tensor) -> bool:
     return not exporting and isinstance(frames, torch.Tensor) and frames.is_cpu and frames.dtype == torch.uint8
 
 
+@threaded_kernel
+def _interleave_four(planes: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(planes)):
+        first, second, third, fourth = planes[row, 0], planes[row, 1], planes[row, 2], planes[row, 3]
+        pixels = out[row]
+        for i in range(len(first)):
+            pixels[4 * i] = np.float32(first[i]) / np.float32(255)
+            pixels[4 * i + 1] = np.float32(second[i]) / np.float32(255)
+            pixels[4 * i + 2] = np.float32(third[i]) / np.float32(255)
+            pixels[4 * i + 3] = np.float32(fourth[i]) / np.float32(255)
+
+
 def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
     """`frames / 255` for (batch, channels, height, width), laid out as convolutions on its device prefer."""
     if not isinstance(frames, torch.Tensor):  # torch.fx is tracing.
@@ -96,12 +105,12 @@ def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
     # On the CPU, torch's change of layout costs a tenth of a DQN update. One vectorised pass gives the same bits.
     out = torch.empty(batch, height, width, 4)
     planes = frames.contiguous().numpy().reshape(batch, 4, height * width)
-    interleave_four(planes, out.numpy().reshape(batch, height * width * 4))
+    _interleave_four(planes, out.numpy().reshape(batch, height * width * 4))
     return out.permute(0, 3, 1, 2)
 
 
 def encode_pixels(network: nn.Sequential, frames: torch.Tensor) -> torch.Tensor:
     """`network(frames / 255)`, up to rounding. On a CPU, a `PatchEncoder` takes a shorter way."""
-    if isinstance(network, PatchEncoder) and _numba_can_read(frames) and network.has_shortcut:
-        return network.from_uint8(frames)
+    if _numba_can_read(frames) and getattr(network, "has_shortcut", False):
+        return network.from_uint8(frames)  # type: ignore[operator]
     return network(scale_pixels(frames))

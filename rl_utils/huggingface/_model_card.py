@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.flags import RunArgs, _saved_args
-from rl_utils.flags._types import flag_name
+from rl_utils.flags import RunArgs, saved_args
+from rl_utils.flags.hints import flag_name
 
 # These flags are about one invocation or account, rather than the experiment.
 _UNLISTED = re.compile(
-    "|".join([*_saved_args.ACTIONS, "hf_.*", "wandb_.*", "save_model", "checkpoint_frequency", "compile", "cudagraphs"])
+    "|".join([*saved_args.ACTIONS, "hf_.*", "wandb_.*", "save_model", "checkpoint_frequency", "compile", "cudagraphs"])
 )
 
 
@@ -92,11 +92,11 @@ def _training_arguments(args: Any, flags: dict[str, Any]) -> list[str]:
     known_defaults = isinstance(args, RunArgs)
     words = []
     for name, value in flags.items():
-        if known_defaults and name not in ("env_id", "seed") and value == _saved_args.default(args, name):
+        if known_defaults and name not in ("env_id", "seed") and value == saved_args.default(args, name):
             continue
         if isinstance(value, list | tuple):
             words += [flag_name(name), *map(str, value)]
-        elif isinstance(value, bool) and not (known_defaults and _saved_args.default(args, name) is None):
+        elif isinstance(value, bool) and not (known_defaults and saved_args.default(args, name) is None):
             words.append(flag_name(name if value else f"no_{name}"))
         else:
             words += [flag_name(name), str(value)]

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_utils.errors import UserError, notice
-from rl_utils.flags import _saved_args
+from rl_utils.flags import saved_args
 from rl_utils.huggingface import _repo
-from rl_utils.huggingface._client import client, is_transient, request
+from rl_utils.huggingface.client import client, is_transient, request
 
 _PATIENCE = 5  # seconds for the Hub to answer, when there is a cached model to play instead
 
@@ -33,7 +33,7 @@ def _download(hub: Any, repo_id: str) -> Path:
     if flags:
         # The flags come first, so that the cache never holds a model without them. The cache names each folder
         # after its commit, which lets us ask for the model of the same commit.
-        commit = Path(hub.hf_hub_download(repo_id, _saved_args.FILE)).parent.name
+        commit = Path(hub.hf_hub_download(repo_id, saved_args.FILE)).parent.name
     return Path(hub.hf_hub_download(repo_id, model, revision=commit))
 
 

@@ -10,11 +10,10 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rl_utils._files.run_folder import EVENTS, MODEL_SUFFIX, best_model
-from rl_utils._released import by_name
 from rl_utils.errors import UserError, notice
-from rl_utils.flags import RunArgs, _saved_args
+from rl_utils.flags import RunArgs, saved_args
 from rl_utils.huggingface import _model_card, _repo
-from rl_utils.huggingface._client import client, request
+from rl_utils.huggingface.client import client, request
 
 _Files = dict[str, Path | bytes]  # The keys are names in the repo.
 
@@ -56,7 +55,7 @@ def push_to_hub(
         extras: _Files = {}
     else:
         bare = False
-        flags = _saved_args.values(args)
+        flags = saved_args.values(args)
         model_name = f"{getattr(args, 'exp_name', 'model')}{MODEL_SUFFIX}"
         script = _script_of_run(folder)
         extras = {path.name: path for path in folder.glob(EVENTS)}
@@ -94,8 +93,8 @@ def push_to_hub(
         )
 
         files = _beside(foreign, essentials, {**extras, _repo.CARD: card.encode()}, full_id)
-        record = {"model": model_name, "files": sorted([*files, _saved_args.FILE]), "bare": bare}
-        files[_saved_args.FILE] = (json.dumps({**args_json, _repo.RECORD: record}, indent=2) + "\n").encode()
+        record = {"model": model_name, "files": sorted([*files, saved_args.FILE]), "bare": bare}
+        files[saved_args.FILE] = (json.dumps({**args_json, _repo.RECORD: record}, indent=2) + "\n").encode()
 
         operations = [hub.CommitOperationDelete(name) for name in sorted(ours - files.keys())]
         operations += [hub.CommitOperationAdd(name, content) for name, content in files.items()]
@@ -107,7 +106,7 @@ def push_to_hub(
 
 def _beside(foreign: set[str], essentials: _Files, extras: _Files, repo_id: str) -> _Files:
     """The files to push, under names that overwrite none of the `foreign` ones."""
-    for name in (*essentials, _saved_args.FILE):
+    for name in (*essentials, saved_args.FILE):
         if name in foreign:
             raise UserError(
                 f"{repo_id} has a file {name} that no push of ours wrote, so nothing was pushed: "
@@ -137,9 +136,7 @@ def _model_file(model: str | PathLike[str] | None, folder: Path | None) -> Path:
 def _evaluation_flags(args: Any) -> dict[str, Any]:
     """The flags that shaped the score. The others are only the script's defaults, and did not train this model."""
     needed = {"env_id", *getattr(args, "env_flags", ()), *getattr(args, "network_flags", ())}
-    needed |= by_name.env_flags(_module_of(args))
-    needed.discard("seed")
-    flags = _saved_args.values(args)
+    flags = saved_args.values(args)
     flags.pop("eval_frequency", None)  # It is about evaluations during training.
     return {name: value for name, value in flags.items() if name in needed or name.startswith("eval_")}
 
@@ -147,8 +144,8 @@ def _evaluation_flags(args: Any) -> dict[str, Any]:
 def _as_saved(flags: dict[str, Any], algorithm: str, script_name: str | None) -> dict[str, Any]:
     """What `args.json` would hold in a run folder with these flags."""
     with tempfile.TemporaryDirectory() as scratch:
-        _saved_args.write(Path(scratch), SimpleNamespace(**flags), algorithm, script_name)
-        return _saved_args.read(Path(scratch))
+        saved_args.write(Path(scratch), SimpleNamespace(**flags), algorithm, script_name)
+        return saved_args.read(Path(scratch))
 
 
 def _script_of_run(folder: Path) -> Path | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rl_utils._files.atomic import read_json
 from rl_utils._files.run_folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX, STATUS
 from rl_utils.errors import UserError
-from rl_utils.flags import _saved_args
+from rl_utils.flags import saved_args
 
 CARD = "README.md"
 VIDEO = "replay.mp4"
@@ -42,11 +42,11 @@ def peek(hub: Any, repo_id: str, name: str) -> bytes:
 
 def remote_flags(hub: Any, repo_id: str, names: list[str]) -> dict[str, Any]:
     """The repo's `args.json`, or nothing if it has none of ours. `names` lists the repo's files."""
-    if _saved_args.FILE not in names:
+    if saved_args.FILE not in names:
         return {}
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, _saved_args.FILE)
-        path.write_bytes(peek(hub, repo_id, _saved_args.FILE))
+        path = Path(scratch, saved_args.FILE)
+        path.write_bytes(peek(hub, repo_id, saved_args.FILE))
         try:
             return local_flags(path.parent)
         except UserError as error:
@@ -55,10 +55,10 @@ def remote_flags(hub: Any, repo_id: str, names: list[str]) -> dict[str, Any]:
 
 def local_flags(folder: Path) -> dict[str, Any]:
     """A folder's `args.json`, or nothing if it has none of ours. Other programs use that name too."""
-    path = folder / _saved_args.FILE
+    path = folder / saved_args.FILE
     if not path.is_file() or "format_version" not in read_json(path):
         return {}
-    return _saved_args.read(folder)
+    return saved_args.read(folder)
 
 
 def is_bare(flags: dict[str, Any]) -> bool:
@@ -78,7 +78,7 @@ def earlier_push(flags: dict[str, Any], names: list[str]) -> Push | None:
     model = f"{flags.get('exp_name', 'model')}{MODEL_SUFFIX}"
     if not flags or model not in names or STATUS in names:
         return None
-    written = (model, flags.get("script"), _saved_args.FILE, CARD, VIDEO)
+    written = (model, flags.get("script"), saved_args.FILE, CARD, VIDEO)
     return Push(model, [name for name in names if name in written or _FIRST_RELEASE_EVENTS.fullmatch(name)])
 
 

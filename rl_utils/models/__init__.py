@@ -21,7 +21,7 @@ from rl_utils._files.atomic import read_json, write_bytes
 from rl_utils._files.kinds import Kind, kind_of
 from rl_utils._files.run_folder import MODEL_SUFFIX, best_model
 from rl_utils.errors import UserError, notice, one_line
-from rl_utils.flags import _saved_args
+from rl_utils.flags import saved_args
 from rl_utils.models._sb3 import is_sb3_model, read_policy
 from rl_utils.models._tensors import load_tensors, plain_name
 
@@ -94,13 +94,13 @@ def _model_in(folder: Path) -> Path:
 
 def _flags_beside(model: Path) -> dict[str, Any]:
     """`args.json` is a common name, so the one beside a model need not be ours."""
-    file = model.parent / _saved_args.FILE
+    file = model.parent / saved_args.FILE
     if not file.is_file():
         return {}
     if not read_json(file).keys() & {"format_version", "script"}:
         notice(f"{file} was written by another program, and is ignored")
         return {}
-    return _saved_args.read(model.parent)
+    return saved_args.read(model.parent)
 
 
 def save_model(model: nn.Module | tuple[nn.Module, ...], path: str | PathLike[str]) -> None:

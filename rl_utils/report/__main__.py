@@ -12,7 +12,7 @@ from rl_utils import cli
 from rl_utils._display.terminal import short_errors
 from rl_utils.errors import import_extra
 from rl_utils.flags import NonNegativeInt
-from rl_utils.flags._types import check_values
+from rl_utils.flags.hints import check_values
 
 
 @dataclass

@@ -11,7 +11,7 @@ from rl_utils.report._defaults import defaults, script_source, set_by_env, usual
 from rl_utils.report._runs import LeftOut, Result
 
 # Entries of args.json that are no flags, and the two flags that tell the runs of a group apart.
-_NO_SETTINGS = {"format_version", "written_by", "pushed", "algorithm", "script", "env_id", "seed"}
+_NO_SETTINGS = {"format_version", "written_by", "defaults", "pushed", "algorithm", "script", "env_id", "seed"}
 
 # Flags that change neither what is learned nor what a score means. Any other flag splits groups, so one that a
 # user adds is never pooled over by mistake. Flags such as `eval_epsilon` do change a score's meaning.

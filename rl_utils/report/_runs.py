@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from rl_utils._files.run_folder import CHECKPOINT, EVENTS, STATUS, read_status
 from rl_utils.errors import UserError, one_line
-from rl_utils.flags import _saved_args
+from rl_utils.flags import saved_args
 from rl_utils.report import _cleanrl
 from rl_utils.report._atari import plain_id
-from rl_utils.sweep import _record as sweep_record
+from rl_utils.sweep import records as sweep_record
 
 # Any of these marks a folder as a run's, even one that has lost the others.
-_RUN_FILES = {_saved_args.FILE, STATUS, CHECKPOINT}
+_RUN_FILES = {saved_args.FILE, STATUS, CHECKPOINT}
 
 
 @dataclass
@@ -125,7 +125,7 @@ class _Reader:
                 self.left_out.append(LeftOut(trial, "unfinished: this trial has not started"))
 
     def _read(self, folder: Path, flags: dict[str, Any], status: dict[str, Any]) -> None:
-        _check_types(flags, _saved_args.FILE, algorithm=str, env_id=str, seed=int)
+        _check_types(flags, saved_args.FILE, algorithm=str, env_id=str, seed=int)
         _check_types(status, STATUS, step=int, total=int, finished=bool)
         # A run can be extended, and imitation counts epochs. This is the length in every case.
         has_length_flag = flags.get("total_timesteps") is not None
@@ -155,10 +155,10 @@ class _Reader:
 
 
 def _read_own(folder: Path, files: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    for name in (_saved_args.FILE, STATUS):
+    for name in (saved_args.FILE, STATUS):
         if name not in files:
             raise UserError(f"it has no {name}")
-    return _saved_args.read(folder), read_status(folder)
+    return saved_args.read(folder), read_status(folder)
 
 
 def _check_types(content: dict[str, Any], file: str, **types: type) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -14,24 +14,24 @@ import torch
 
 from rl_utils._display.terminal import command, describe, output_that_cannot_fail
 from rl_utils._files.run_folder import CHECKPOINT
-from rl_utils._released.run import ReleasedCalls
-from rl_utils.datasets import _record
-from rl_utils.datasets._log import DatasetLog
+from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
-from rl_utils.flags import RunArgs, SpeedArgs, _saved_args, _settling
-from rl_utils.hardware import _machine
-from rl_utils.huggingface._client import writable_repo_id
+from rl_utils.flags import RunArgs, SpeedArgs, saved_args, settling
+from rl_utils.hardware import machine
 from rl_utils.models import find_model
-from rl_utils.run import _playing
+from rl_utils.run import playing
 from rl_utils.run._folder import RunFolder
 from rl_utils.run._generators import GlobalGenerators
 from rl_utils.run._metrics import Metrics, import_wandb
 from rl_utils.run._monitor import Monitor
 from rl_utils.run._saver import Model, Saver
 from rl_utils.run._schedule import Schedule
-from rl_utils.run._signals import Abandoned, Signals
+from rl_utils.run.signals import Abandoned, Signals
+
+if TYPE_CHECKING:
+    from rl_utils.datasets.log import DatasetLog
 
 __all__ = ["Run"]
 
@@ -39,9 +39,10 @@ _RECENT_EPISODES = 20
 _EXPLORATION_STREAM = 1  # With the seed, this number names a random stream that nothing else draws from.
 
 _Closable = TypeVar("_Closable")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Run(ReleasedCalls):
+class Run:
     """`with Run(args, script=__file__) as run:` settles the flags and seeds everything. The script then owns the loop:
 
         run.resume(state, model=network, envs=envs, buffer=rb)
@@ -57,26 +58,18 @@ class Run(ReleasedCalls):
             run.advance()
 
     The checks come first, so that an evaluation which a signal cut short is repeated on resume.
-    The folder keeps a copy of `script`. `make_env` and `evaluate` are given only by scripts of the first release.
+    The folder keeps a copy of `script`.
     """
 
-    def __init__(
-        self,
-        args: RunArgs,
-        make_env: Callable[..., gym.Env] | None = None,
-        evaluate: Callable[..., list[float]] | None = None,
-        *,
-        script: str | Path | None = None,
-    ) -> None:
+    def __init__(self, args: RunArgs, *, script: str | Path | None = None) -> None:
         if args.evaluate is not None:
             raise UserError("--evaluate plays a model and does not train: call evaluate() instead of train()")
         self._args = args
-        unnamed_script = self._serve_released(make_env, evaluate)
-        self._script = Path(script).resolve() if script else unnamed_script
-        _settling.paths_to_text(args)
+        self._script = Path(script).resolve() if script else None
+        settling.paths_to_text(args)
         self._folder = RunFolder(args)
         if self._folder.continued:
-            _settling.for_resume(args, self.dir)
+            settling.for_resume(args, self.dir)
         args.check()
 
         total, eval_frequency = args.schedule()
@@ -90,11 +83,11 @@ class Run(ReleasedCalls):
         """Whether the folder holds this run, done already. Nothing is then due, and `done` is true at once."""
         self.resumed = self._folder.continued and (self.dir / CHECKPOINT).exists()
         """Whether the loop will begin from a checkpoint."""
-        self.device: torch.device = _machine.pick_device(args.device, args.cuda)
+        self.device: torch.device = machine.pick_device(args.device, args.cuda)
         if isinstance(args, SpeedArgs) and args.compile:
-            _machine.check_compiler(self.device)
-        _playing.check_output(args)
-        self._repo_id = writable_repo_id(args) if args.upload_model and not self.finished else None
+            machine.check_compiler(self.device)
+        playing.check_output(args)
+        self._repo_id = playing.repo_to_push_to(args) if args.upload_model and not self.finished else None
         if args.track:
             import_wandb()
         self.rng = np.random.default_rng([args.seed, _EXPLORATION_STREAM])
@@ -119,7 +112,7 @@ class Run(ReleasedCalls):
             self._folder.lock()
         if self.finished:
             notice(f"the run in {self.dir} is finished; a larger --total-timesteps extends it")
-        self._cleanup.enter_context(_machine.tuned(self._args.torch_deterministic))
+        self._cleanup.enter_context(machine.tuned(self._args.torch_deterministic))
         self._generators.seed(self._args.seed)
         return self
 
@@ -129,7 +122,6 @@ class Run(ReleasedCalls):
                 self._end()
         else:
             self._cleanup.__exit__(error_type, *details)
-        self._end_released()
 
     # ---- Before the loop ----
 
@@ -137,6 +129,18 @@ class Run(ReleasedCalls):
         """Return `resource`, such as the envs, and call its `close` when the run ends for any reason."""
         self._cleanup.callback(resource.close)  # type: ignore[attr-defined]
         return resource
+
+    def compiled(self, loss: _Function) -> _Function:
+        """`loss`, or with --compile `torch.compile(loss)`."""
+        if isinstance(self._args, SpeedArgs) and self._args.compile:
+            return cast(_Function, torch.compile(loss))
+        return loss
+
+    def accelerate(self, function: Callable[..., Any], *optimizers: torch.optim.Optimizer) -> Callable[..., Any]:
+        """`function`, or with --cudagraphs a `CudaGraph` of it. `optimizers` are those that it steps."""
+        if isinstance(self._args, SpeedArgs) and self._args.cudagraphs:
+            return CudaGraph(function, self.device, *optimizers)
+        return function
 
     def find_initial_model(self, source: str | None) -> Path | None:
         """The file that a new run takes its first weights from. It is None if the run resumes from a checkpoint.
@@ -147,18 +151,22 @@ class Run(ReleasedCalls):
         if source is None or self.resumed or self.finished:
             return None
         model = find_model(source)
-        _settling.for_model(self._args, model.flags, is_from_sb3=model.origin == "sb3")
+        settling.for_model(self._args, model.flags, is_from_sb3=model.origin == "sb3")
         return model.path
 
-    def dataset_log(self, folder: str | None, make_env: Callable[..., gym.Env], envs: Envs) -> DatasetLog | None:
+    def dataset_log(self, folder: str | None, make_env: Callable[..., gym.Env], envs: Envs) -> "DatasetLog | None":
         """What keeps the run's transitions in `folder`, if there is one. The loop gives each step to its `add`.
 
         Call this before `resume`. The log is then saved and restored with the checkpoint.
         """
         if folder is None or self.finished:
             return None
+        # Imported here, so that a run which keeps no log loads no reader of datasets.
+        from rl_utils.datasets import recording
+        from rl_utils.datasets.log import DatasetLog
+
         with self._generators.preserved():  # A user's env may draw from them as it is made.
-            origin = _record.with_spaces(_record.origin_of_env(make_env, self._args.env_id), envs)
+            origin = recording.with_spaces(recording.origin_of_env(make_env, self._args.env_id), envs)
         origin = dataclasses.replace(origin, recipe=f"the training of {self._args.algorithm}, seed {self._args.seed}")
         shape, run_id = envs.single_observation_space.shape, self._folder.status["id"]
         self._log = self.closing(DatasetLog(Path(folder).expanduser(), run_id, origin, shape, envs.num_envs))
@@ -193,14 +201,14 @@ class Run(ReleasedCalls):
             self._folder.check_restart()
         saved = self._saver.restore() if self.resumed else {}
         if self._log and self._folder.continued:
-            self._log.take_over(Path(_saved_args.read(self.dir).get("log_dataset") or self.dir).expanduser())
+            self._log.take_over(Path(saved_args.read(self.dir).get("log_dataset") or self.dir).expanduser())
         self._recent_returns.extend(saved.get("recent_returns", ()))
         self._cleanup.enter_context(self._signals)
         self._folder.create(self._script)
         with self._generators.preserved():  # wandb draws from them
             metrics = Metrics(self.dir, args, self._folder.status, self.step, saved.get("event_sizes", {}))
         self._cleanup.push(lambda error_type, *_: metrics.close(failed=error_type is not None))
-        self._folder.note_start(self.step, total, _machine.describe(self.device))
+        self._folder.note_start(self.step, total, machine.describe(self.device))
         if self._log:
             self._log.open()
         activity = f"resuming at step {self.step:,}" if self.step else "training"
@@ -329,7 +337,7 @@ class Run(ReleasedCalls):
         Only the process that finished the run pushes it, so a job that is queued again does not.
         """
         if self._completed and self._repo_id:
-            _playing.upload(self._args, play, self.device, self._repo_id, self._saver.model_to_publish(), self._script)
+            playing.upload(self._args, play, self.device, self._repo_id, self._saver.model_to_publish(), self._script)
 
     # ---- Private ----
 

@@ -13,7 +13,7 @@ from rl_utils._files.atomic import write_bytes, write_json
 from rl_utils._files.locks import FolderLock, lock_folder
 from rl_utils._files.run_folder import CHECKPOINT, EVENTS, MODEL_SUFFIX, STATUS, STATUS_VERSION, read_status
 from rl_utils.errors import UserError, notice, one_line
-from rl_utils.flags import RunArgs, _saved_args
+from rl_utils.flags import RunArgs, saved_args
 
 
 class RunFolder:
@@ -24,7 +24,7 @@ class RunFolder:
         self._lock: FolderLock | None = None
         chosen = args.resume if args.resume is not None else args.run_dir
         self.path = Path(chosen or "runs").expanduser()
-        self.continued = chosen is not None and (self.path / _saved_args.FILE).is_file()
+        self.continued = chosen is not None and (self.path / saved_args.FILE).is_file()
         self.status: dict[str, Any] = {"format_version": STATUS_VERSION, "id": uuid.uuid4().hex[:12], "step": 0}
         if chosen == "":
             raise UserError("--resume and --run-dir need a folder, and got an empty name")
@@ -33,9 +33,9 @@ class RunFolder:
             if self._is_a_copy():  # Two runs that logged to one wandb run would mix their curves.
                 self.status["wandb_id"] = uuid.uuid4().hex[:12]
         elif args.resume is not None:
-            raise UserError(f"--resume: there is no run in {self.path} (it has no {_saved_args.FILE})")
+            raise UserError(f"--resume: there is no run in {self.path} (it has no {saved_args.FILE})")
         elif chosen and any(any(self.path.glob(name)) for name in (CHECKPOINT, STATUS, EVENTS, "*" + MODEL_SUFFIX)):
-            raise UserError(f"--run-dir: {self.path} has another run's files but no {_saved_args.FILE}")
+            raise UserError(f"--run-dir: {self.path} has another run's files but no {saved_args.FILE}")
 
     def check_restart(self) -> None:
         """The run has no checkpoint. It may start from step 0 only if it never had one, or made nothing to lose."""
@@ -56,11 +56,11 @@ class RunFolder:
                 self.path = self._claim_new_name()
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock()
-            if not self.continued and (self.path / _saved_args.FILE).exists():
+            if not self.continued and (self.path / saved_args.FILE).exists():
                 raise UserError(f"another process has started a run in {self.path}")
             if script:
                 self._copy_script(script)
-            _saved_args.write(self.path, args, args.algorithm, script.name if script else None)
+            saved_args.write(self.path, args, args.algorithm, script.name if script else None)
         except OSError as error:
             raise UserError(f"cannot write to the run folder {self.path}: {one_line(error)}") from error
 
@@ -105,7 +105,7 @@ class RunFolder:
 
     def _copy_script(self, script: Path) -> None:
         copy, source = self.path / script.name, script.read_bytes()
-        earlier = self.path / Path(_saved_args.read(self.path).get("script") or copy).name if self.continued else copy
+        earlier = self.path / Path(saved_args.read(self.path).get("script") or copy).name if self.continued else copy
         if earlier.is_file() and earlier.read_bytes() != source:
             kept = earlier.with_name(f"{earlier.name}.before-{time.time_ns()}")
             earlier.replace(kept)

@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from rl_utils._files.atomic import write_bytes
 from rl_utils._files.run_folder import EVENTS
 from rl_utils.errors import UserError, import_extra, notice, one_line
-from rl_utils.flags import RunArgs, _saved_args
+from rl_utils.flags import RunArgs, saved_args
 
 _OUR_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.\d+(\.[0-9a-f]{12})?")  # time, count and run id
 
@@ -78,7 +78,7 @@ class Metrics:
             dir=str(self._folder),  # wandb 0.19.0 refuses a Path
             settings=wandb.Settings(x_disable_stats=True, x_disable_machine_info=True),  # these probe the host
         )
-        run.config.update(_saved_args.values(args), allow_val_change=True)
+        run.config.update(saved_args.values(args), allow_val_change=True)
         run.define_metric("*", step_metric="global_step")
         return run
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from rl_utils._display.terminal import format_bytes
 from rl_utils.errors import UserError, notice
-from rl_utils.hardware import _machine
+from rl_utils.hardware import machine
 from rl_utils.run._metrics import Metrics
 
 _STEPS_PER_POINT = 1000
@@ -123,7 +123,7 @@ class Monitor:
         self._forecast_due = False
         held = len(self._buffer)
         final = min(self._buffer.capacity, held + self._total - self._step)
-        size, room = used / held * final, used + _machine.available_memory()
+        size, room = used / held * final, used + machine.available_memory()
         message = f"the buffer should reach about {format_bytes(size)} with {final:,} transitions"
         if size > room:
             notice(f"warning: {message}, but only {format_bytes(room)} is available: shrink it, or compress harder")

@@ -7,7 +7,7 @@ from torch import nn
 
 from rl_utils import checkpoint
 from rl_utils._files.run_folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX
-from rl_utils._released import old_runs
+from rl_utils._upgrade.runs import upgrade_checkpoint
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.models import save_model
 from rl_utils.run._folder import RunFolder
@@ -28,7 +28,7 @@ class Saver:
     def restore(self) -> dict[str, Any]:
         """Load the checkpoint into the state and the schedule, and return what was saved beside them."""
         path = self._folder.path / CHECKPOINT
-        saved = old_runs.upgrade_checkpoint(checkpoint.load(path))
+        saved = upgrade_checkpoint(checkpoint.load(path))
         if ("log" in saved["state"]) != ("log" in self._state):
             raise UserError("--log-dataset cannot be added or dropped on resume, since a log holds its whole run")
         try:

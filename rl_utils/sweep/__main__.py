@@ -13,8 +13,8 @@ from rl_utils import cli
 from rl_utils._display.terminal import short_errors
 from rl_utils.errors import UserError, import_extra, notice
 from rl_utils.sweep._driver import run_trials
-from rl_utils.sweep._plan import SweepArgs, find_script, import_script, plan
 from rl_utils.sweep._state import SweepFolder, check_folder
+from rl_utils.sweep.planning import SweepArgs, find_script, import_script, plan
 
 
 def _sweep(argv: list[str]) -> None:

@@ -17,10 +17,10 @@ from typing import Any
 
 from rl_utils._files.locks import lock_folder
 from rl_utils.errors import UserError, notice, one_line
-from rl_utils.run._signals import Signals
+from rl_utils.run.signals import Signals
 from rl_utils.sweep import _heartbeat, _ray
-from rl_utils.sweep._plan import SweepArgs, Trial
 from rl_utils.sweep._state import SweepFolder
+from rl_utils.sweep.planning import SweepArgs, Trial
 
 
 def run_trials(sweep: SweepArgs, script: Path, trials: list[Trial], path: Path) -> dict[int, str]:

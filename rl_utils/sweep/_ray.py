@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from rl_utils.errors import UserError, import_extra, one_line
-from rl_utils.flags._types import flag_name
-from rl_utils.sweep import _record
-from rl_utils.sweep._plan import SweepArgs, Trial
+from rl_utils.flags.hints import flag_name
+from rl_utils.sweep import records
 from rl_utils.sweep._state import TUNE, SweepFolder
+from rl_utils.sweep.planning import SweepArgs, Trial
 
 _GIGABYTE = 1e9
 
@@ -31,8 +30,12 @@ def private_ray(local: bool = True) -> Iterator[Any]:
 
     # Even with include_dashboard=False and usage statistics off, Ray starts the dashboard's process,
     # which asks the cloud providers' metadata addresses where it runs. No setting stops that.
-    with mock.patch.object(Node, "start_api_server"):
+    start_api_server = Node.start_api_server
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    try:
         yield ray
+    finally:
+        Node.start_api_server = start_api_server  # type: ignore[method-assign]
 
 
 @contextmanager
@@ -79,7 +82,7 @@ def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder
     def should_stop(_: str, result: Any) -> bool:
         if "eval_return" not in result:
             return False
-        return _record.should_stop(result["step"], result["eval_return"], sweep.stop_steps, sweep.stop_return)
+        return records.should_stop(result["step"], result["eval_return"], sweep.stop_steps, sweep.stop_return)
 
     job = {
         "trials": [(trial.argv, folder.run_dir(index)) for index, trial in enumerate(trials)],

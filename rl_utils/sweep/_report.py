@@ -11,8 +11,8 @@ import numpy as np
 from rl_utils._display import plots
 from rl_utils._display.escaping import markdown_text
 from rl_utils._display.terminal import command
-from rl_utils.sweep._plan import Trial
 from rl_utils.sweep._state import CURVES, RESULTS, SweepFolder
+from rl_utils.sweep.planning import Trial
 
 _Curves = dict[str, dict[str, list[np.ndarray]]]  # For each env and setting, each seed's rows of (step, score).
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from rl_utils._files.atomic import write_bytes
 from rl_utils._files.run_folder import read_status
-from rl_utils.errors import UserError
-from rl_utils.sweep import _record
-from rl_utils.sweep._plan import SweepArgs, Trial
+from rl_utils._upgrade.runs import needs_an_earlier_release
+from rl_utils.errors import UserError, notice
+from rl_utils.sweep import records
+from rl_utils.sweep.planning import SweepArgs, Trial
 
 RESULTS = "results.md"
 CURVES = "curves.png"
@@ -20,16 +21,16 @@ def check_folder(path: Path, sweep: SweepArgs, script: Path, trials: list[Trial]
     """Refuse a folder that holds another sweep, or files that this one would overwrite. Returns the ended trials."""
     if path.exists() and not path.is_dir():
         raise UserError(f"--sweep-dir: {path} is a file")
-    if not (path / _record.FILE).exists():
-        run_dirs = [_record.trial_folder(path, index) for index in range(len(trials))]
+    if not (path / records.FILE).exists():
+        run_dirs = [records.trial_folder(path, index) for index in range(len(trials))]
         for ours in (path / script.name, path / RESULTS, path / CURVES, path / TUNE, *run_dirs):
             if ours.exists() or ours.is_symlink():
                 raise UserError(
-                    f"--sweep-dir: {path} is no sweep's folder (it has no {_record.FILE}), "
+                    f"--sweep-dir: {path} is no sweep's folder (it has no {records.FILE}), "
                     f"and a sweep would overwrite its {ours.name}: choose another folder"
                 )
         return []
-    saved = _record.read(path)
+    saved = records.read(path)
     for name, value in _definition(sweep, script, trials).items():
         if saved.get(name) != value:
             raise UserError(f"{path} holds a sweep with other {name}: repeat its command, or change --sweep-dir")
@@ -59,13 +60,19 @@ class SweepFolder:
         self._definition = _definition(sweep, script, trials)
 
         # The record comes first. Without it, the copy of the script would pass for a user's file.
-        if not (path / _record.FILE).exists():
-            _record.write(path, self._definition, self.ended)
+        if not (path / records.FILE).exists():
+            records.write(path, self._definition, self.ended)
+        if self.script.exists() and needs_an_earlier_release(self.script.read_bytes()):
+            earlier = self.script.with_suffix(".earlier.txt")
+            write_bytes(earlier, self.script.read_bytes())
+            write_bytes(self.script, script.read_bytes())
+            notice(f"the sweep's copy of its script needs an earlier release, so it goes on with {script}")
+            notice(f"  the old copy is kept as {earlier}")
         if not self.script.exists():
             write_bytes(self.script, script.read_bytes())
 
     def run_dir(self, index: int) -> Path:
-        return _record.trial_folder(self.path, index)
+        return records.trial_folder(self.path, index)
 
     def evaluations(self, index: int) -> np.ndarray:
         """Rows of (step, mean return)."""
@@ -73,4 +80,4 @@ class SweepFolder:
 
     def mark_ended(self, index: int) -> None:
         self.ended = sorted({*self.ended, index})
-        _record.write(self.path, self._definition, self.ended)
+        records.write(self.path, self._definition, self.ended)

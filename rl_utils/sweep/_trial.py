@@ -64,7 +64,7 @@ def _train(order: dict[str, Any], worker: _Worker) -> None:
 
     from rl_utils import cli
     from rl_utils._files.run_folder import read_status
-    from rl_utils.sweep._plan import import_script
+    from rl_utils.sweep.planning import import_script
 
     _wait_for_lock(Path(order["folder"]))
     sys.path.insert(0, order["import_path"])  # The user's script may import modules that lie beside it.

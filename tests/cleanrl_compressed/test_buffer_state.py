@@ -16,7 +16,7 @@ from rl_utils import checkpoint
 from rl_utils.buffer_state import BufferState
 from rl_utils.errors import UserError
 from rl_utils.rows import NumberQueue, RowStore, row_store
-from rl_utils.sweep._plan import import_script
+from rl_utils.sweep.planning import import_script
 
 KINDS = {
     name: kind

@@ -11,7 +11,7 @@ from helpers import SCRIPTS, at_step, interrupted_at, main, refusal, scalars, sc
 
 from rl_utils import hardware
 from rl_utils.evaluation import Games
-from rl_utils.hardware import _machine
+from rl_utils.hardware import machine
 
 pytestmark = pytest.mark.slow
 
@@ -154,11 +154,11 @@ def as_view(tensor):
 
 
 def test_compiling_is_refused_where_mps_has_no_compiler(monkeypatch, capsys):
-    monkeypatch.setattr(_machine, "pick_device", lambda name, cuda: torch.device("mps"))
+    monkeypatch.setattr(machine, "pick_device", lambda name, cuda: torch.device("mps"))
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
     assert "needs torch 2.8" in refusal(capsys, run, "ddpg", "--compile") and not Path("run").exists()
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.10.0"))
-    _machine.check_compiler(torch.device("mps"))
+    machine.check_compiler(torch.device("mps"))
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from helpers import SCRIPTS, small, train, weights
 
 from rl_utils import cli
 from rl_utils.errors import UserError
-from rl_utils.flags._types import flag_hints, flag_name, hint_parts
+from rl_utils.flags.hints import flag_hints, flag_name, hint_parts
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import dqn, il, rainbow, rnnsac
 
 from rl_utils import cli, flags
-from rl_utils.flags._types import flag_name
+from rl_utils.flags.hints import flag_name
 
 PRESET = rainbow.Args(preset="atari100k")
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import Dot, drqv2, interrupted_at, python, refusal, small, train, weights
 
 from rl_utils import dmc, pixels
-from rl_utils.envs._guard import build_env
+from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 
 BALANCE = "dm_control/cartpole-balance-v0"

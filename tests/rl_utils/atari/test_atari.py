@@ -10,7 +10,7 @@ from helpers import PONG, dqn, il
 
 from rl_utils import atari
 from rl_utils.envs import Envs
-from rl_utils.envs._guard import build_env
+from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 

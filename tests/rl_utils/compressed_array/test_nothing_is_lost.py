@@ -13,7 +13,7 @@ import pytest
 from array_helpers import CODECS, assert_counts, drawn, fails_at_line, same, shaded
 
 from rl_utils.compressed_array import CompressedArray, _pixels
-from rl_utils.compressed_array._compiling import kernel
+from rl_utils.compressed_array.compiling import kernel
 
 OLD = np.stack([shaded(2, 24)[0], drawn(1, 24)[0], shaded(2, 24)[1], drawn(1, 24)[0]])
 NEW = np.stack([drawn(1, 24, seed=1)[0], *shaded(2, 24, seed=1), OLD[0]])

@@ -10,7 +10,7 @@ import pytest
 from helpers import PONG, SCRIPTS, Lamp, ddpg, dqn, main, make_toy_env, refusal, rnnsac, scalars, train, weights
 
 from rl_utils.envs import Envs
-from rl_utils.evaluation import Games, _video
+from rl_utils.evaluation import Games, videos
 
 
 class Lasts(Lamp):
@@ -84,7 +84,7 @@ def test_pygame_is_told_of_no_display_only_while_it_renders(monkeypatch):
     drivers, cartpole = [], gym.make("CartPole-v1").unwrapped
     picture = np.zeros((16, 16, 3), np.uint8)
     monkeypatch.setattr(cartpole, "render", lambda: drivers.append(os.environ.get("SDL_VIDEODRIVER")) or picture)
-    recorder = _video.Recorder(Path("video.mp4"))
+    recorder = videos.Recorder(Path("video.mp4"))
     recorder.add_frame(cartpole)
     recorder.close()
     assert drivers == ["dummy"] and "SDL_VIDEODRIVER" not in os.environ

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from helpers import PONG, SCRIPTS, ddpg, dqn, main, python, refusal, rnnsac, spaces, train, weights
 
 from rl_utils import huggingface
-from rl_utils.envs import _rendering
+from rl_utils.envs import rendering
 from rl_utils.evaluation import Games
 from rl_utils.models import find_model, load_model
 
@@ -96,7 +96,7 @@ def test_a_failed_push_gives_a_command_that_works(hub, capsys):
 def test_a_second_push_replaces_stale_files_even_without_a_video(hub, monkeypatch):
     train(rnnsac, *UPLOAD, run_dir="first")
     hub.repos[REPO]["LICENSE"] = b"added by hand"
-    monkeypatch.setattr(_rendering, "render", lambda env: 1 / 0)
+    monkeypatch.setattr(rendering, "render", lambda env: 1 / 0)
     second = train(rnnsac, *UPLOAD, "--gamma", 0.5, run_dir="second")
     files = hub.repos[REPO]
     assert [name for name in files if name.startswith("events")] == [path.name for path in second.glob("events.*")]

@@ -17,7 +17,7 @@ from rl_utils import cli
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.flags import RunArgs
-from rl_utils.huggingface import _client, pull_from_hub, push_to_hub
+from rl_utils.huggingface import client, pull_from_hub, push_to_hub
 
 REPO = "user/repo"
 V1 = DATA / "formats" / "v1"
@@ -113,7 +113,7 @@ def test_the_empty_card_of_a_new_repo_is_filled_in_and_keeps_its_licence(hub):
 
 
 def test_repo_names():
-    name = _client.repo_name
+    name = client.repo_name
     assert name("ALE/Pong-v5", "my run..2", 3) == "ALE-Pong-v5-my-run-2-seed3"
     assert name("Pong-v4", "x" * 200, 1) == "Pong-v4-" + "x" * 82 + "-seed1"
     experiments = "实验一", "实验二", "café", "cafè", "caf", "x" * 200 + "é", "x" * 200 + "è"
@@ -215,7 +215,7 @@ def test_an_sb3_model_is_pushed_and_plays_again_on_sb3s_frames(hub, monkeypatch)
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr(_client, "time", SimpleNamespace(sleep=seconds.append))
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=seconds.append))
     return seconds
 
 
@@ -259,7 +259,7 @@ def test_a_deleted_repo_is_not_played_from_the_cache(hub):
 
 def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, waits):
     hub.refusals = [(429, {"RateLimit": '"api";r=0;t=287'}), (429, {"Retry-After": 40})]
-    assert _client.writable_repo_id(Args()) == "user/Pong-v4-run-seed1"
+    assert client.writable_repo_id(Args()) == "user/Pong-v4-run-seed1"
     assert waits == [287, 40]
 
 

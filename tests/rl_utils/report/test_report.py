@@ -14,7 +14,7 @@ from helpers import DATA, cql, dqn, drqv2, python, rainbow, rnnsac, scalars, tra
 from rl_utils import cli
 from rl_utils._display import plots
 from rl_utils.errors import UserError
-from rl_utils.flags import _saved_args
+from rl_utils.flags import saved_args
 from rl_utils.report import _groups, _statistics
 from rl_utils.report.__main__ import _Args, _main
 
@@ -346,7 +346,7 @@ def whole_names():
         path = run(folder, [1], status={"step": args.schedule()[0], "total": args.schedule()[0]})
         status = json.loads((path / "status.json").read_text())
         (path / "status.json").write_text(json.dumps(status | {"evaluations": [[status["total"], 1]]}))
-        _saved_args.write(path, args, args.algorithm, Path(script.__file__).name)
+        saved_args.write(path, args, args.algorithm, Path(script.__file__).name)
 
     return saved
 

@@ -14,7 +14,7 @@ from helpers import ROOT, at_step, ddpg, dqn, interrupted_at, main, python, refu
 from rl_utils import checkpoint
 from rl_utils._files import archive, atomic
 from rl_utils.errors import UserError
-from rl_utils.hardware import _machine
+from rl_utils.hardware import machine
 from rl_utils.models import load_model, save_model
 
 STATE = {"array": np.arange(9), "blobs": [b"", b"clip"], "tensor": torch.ones(2), 3: (1.5, None, "x", 2**100)}
@@ -151,8 +151,8 @@ def test_a_buffer_that_will_outgrow_the_container_gets_a_warning(membership, fol
     for name, content in zip((*files, "memory.stat"), ("5000000", "4000000", "anon 1\n"), strict=True):
         (group / name).write_text(content)
     Path("membership").write_text(membership + "\n")
-    monkeypatch.setattr(_machine, "_CGROUP_ROOT", Path("cgroup"))
-    monkeypatch.setattr(_machine, "_OWN_CGROUPS", Path("membership"))
+    monkeypatch.setattr(machine, "_CGROUP_ROOT", Path("cgroup"))
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", Path("membership"))
     with interrupted_at(2001):
         train(ddpg, "--total-timesteps", 1e6, "--buffer-size", 1e6, "--learning-starts", 1e4)
     assert (

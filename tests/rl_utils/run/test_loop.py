@@ -35,7 +35,7 @@ from helpers import (
 from rl_utils import checkpoint, cli
 from rl_utils.models import load_model
 from rl_utils.run import Run
-from rl_utils.sweep._plan import import_script
+from rl_utils.sweep.planning import import_script
 
 
 def arguments(**flags):

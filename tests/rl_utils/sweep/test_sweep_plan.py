@@ -13,13 +13,13 @@ import torch
 from helpers import SCRIPTS, python, rainbow, refusal, rnnsac
 
 from rl_utils import cli
-from rl_utils.flags._types import flag_hints, flag_name, hint_parts
-from rl_utils.hardware import _machine
+from rl_utils.flags.hints import flag_hints, flag_name, hint_parts
+from rl_utils.hardware import machine
 from rl_utils.sweep import __main__ as command
-from rl_utils.sweep import _heartbeat, _plan, _trial
+from rl_utils.sweep import _heartbeat, _trial, planning
 from rl_utils.sweep.__main__ import _main as sweep
-from rl_utils.sweep._plan import SweepArgs, plan
 from rl_utils.sweep._state import SweepFolder
+from rl_utils.sweep.planning import SweepArgs, plan
 
 
 @pytest.fixture(autouse=True)
@@ -137,9 +137,9 @@ def test_a_living_trial_is_waited_for_and_a_killed_one_is_not(monkeypatch):
 @pytest.mark.parametrize(("gpus", "flags", "device"), [(0, [], "cpu"), (1, [], "mps"), (0, ["--device", "mps"], "mps")])
 def test_a_trial_takes_a_macs_gpu_only_if_it_asked_for_one(gpus, flags, device, monkeypatch):
     seen = []
-    monkeypatch.setattr(_plan, "import_script", lambda path: SimpleNamespace(Args=rnnsac.Args, train=seen.append))
+    monkeypatch.setattr(planning, "import_script", lambda path: SimpleNamespace(Args=rnnsac.Args, train=seen.append))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     _trial._train({"folder": "run", "import_path": ".", "script": "", "argv": flags, "cpus": 1, "gpus": gpus}, None)
     (args,) = seen
-    assert (_machine.pick_device("auto", args.cuda).type if args.device == "auto" else args.device) == device
+    assert (machine.pick_device("auto", args.cuda).type if args.device == "auto" else args.device) == device

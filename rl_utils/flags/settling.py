@@ -10,19 +10,17 @@ from typing import Any
 
 import gymnasium as gym
 
-from rl_utils._released import old_runs
+from rl_utils._upgrade.runs import warn_of_corrections
+from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
-from rl_utils.flags import RunArgs, _saved_args
-from rl_utils.flags._types import Role, declared_with, flag_hints, flag_name, hint_parts
-from rl_utils.frames import check_compression
-
-_ALWAYS_FREE = declared_with(Role.FREE_ON_RESUME, RunArgs)
+from rl_utils.flags import RunArgs, saved_args
+from rl_utils.flags.hints import Role, declared_with, flag_hints, flag_name, hint_parts
 
 
 def given(args: RunArgs) -> set[str]:
     """The flags the user chose: those typed on the command line, or in Python those not at their default."""
     typed: set[str] = getattr(args, "_typed", set())
-    return typed | {name for name in flag_hints(type(args)) if getattr(args, name) != _saved_args.default(args, name)}
+    return typed | {name for name in flag_hints(type(args)) if getattr(args, name) != saved_args.default(args, name)}
 
 
 def paths_to_text(args: RunArgs) -> None:
@@ -42,7 +40,7 @@ def for_resume(args: RunArgs, folder: Path) -> None:
 
 
 def for_evaluation(args: RunArgs, folder: Path, downloaded: bool) -> None:
-    keep = {*given(args), *_saved_args.ACTIONS, *(("hf_entity", "eval_num_envs") if downloaded else ())}
+    keep = {*given(args), *saved_args.ACTIONS, *(("hf_entity", "eval_num_envs") if downloaded else ())}
     for name, saved in _read_own(folder, args).items():
         if args.upload_model and name in keep and name != "exp_name":  # the model card would be wrong
             _refuse_change(args, name, saved, "with --upload-model")
@@ -57,7 +55,7 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
     """Give the env and the network the settings that a model was trained with, as far as it tells."""
     chosen = given(args)
     if saved:
-        old_runs.warn_of_corrections(saved)
+        warn_of_corrections(saved)
         for name in (*args.env_flags, *args.network_flags):
             if name in saved and name not in chosen and getattr(args, name) != saved[name]:
                 setattr(args, name, saved[name])
@@ -65,7 +63,7 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
         args.check()
         return
     _warn_of_frame_skip(args, chosen)
-    frame_flags = args.library_frames or old_runs.library_frames(args)
+    frame_flags = args.library_frames
     if chosen & set(frame_flags.values()):
         return
     if is_from_sb3 and "SB3" in frame_flags:
@@ -101,24 +99,24 @@ def _warn_of_frame_skip(args: RunArgs, chosen: set[str]) -> None:
 
 def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
     """The saved flags that the script still has. One that it has gained since keeps its default."""
-    saved = _saved_args.read(folder)
+    saved = saved_args.read(folder)
     if saved.get("algorithm") != args.algorithm:
         raise UserError(
             f"{folder} holds a {saved.get('algorithm')} run, and this script is {args.algorithm}: "
             f"use {saved.get('script')}"
         )
-    old_runs.warn_of_corrections(saved)
-    names = [name for name in flag_hints(type(args)) if name not in _saved_args.NEVER_SAVED]
+    warn_of_corrections(saved)
+    names = [name for name in flag_hints(type(args)) if name not in saved_args.NEVER_SAVED]
     own = {name: saved[name] for name in names if name in saved}
     for name, value in own.items():  # JSON has neither tuples nor paths
-        if isinstance(_saved_args.default(args, name), tuple | Path) and value is not None:
-            own[name] = type(_saved_args.default(args, name))(value)
+        if isinstance(saved_args.default(args, name), tuple | Path) and value is not None:
+            own[name] = type(saved_args.default(args, name))(value)
     return own
 
 
 def _refuse_change(args: RunArgs, name: str, saved: Any, occasion: str) -> None:
     now = getattr(args, name)
-    free = name in (*_ALWAYS_FREE, *args.free_on_resume) or name.startswith(("eval_", "wandb_", "hf_"))
+    free = name in args.free_on_resume or name.startswith(("eval_", "wandb_", "hf_"))
     same = (
         check_compression(now) == check_compression(saved)
         if name == "compression"

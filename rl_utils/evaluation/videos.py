@@ -6,12 +6,12 @@ from typing import Any
 
 import gymnasium as gym
 
-from rl_utils.envs import _rendering
+from rl_utils.envs import rendering
 from rl_utils.errors import UserError, import_extra, notice, one_line
 
 
 def require_display() -> None:
-    if _rendering.is_headless() and not os.environ.get("SDL_VIDEODRIVER"):
+    if rendering.is_headless() and not os.environ.get("SDL_VIDEODRIVER"):
         raise UserError("--watch needs a display and there is none; --capture-video works without one")
 
 
@@ -31,7 +31,7 @@ class Recorder:
         if self._stopped:
             return
         try:
-            frame = _rendering.render(env)
+            frame = rendering.render(env)
             if self._writer is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 # Atari's metadata gives the emulator's rate, and an agent sees every fourth frame.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rl_utils._kernels.jit import jit
+from .compiling import threaded_kernel
 
 _LONGEST = 255
 
@@ -41,7 +41,7 @@ def decode_loop(data: bytes, limit: int) -> bytes:
     return bytes(out)
 
 
-@jit
+@threaded_kernel
 def _find_runs(data: np.ndarray) -> np.ndarray:
     runs = np.empty((2, len(data)), np.uint8)
     n = 0
@@ -54,7 +54,7 @@ def _find_runs(data: np.ndarray) -> np.ndarray:
     return runs[:, :n]
 
 
-@jit
+@threaded_kernel
 def _expand_runs(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     out = np.empty(int(counts.sum()), np.uint8)
     at = 0

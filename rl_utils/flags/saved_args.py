@@ -8,8 +8,8 @@ import numpy as np
 
 from rl_utils._files.atomic import check_version, read_json, write_json
 from rl_utils._version import VERSION
-from rl_utils.flags import LoggingArgs, RunArgs, _presets
-from rl_utils.flags._types import Role, declared_with
+from rl_utils.flags import LoggingArgs, RunArgs, presets
+from rl_utils.flags.hints import Role, declared_with
 
 FILE = "args.json"
 _VERSION = 1
@@ -18,8 +18,8 @@ ACTIONS = declared_with(Role.ACTION, RunArgs) + declared_with(Role.ACTION, Loggi
 
 
 def default(args: RunArgs, name: str) -> Any:
-    if name in _presets.values(args):
-        return _presets.values(args)[name]
+    if name in presets.values(args):
+        return presets.values(args)[name]
     field = args.__dataclass_fields__[name]
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
@@ -30,8 +30,29 @@ def values(args: Any) -> dict[str, Any]:
     return {name: value.item() if isinstance(value, np.generic) else value for name, value in flags.items()}
 
 
+def defaults(args_class: Any, env_id: str | None, preset: str | None) -> dict[str, Any]:
+    """For a report, which names a run by how it departs from these.
+
+    plain: the script's defaults. preset: what the env and the preset put in their place.
+    by_env: the flags that some env has a value of its own for.
+    """
+    fields = [field for field in dataclasses.fields(args_class) if field.default is not dataclasses.MISSING]
+    return {
+        "plain": {field.name: field.default for field in fields},
+        "preset": args_class.env_presets.get(env_id, {}) | args_class.presets.get(preset, {}),
+        "by_env": sorted({name for values in args_class.env_presets.values() for name in values}),
+    }
+
+
 def write(folder: Path, args: Any, algorithm: str, script: str | None) -> None:
-    header = {"format_version": _VERSION, "written_by": VERSION, "algorithm": algorithm, "script": script}
+    header: dict[str, Any] = {
+        "format_version": _VERSION,
+        "written_by": VERSION,
+        "algorithm": algorithm,
+        "script": script,
+    }
+    if isinstance(args, RunArgs):
+        header["defaults"] = defaults(type(args), args.env_id, getattr(args, "preset", None))
     write_json(folder / FILE, header | values(args))
 
 

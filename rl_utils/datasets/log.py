@@ -43,8 +43,8 @@ class DatasetLog:
 
     def __init__(self, folder: Path, run_id: str, origin: Origin, shape: tuple[int, ...], n_envs: int) -> None:
         self._folder, self._run_id, self._origin = folder, run_id, origin
-        self._clips = _file.file_store(shape, _file.FILE_COMPRESSION)
-        self._makers = [_blocks.BlockMaker(self._clips) for _ in range(n_envs)]  # each env's current episode
+        self._coding = _file.coding(shape, _file.FILE_COMPRESSION)
+        self._makers = [_blocks.BlockMaker(self._coding) for _ in range(n_envs)]  # each env's current episode
         self._lengths = [0] * n_envs
         self._ended: list[bytes] = []  # the blocks of the shard that is not full yet
         self._ended_rows = self._ended_bytes = 0
@@ -95,7 +95,16 @@ class DatasetLog:
             if self._lengths[env] and not maker.continues_with(obs[env]):  # The env could not be restored on resume.
                 self._end_episode(env)
         starts, has_next = np.equal(self._lengths, 0), np.ones(len(obs), bool)
-        chunk = Chunk(obs, actions, rewards, next_obs, terminations, truncations, has_next, starts)
+        chunk = Chunk(
+            self._coding.check(obs),
+            actions,
+            rewards,
+            self._coding.check(next_obs),
+            terminations,
+            truncations,
+            has_next,
+            starts,
+        )
         for env, row in enumerate(_blocks.rows_of(chunk)):
             self._makers[env].add(*row)
             self._lengths[env] += 1
@@ -111,7 +120,8 @@ class DatasetLog:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "clips": self._clips.state_dict(),
+            "references": self._coding.references.frames,
+            "picked": self._coding.references.picked,
             "makers": [maker.state_dict() for maker in self._makers],
             "lengths": list(self._lengths),
             "ended": list(self._ended),
@@ -120,13 +130,13 @@ class DatasetLog:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._clips.load_state_dict(state["clips"])
+        self._coding.references.frames, self._coding.references.picked = state["references"], state["picked"]
         for maker, saved in zip(self._makers, state["makers"], strict=True):
             maker.load_state_dict(saved)
         self._lengths, self._full_shards = list(state["lengths"]), state["full_shards"]
         self._ended, self._ended_rows, self._ended_bytes = [], 0, 0
         self._keep(state["ended"])
-        self._published = state.get("published", [])
+        self._published = state["published"]
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -198,6 +208,6 @@ class DatasetLog:
 
     def _write(self, blocks: list[bytes]) -> None:
         path = self._folder / _shard_name(self._full_shards)
-        with _file.writing(path, self._origin, self._clips.shape, self._clips.codec, overwrite=True) as file:
+        with _file.writing(path, self._origin, self._coding.shape, self._coding.codec, overwrite=True) as file:
             file.add(blocks)
-            file.end_section(self._clips.references)
+            file.end_section(self._coding.references.frames)

@@ -5,7 +5,6 @@ import importlib.util
 import itertools
 import math
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -14,11 +13,11 @@ from typing import Annotated, Any, NamedTuple
 import tyro
 
 from rl_utils import cli
-from rl_utils._released.by_name import bind_flags
-from rl_utils.envs._guard import build_env
+from rl_utils._upgrade.runs import needs_an_earlier_release
+from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from rl_utils.flags._types import Rule, at_most, check_values, flag_hints, flag_name, hint_parts
+from rl_utils.flags.hints import Rule, at_most, check_values, flag_hints, flag_name, hint_parts
 
 OUR_SCRIPTS = Path(__file__).parents[2] / "cleanrl_compressed"
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
@@ -101,6 +100,8 @@ def import_script(path: Path) -> ModuleType:
     spec: Any = importlib.util.spec_from_file_location(name, path)
     if spec is None:
         raise UserError(f"{path} is not a Python file")
+    if needs_an_earlier_release(path.read_bytes()):
+        raise UserError(f"{path} uses names of an earlier release: CHANGELOG.md says how to bring it up to date")
     module = importlib.util.module_from_spec(spec)
     sys.modules[name] = module
     spec.loader.exec_module(module)
@@ -137,7 +138,7 @@ def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[
         # An imitation script may have no env id yet, since it takes that from its data.
         env_settings = repr([getattr(args, name) for name in ("env_id", *args.env_flags)])
         if args.env_id and env_settings not in checked_envs:
-            build_env(_env_maker(script, args), args.env_id).close()
+            _check_env(script, args)
             checked_envs.add(env_settings)
         setting = " ".join(choice.label for choice in choices)
         total_steps, _ = args.schedule()
@@ -179,8 +180,9 @@ def _check_trial(sweep: SweepArgs, args: Any) -> None:
         raise UserError(f"--device {args.device} needs --gpus: a trial sees only the GPUs that it is given")
 
 
-def _env_maker(script: ModuleType, args: Any) -> Callable[..., Any]:
-    """The script's `make_env`, with the values of its flags."""
+def _check_env(script: ModuleType, args: Any) -> None:
+    """Make the env once: with the script's `env_maker`, or with a `make_env` that needs none of the flags."""
     if hasattr(script, "env_maker"):
-        return script.env_maker(args)
-    return bind_flags(script.make_env, args)  # A script of the first release gets them by a match of names.
+        build_env(script.env_maker(args), args.env_id).close()
+    elif not args.env_flags:
+        build_env(script.make_env, args.env_id).close()

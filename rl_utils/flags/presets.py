@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import tyro
 
-from rl_utils.flags._types import flag_name
+from rl_utils.flags.hints import flag_name
 
 
 class _Applied(str):

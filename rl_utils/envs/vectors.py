@@ -14,8 +14,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from rl_utils.envs._guard import build_env
 from rl_utils.envs._restoring import Replayable
+from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 
 

@@ -11,13 +11,13 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from rl_utils.datasets import _blocks
+from rl_utils.datasets import _blocks, _file
 from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk
-from rl_utils.datasets._file import FILE_COMPRESSION, NameTaken, check_writable, file_store, writing
+from rl_utils.datasets._file import FILE_COMPRESSION, NameTaken, check_writable, writing
 from rl_utils.datasets._mapped import load
 from rl_utils.datasets._origin import Origin, origin_of_spec, registered_options
 from rl_utils.envs import Envs
-from rl_utils.envs._guard import build_env
+from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError, notice
 
 _Policy = Callable[[np.ndarray], np.ndarray]
@@ -102,8 +102,8 @@ def record(
         return
     check_writable(path)
 
-    clips = file_store(envs.single_observation_space.shape, compression)
-    makers = [_blocks.BlockMaker(clips) for _ in range(min(envs.num_envs, steps))]
+    coding = _file.coding(envs.single_observation_space.shape, compression)
+    makers = [_blocks.BlockMaker(coding) for _ in range(min(envs.num_envs, steps))]
     with tqdm(desc="recording", total=steps, unit=" steps", unit_scale=True, disable=None) as bar:
         for done in range(0, steps, envs.num_envs):
             for maker, row in zip(makers[: steps - done], _blocks.rows_of(_step(envs, policy)), strict=False):
@@ -113,9 +113,9 @@ def record(
         maker.end_block()
 
     def save(path: Path) -> None:
-        with writing(path, origin, clips.shape, clips.codec) as file:
+        with writing(path, origin, coding.shape, coding.codec) as file:
             file.add(block for maker in makers for block in maker.blocks)
-            file.end_section(clips.references)
+            file.end_section(coding.references.frames)
 
     try:
         save(path)

@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from rl_utils import huggingface
 from rl_utils._display.terminal import command, describe
 from rl_utils.errors import UserError, notice
-from rl_utils.evaluation import _video
-from rl_utils.flags import RunArgs, _saved_args, _settling
-from rl_utils.hardware import _machine
-from rl_utils.huggingface._client import writable_repo_id
+from rl_utils.evaluation import videos
+from rl_utils.flags import RunArgs, saved_args, settling
+from rl_utils.hardware import machine
 from rl_utils.models import find_model
 
 Play = Callable[..., list[float]]  # play(model_path, **output) returns the score of each episode
@@ -26,9 +24,9 @@ def output(device: torch.device, video: Path | None = None, watch: bool = False)
 
 def check_output(args: RunArgs) -> None:
     if args.watch:
-        _video.require_display()
+        videos.require_display()
     if args.capture_video:
-        _video.require_encoder()
+        videos.require_encoder()
 
 
 def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | None) -> None:
@@ -37,23 +35,23 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
     model = find_model(source)
     in_run_folder = model.origin == "own" and not model.downloaded
     if model.flags:
-        _settling.for_evaluation(args, model.path.parent, model.downloaded)
+        settling.for_evaluation(args, model.path.parent, model.downloaded)
         args.check()
-    elif "env_id" in _settling.given(args):
-        _settling.for_model(args, {}, is_from_sb3=model.origin == "sb3")
+    elif "env_id" in settling.given(args):
+        settling.for_model(args, {}, is_from_sb3=model.origin == "sb3")
     else:
-        raise UserError(f"{source} has no {_saved_args.FILE} to name its env: give --env-id")
+        raise UserError(f"{source} has no {saved_args.FILE} to name its env: give --env-id")
     if args.upload_model and model.downloaded:
         raise UserError(f"--upload-model needs a run folder or a model file, and {source} is on the Hub already")
-    device = _machine.pick_device(args.device, args.cuda)
+    device = machine.pick_device(args.device, args.cuda)
     check_output(args)
 
     video = None
     if args.capture_video:
         video = (model.path.parent if in_run_folder else Path()) / "videos" / f"{model.path.stem}.mp4"
-    with _machine.tuned(args.torch_deterministic):
+    with machine.tuned(args.torch_deterministic):
         if args.upload_model:
-            repo_id = writable_repo_id(args)
+            repo_id = repo_to_push_to(args)
             if args.watch:
                 play(model.path, **output(device, watch=True))
             scores = upload(args, play, device, repo_id, model.path, script, video, in_run_folder)
@@ -81,7 +79,9 @@ def upload(
         video = video or Path(scratch, "replay.mp4")
         scores = play(model, **output(device, video))
         try:
-            url = huggingface.push_to_hub(args, scores, repo_id, args.algorithm, folder, video, model=model)
+            from rl_utils.huggingface import push_to_hub
+
+            url = push_to_hub(args, scores, repo_id, args.algorithm, folder, video, model=model)
         except UserError as error:
             flags = ["--upload-model", "--hf-entity", repo_id.split("/")[0]]
             if args.hf_private:
@@ -92,3 +92,10 @@ def upload(
             raise UserError(f"{error}. The model is intact; run the same command to try again") from error
     notice(f"pushed to {url}")
     return scores
+
+
+def repo_to_push_to(args: RunArgs) -> str:
+    """The Hub's modules are imported only here and for the push, since most runs make none."""
+    from rl_utils.huggingface.client import writable_repo_id
+
+    return writable_repo_id(args)

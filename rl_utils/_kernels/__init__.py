@@ -1,1 +1,0 @@
-"""Numba kernels: the loops over bytes and pixels that NumPy cannot make fast."""

@@ -1,0 +1,1 @@
+"""Turning what earlier releases stored into what today's code takes. Nobody needs it to understand the product."""

@@ -1,0 +1,5 @@
+"""Buffers that releases up to 0.3 pickled name these two classes here."""
+
+from rl_utils._upgrade.stores import ClipStore, _OpenClip  # noqa: F401
+
+__all__: list[str] = []
