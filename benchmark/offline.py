@@ -28,7 +28,6 @@ from rl_utils.datasets import _file, _packed
 from rl_utils.datasets._convert import convert
 from rl_utils.envs import Envs
 from rl_utils.flags.hints import check_values
-from rl_utils.frames import frame_store
 from rl_utils.hardware import fastest_layout, machine
 
 _PONG = "PongNoFrameskip-v4"
@@ -50,8 +49,8 @@ class _Args:
 
 
 def _write_repeated(small: Any, size: int, path: Path) -> None:
-    ((blocks, references),) = ((list(blocks), references) for blocks, references in small.clips.sections())
-    with _file.writing(path, small.origin, small.observation_shape, small.clips.codec) as file:
+    ((blocks, references),) = ((list(blocks), references) for blocks, references in small.blocks.sections())
+    with _file.writing(path, small.origin, small.observation_shape, small.blocks.codec) as file:
         for _ in range(max(size // len(small), 1)):
             file.add(blocks)
         file.end_section(references)
@@ -80,7 +79,7 @@ def _whole_command(path: Path) -> float:
 def _sampling(path: Path, tiny: Path) -> dict[str, float]:
     machine.keep_freed_memory()
     small = datasets.read(tiny)
-    loaded = _packed.pack_into(frame_store(small.observation_shape, np.uint8, "zstd-3"), small, 1)
+    loaded = _packed.pack_into(_packed.room_for([small], "zstd-3", 1), small, 1)
     with path.open("rb") as file:  # The system may have dropped the file from its cache since it was written.
         while file.read(1 << 20):
             pass

@@ -22,8 +22,7 @@ from benchmark._common import hardware, in_new_process, resident, settled_reside
 from benchmark._scenes import SIZE, render
 from rl_utils import cli, compressed_array
 from rl_utils._display.terminal import short_errors
-from rl_utils.compressed_array import CompressedArray
-from rl_utils.frames import NO_KEY, frame_store
+from rl_utils.compressed_array import CompressedArray, read_together
 from rl_utils.hardware import machine
 
 _STACK, _N_STEP, _BATCH, _LAPS = 3, 3, 256, 10  # The first three are DrQ-v2's.
@@ -113,23 +112,7 @@ class _Arrays(_Contestant):
 
     def read(self, rows: np.ndarray) -> Any:
         compressed_array.set_num_threads(self.threads)
-        return self.obs[rows], self.next_obs[rows + _N_STEP - 1]
-
-
-class _Clips(_Contestant):
-    """Clips find the frames only in stacks of shape (3, 84, 84, 3)."""
-
-    def __init__(self, size: int, example: np.ndarray) -> None:
-        super().__init__(size)
-        self._store, self._key = frame_store(example.shape, example.dtype, "zstd-3"), NO_KEY
-        self._keys = np.zeros((size, 2), np.int64)
-
-    def add(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> None:
-        key, self._key, _ = self._store.add(self._key, obs, next_obs, ended=False)
-        self._keys[row] = key, self._key
-
-    def read(self, rows: np.ndarray) -> Any:
-        return self._store.read([self._keys[rows, 0], self._keys[rows + _N_STEP - 1, 1]])
+        return read_together((self.obs, rows), (self.next_obs, rows + _N_STEP - 1))
 
 
 class _RawRing(_Contestant):
@@ -196,7 +179,7 @@ class _TorchRL(_Contestant):
 _CONTESTANTS: dict[str, Callable[[int, np.ndarray], _Contestant]] = {
     "auto": _Arrays,
     "tiles": partial(_Arrays, codec="tiles"),
-    "clips, zstd-3": _Clips,
+    "clips, zstd-3": partial(_Arrays, codec="zstd-3"),
     "zstd 3, each frame": _zstd,
     "WebP, each frame": _webp,
     "raw ring": _RawRing,

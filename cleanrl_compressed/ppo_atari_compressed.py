@@ -504,7 +504,7 @@ def train(args: Args) -> Path:
             if len(rb) < rb.capacity:
                 continue
 
-            # LEARN from the full rollout. It ends in mid-episode, so the critic stands in for the rewards still to come.
+            # LEARN from the full rollout. It ends in mid-episode, so the critic stands in for the rewards to come.
             with torch.no_grad():
                 _, last_values = predict(to_device(envs.observations, run.device))
             rb.compute_returns_and_advantage(last_values, envs.episode_starts)

@@ -80,7 +80,8 @@ class SavedBuffer:
         stores = [key for key in state.keys() - pictures.keys() if _has_stores(parts.get(key))]
         restore(parts, {key: state[key] for key in stores})
         for key in state.keys() - pictures.keys() - set(stores):
-            part, saved = parts.get(key), state[key]
+            part: Any = parts.get(key)
+            saved = state[key]
             if self._is_column(part):
                 part[: len(saved)] = saved
                 if part[len(saved) :].any():  # Writing zeros over zeros would only take memory.

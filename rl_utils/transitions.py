@@ -43,7 +43,7 @@ class _GlobalStream:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.random.Generator, name):
             raise AttributeError(name)
-        return getattr(np.random.Generator(np.random.get_bit_generator()), name)
+        return getattr(np.random.Generator(np.random.get_bit_generator()), name)  # type: ignore[attr-defined]
 
     def state_dict(self) -> None:
         return None

@@ -62,11 +62,7 @@ def small(script):
 
 def main(script, *argv):
     """The script's command line, in this process."""
-    words = [str(word) for word in argv]
-    if hasattr(script, "play"):
-        cli.launch(script.Args, script.train, script.play, words)
-    else:
-        cli.main(script.Args, script.make_env, script.evaluate, script.train, words)
+    cli.launch(script.Args, script.train, script.play, [str(word) for word in argv])
 
 
 def train(script, *argv, run_dir="run"):

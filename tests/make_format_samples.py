@@ -2,7 +2,7 @@
 
 OMP_NUM_THREADS=1 PYTHONPATH=. python tests/make_format_samples.py v2
 
-`save_residuals` writes `formats/frames_v2.pkl`, and `save_log` the folder `formats/log_v1`.
+`save_frames` writes `formats/frames_v*.pkl`, and `save_log` the folders `formats/log_v*`.
 """
 
 import json
@@ -21,7 +21,6 @@ from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rnnsac, train
 from rl_utils import checkpoint, datasets
 from rl_utils._files import archive
 from rl_utils.compressed_array import CompressedArray
-from rl_utils.frames import frame_store
 from rl_utils.sweep._state import SweepFolder
 from rl_utils.sweep.planning import SweepArgs, plan
 
@@ -117,11 +116,11 @@ def mixed_pictures():
     return colour, np.tile(colour[:, 0].astype(np.uint16) * 131, (1, 2, 2))
 
 
-def save_residuals(path):
+def save_frames(path):
     colour, depth = (CompressedArray.from_array(part) for part in mixed_pictures())
-    store = frame_store(colour.shape[1:], np.uint8, "auto")
-    keys = [store.start(picture) for picture in colour]
-    path.write_bytes(pickle.dumps({"colour": colour, "depth": depth.state_dict(), "store": store, "keys": keys}))
+    floats = CompressedArray.from_array(mixed_pictures()[0] / np.float32(255))
+    clips = CompressedArray.from_array(mixed_pictures()[0], codec="zstd-3")
+    path.write_bytes(pickle.dumps({"colour": colour, "depth": depth.state_dict(), "floats": floats, "clips": clips}))
 
 
 def save_log():

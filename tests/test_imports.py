@@ -11,8 +11,8 @@ from helpers import ROOT, SCRIPTS, python
 PATHS = [*ROOT.glob("cleanrl_compressed/*.py"), *ROOT.glob("rl_utils/**/*.py"), *ROOT.glob("benchmark/*.py")]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in PATHS}
 STORAGE = (
-    r"rl_utils\.(compressed_array|clips|frames|rows|codecs|buffer_state|transitions|errors|_kernels"
-    r"|_files\.snapshots|_released\.buffers)\b"
+    r"rl_utils\.(compressed_array|clips|frames|rows|codecs|buffer_state|transitions|observations|errors"
+    r"|_files\.snapshots|_upgrade\.(buffers|stores))\b"
 )
 
 
@@ -59,6 +59,24 @@ def test_the_array_imports_itself_by_relative_names_only():
     assert len(sources) > 9 and not any(re.search(r"^ *(from|import) rl_utils", text, re.M) for text in sources)
 
 
+def test_no_package_reaches_into_anothers_private_module():
+    reached = [
+        (name, target)
+        for name in MODULES
+        for target, _ in imports(name)
+        if name.startswith(("rl_utils", "cleanrl")) and re.match(r"rl_utils\.\w+\._[a-z]", target)
+        if name.split(".")[1:2] != [target.split(".")[1]]
+    ]
+    assert reached == []
+
+
+@pytest.mark.slow
+def test_ppo_loads_only_what_it_uses():
+    program = "import sys, cleanrl_compressed.ppo_atari_compressed; print(*sys.modules)"
+    loaded = [name for name in python("-c", program).stdout.split() if name.startswith("rl_utils.")]
+    assert len(loaded) < 70 and not any(re.search("datasets|huggingface|sweep|report", name) for name in loaded)
+
+
 def test_no_module_reaches_for_anothers_underscore_name():
     reached = []
     for name, path in MODULES.items():
@@ -73,7 +91,7 @@ def test_no_module_reaches_for_anothers_underscore_name():
     assert [(name, full) for name, full in reached if not full.endswith(public)] == []
 
 
-def test_rl_utils_names_no_scripts_flag_outside_the_module_for_released_scripts():
+def test_rl_utils_names_no_scripts_flag():
     pattern = re.compile(r"learning.starts|--epochs|cleanrl[-_]frames|\[\"buffer\"\]|\bDDPG\b|Rainbow")
     plumbing = r"rl_utils\.(run|cli|flags|models|evaluation|envs|checkpoint|hardware|layers|buffer_state|_files)"
     assert [name for name in MODULES if re.match(plumbing, name) and pattern.search(MODULES[name].read_text())] == []
@@ -82,11 +100,11 @@ def test_rl_utils_names_no_scripts_flag_outside_the_module_for_released_scripts(
 @pytest.mark.slow
 def test_what_a_pasted_buffer_imports_brings_no_flags_runs_or_hub():
     program = (
-        "import sys, rl_utils.buffer_state, rl_utils.errors, rl_utils.frames, rl_utils.hardware, rl_utils.rows,"
+        "import sys, rl_utils.buffer_state, rl_utils.errors, rl_utils.transitions, rl_utils.hardware, rl_utils.rows,"
         "rl_utils.datasets; print(*sys.modules)"
     )
     loaded = set(python("-c", program).stdout.split())
-    assert "rl_utils.clips" in loaded
+    assert "rl_utils.compressed_array" in loaded
     assert not loaded & {"rl_utils.flags", "rl_utils.run", "rl_utils.cli", "rl_utils.huggingface", "tyro"}
 
 

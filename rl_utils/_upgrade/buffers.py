@@ -52,7 +52,7 @@ def _upgrade_pictures(
     used = new["steps"] if is_rollout else min(new["added"], new["capacity"])
     if used > len(keys):
         raise UserError("the saved buffer is damaged")
-    # A row of `keys` is one step of all envs, or an observation and the next. Written in that order, frames are found again.
+    # A row of `keys` is one step of all envs, or an observation and the next. In that order, frames are found again.
     both = CompressedArray(
         (rows or used, keys.shape[1], *shape), dtype, frame_axes=frame_axes, codec=codec or store.codec
     )

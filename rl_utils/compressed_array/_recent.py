@@ -29,9 +29,8 @@ def _hash(address: int, size: int) -> Any:
     """It only picks candidates, so a weighted sum will do, which the compiler vectorises."""
     total = np.uint64(size)
     for word in range(size // 8):
-        total += (load_word(address + 8 * word) * np.uint64(2 * word + 1)) ^ load_word(address + 8 * word) >> np.uint64(
-            32
-        )
+        value = load_word(address + 8 * word)
+        total += (value * np.uint64(2 * word + 1)) ^ (value >> np.uint64(32))
     return np.int64(total * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(1))
 
 
@@ -138,7 +137,7 @@ def match(
 
 @kernel
 def resolve(sources: np.ndarray, new_ids: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
-    """Turn sources into ids, in `out[0]`. `out[1]` has 0 instead where a new frame first comes, as it has a reference."""
+    """Turn sources into ids, in `out[0]`. `out[1]` has 0 where a new frame first comes, as it has a reference."""
     seen = 0
     for at in range(sources.shape[1]):
         source = sources[0, at]

@@ -108,7 +108,8 @@ _NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:/?([+-]?[0-9]{{1,9}}))?")
 def _refuse(problem: str) -> ValueError:
     choices = (f"{n} ({f.levels[0]}..{f.levels[-1]})" if f.levels else n for n, f in _FAMILIES.items())
     return ValueError(
-        f"{problem}; choose from auto, tiles, residuals, {', '.join(choices)}, with the level as in zstd-3, gzip1 or lz4-frame/5"
+        f"{problem}; choose from auto, tiles, residuals, {', '.join(choices)}, "
+        "with the level as in zstd-3, gzip1 or lz4-frame/5"
     )
 
 

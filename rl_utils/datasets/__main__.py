@@ -28,7 +28,8 @@ def _describe_episodes(data: PackedSet) -> tuple[str, str]:
     for start, stop in spans(len(data), 50_000):
         rows = np.arange(start, stop)
         episodes = firsts.searchsorted(rows, side="right") - 1
-        scores[episodes[0] : episodes[-1] + 1] += np.bincount(episodes - episodes[0], data.values("rewards", rows))
+        rewards = data.take(rows, ["rewards"])["rewards"]
+        scores[episodes[0] : episodes[-1] + 1] += np.bincount(episodes - episodes[0], rewards)
     scores = scores[ended]
     summary = f"mean {scores.mean():.2f}, from {scores.min():g} to {scores.max():g}" if len(scores) else "unknown"
     return f"{len(firsts):,}, of which {len(scores):,} have their end", summary

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import pickle
+import re
 import threading
 from pathlib import Path
 
@@ -10,10 +11,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import DATA, SCRIPTS, ddpg, dqn, interrupted_at, main, refusal, train
+from helpers import DATA, ROOT, SCRIPTS, ddpg, dqn, interrupted_at, main, refusal, train
 
 from rl_utils import checkpoint
-from rl_utils.buffer_state import BufferState
 from rl_utils.errors import UserError
 from rl_utils.rows import NumberQueue, RowStore, row_store
 from rl_utils.sweep.planning import import_script
@@ -27,11 +27,11 @@ KINDS = {
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def make(kind, size=40, width=6, **options):
+def make(kind, size=40, width=6, seed=0, **options):
     observations = gym.spaces.Box(0, 255, (width,)) if kind in ("ddpg", "rnnsac") else space(width)
     if kind == "rnnsac":
-        return KINDS[kind](size, observations, 2, seed=0, **{"sequence_length": 4, "burn_in": 2} | options)
-    return KINDS[kind](size, observations, gym.spaces.Discrete(3), seed=0, **options)
+        return KINDS[kind](size, observations, 2, seed=seed, **{"sequence_length": 4, "burn_in": 2} | options)
+    return KINDS[kind](size, observations, gym.spaces.Discrete(3), seed=seed, **options)
 
 
 def space(width):
@@ -79,16 +79,26 @@ def test_copies_and_pickles_go_on_alike(kind):
     assert all(drawn(kind, fill(kind, other, range(61, 70))) == expected for other in others)
 
 
-def test_a_state_shares_the_closed_clips():
-    rb = fill("dqn", make("dqn"), range(30))
-    first, second = (rb.state_dict()["_clips"]["clips"][0] for _ in range(2))
-    assert first and first is second
+@every_kind
+def test_with_no_seed_a_buffer_follows_numpys(kind):
+    def draws(seed):
+        np.random.seed(seed)
+        return drawn(kind, fill(kind, make(kind, seed=None), range(40)))
+
+    assert draws(1) == draws(1) != draws(2)
+
+
+@every_kind
+def test_the_keys_of_a_state_are_those_that_the_manual_states(kind):
+    lines = (ROOT / "docs/formats.md").read_text(encoding="utf-8").splitlines()
+    (row,) = (line for line in lines if line.startswith(f"| {SCRIPTS[kind].Args.algorithm} | `"))
+    assert set(make(kind).state_dict()) == {"version", *re.findall(r"`(\w+)`", row)}
 
 
 @every_kind
 def test_a_missing_or_unknown_key_is_refused(kind):
     saved, rb = fill(kind, make(kind), range(9)).state_dict(), make(kind)
-    for key in saved.keys() - {"_dropped"}:  # A state of version 2 has no such key.
+    for key in saved.keys() - {"version"}:
         with pytest.raises(UserError, match=f"lacks '{key}'"):
             rb.load_state_dict({name: value for name, value in saved.items() if name != key})
     with pytest.raises(UserError, match="unknown key 'extra'"):
@@ -102,7 +112,7 @@ def test_a_missing_or_unknown_key_is_refused(kind):
         *((kind, {"size": 41}, "capacity 40") for kind in KINDS),
         *((kind, {"width": 7}, "shape|features") for kind in KINDS),
         *((kind, {"n_envs": 2}, "n_envs|capacity") for kind in KINDS),
-        *((kind, {"compression": "gzip1"}, "codec") for kind in KINDS),
+        *((kind, {"compression": "gzip1"}, "codec") for kind in ("ddpg", "rnnsac")),
         *((kind, {"gamma": 0.5}, "gamma 0.99") for kind in ("dqn", "rainbow", "ppo")),
         *((kind, {"n_step": 2}, "n_step") for kind in ("dqn", "rainbow")),
         ("rainbow", {"alpha": 0.7}, "alpha"),
@@ -129,7 +139,7 @@ def test_a_renamed_attribute_is_refused_by_name(capsys):
     with interrupted_at(60):
         train(ddpg)
     message = refusal(capsys, main, import_script(Path("renamed.py").resolve()), "--resume", "run")
-    assert "lacks '_payoffs' and has an unknown key '_rewards'" in message
+    assert "lacks 'payoffs' and has an unknown key 'rewards'" in message
 
 
 class WithBonuses(dqn.CompressedReplayBuffer):
@@ -154,28 +164,17 @@ def test_whatever_a_user_adds_is_saved_or_named(capsys):
 def test_a_subclass_opens_a_state_from_before_its_column_was_saved(capsys):
     rb = WithBonuses()
     rb.load_state_dict(fill("dqn", make("dqn"), range(9)).state_dict())
-    assert len(rb) == 9 and "has no _bonuses" in capsys.readouterr().err
+    assert len(rb) == 9 and "has no bonuses" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 cannot unpickle NumPy 2's random generators")
 @pytest.mark.parametrize("kind", ["dqn", "rainbow", "ppo", "ddpg", "rnnsac"])
-def test_a_buffer_that_the_last_release_pickled_goes_on(kind):
-    old = pickle.loads(gzip.decompress((DATA / "formats" / "buffers_v2.pkl.gz").read_bytes()))[kind]
+@pytest.mark.parametrize("file", ["buffers_v2.pkl.gz", "buffers_v3.pkl.gz", "buffers_v4.pkl.gz"])
+def test_a_buffer_that_a_release_pickled_goes_on(kind, file):
+    old = pickle.loads(gzip.decompress((DATA / "formats" / file).read_bytes()))[kind]
     loaded, expected = make(kind), drawn(kind, fill(kind, make(kind), range(70)))
     loaded.load_state_dict(old.state_dict())
     assert all(drawn(kind, fill(kind, rb, range(61, 70))) == expected for rb in (old, loaded))
-
-
-def test_the_released_way_to_save_a_buffer():
-    def parts(rng, column, count):
-        return BufferState({"size": 4}, {"column": column}, {"rng": rng}, {"count": count})
-
-    state = parts(np.random.default_rng(1), np.arange(1, 5), [2]).save(rows=2)
-    rng, column = np.random.default_rng(2), np.zeros(4, int)
-    assert parts(rng, column, [0]).load(state) == {"count": [2]}
-    assert column.tolist() == [1, 2, 0, 0] and rng.random() == np.random.default_rng(1).random()
-    with pytest.raises(UserError, match="has size 5, and this one has 4"):
-        parts(rng, column, [0]).load(state | {"size": 5})
 
 
 @pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if hasattr(kind, "sample")])

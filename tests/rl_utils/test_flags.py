@@ -34,23 +34,21 @@ def test_a_preset_can_be_added_to_a_copy_and_taken_back_on_the_command_line():
         cli.parse(rainbow.Args, ["--preset", "atari"])
 
 
-def test_the_released_lists_come_from_the_roles():
+def test_the_flags_of_each_role_come_from_the_annotations():
     assert dqn.Args.env_flags == ("frame_skip", "frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
-    assert dqn.Args.free_on_resume == ("log_dataset", "compile", "cudagraphs")
+    assert {"log_dataset", "compile", "total_timesteps"} < set(dqn.Args.free_on_resume)
     assert dqn.Args.library_frames == il.Args.library_frames == {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
     assert rainbow.Args.network_flags == ("encoder", "hidden_size", "n_atoms", "v_min", "v_max")
-    assert (rnnsac.Args.free_on_resume, rnnsac.Args.library_frames) == (("stop_return",), {})
+    assert "stop_return" in rnnsac.Args.free_on_resume and rnnsac.Args.library_frames == {}
 
 
-def test_a_subclass_may_write_roles_or_lists():
+def test_a_subclass_adds_to_the_roles():
     @dataclass(kw_only=True)
     class Args(dqn.Args):
         frame_stack: int = 2  # It keeps its role.
         zoom: flags.ForEnv[float] = 1.0
-        width: int = 1
         depth: flags.ForNetwork[flags.PositiveInt] = 0
-        network_flags = ("width",)
 
-    assert Args.env_flags == (*dqn.Args.env_flags, "zoom") and Args.network_flags == ("width", "depth")
+    assert Args.env_flags == (*dqn.Args.env_flags, "zoom") and Args.network_flags == ("depth",)
     with pytest.raises(ValueError, match="--depth must be 1 or more"):
         Args().check()

@@ -8,18 +8,13 @@ import torch.nn.functional as F
 from helpers import dqn, spaces
 from torch import nn
 
-from rl_utils.hardware import clip_grad_norm_, encode_pixels, fastest_layout
-from rl_utils.layers import PatchConv2d, PatchEncoder, use_quicker_layers
+from rl_utils.hardware import encode_pixels, fastest_layout, scale_pixels
+from rl_utils.layers import PatchEncoder
 
 
 def q_network():
     torch.manual_seed(0)
     return dqn.QNetwork(spaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(3)))
-
-
-def test_layers_keep_their_classes():
-    use_quicker_layers(placed := fastest_layout(q_network(), "cpu"))
-    assert {type(layer) for layer in placed.network} == {nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -28,11 +23,6 @@ def test_an_exported_network_takes_any_batch():
     with torch.no_grad():
         for exported in (torch.jit.trace(network, frames[:1]), torch.fx.symbolic_trace(network)):
             torch.testing.assert_close(exported(frames), q_network().network(frames / 255))
-
-
-def test_the_released_patch_convolution_has_its_kernel_for_a_stride():
-    layer, x = PatchConv2d(2, 3, 4), torch.randn(1, 2, 9, 13)
-    torch.testing.assert_close(layer(x=x), F.conv2d(x, layer.weight, layer.bias, stride=4))
 
 
 def patch_network(channels, size=5, activation=nn.ReLU):
@@ -68,13 +58,8 @@ def test_encoding_pixels_calls_a_layers_hook():
     assert shapes == [(2, 3, 10, 5)]
 
 
-@pytest.mark.parametrize(("gradient", "max_norm"), [(1, 0.5), (1, 1e3), (1, float("inf")), (float("nan"), 1)])
-def test_clipping_is_torchs(gradient, max_norm):
-    results = []
-    for clip in (clip_grad_norm_, nn.utils.clip_grad_norm_):
-        torch.manual_seed(0)
-        weights = [torch.zeros(3, 4, 2, 2).to(memory_format=torch.channels_last), torch.zeros(2), torch.zeros(1)]
-        weights[0].grad, weights[1].grad = torch.randn_like(weights[0]), torch.tensor([3.0, gradient])
-        clip(weights, max_norm)
-        results.append([weight.grad for weight in weights])
-    torch.testing.assert_close(*results, equal_nan=True)
+@pytest.mark.parametrize("channels", [1, 4])
+def test_scale_pixels_is_a_division(channels):
+    frames = torch.randint(0, 256, (3, channels, 37, 41), dtype=torch.uint8)
+    for view in (frames, frames[::2, :, 1:]):
+        assert scale_pixels(view).equal(view.float() / 255)

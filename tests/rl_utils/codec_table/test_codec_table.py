@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from helpers import PONG_DATA, python, refusal
 
-from rl_utils.clips import ClipStore
 from rl_utils.codec_table.__main__ import _main
 from rl_utils.codec_table._measure import Result, pick
+from rl_utils.compressed_array._clips import ClipPool
 
 
 def table(capsys, *argv):
@@ -51,8 +51,8 @@ def test_a_dataset_a_vector_env_and_an_env_of_ones_own(capsys):
 
 
 def test_a_method_that_changes_an_observation_is_caught(monkeypatch, capsys):
-    read = ClipStore.read
-    monkeypatch.setattr(ClipStore, "read", lambda store, keys: read(store, keys) | 1)
+    read = ClipPool.read
+    monkeypatch.setattr(ClipPool, "read", lambda *arguments: read(*arguments) | 1)
     np.save("frames.npy", np.zeros((20, 9, 9), np.uint8))
     assert "none did not give observation 0 back" in refusal(capsys, _main, ["--frames", "frames.npy"])
 

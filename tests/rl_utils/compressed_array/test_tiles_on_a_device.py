@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rl_utils.compressed_array import CompressedArray, _table
-from rl_utils.frames import frame_store
+from rl_utils.compressed_array import CompressedArray, _table, read_together
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has pictures of only")
 
@@ -71,15 +70,15 @@ def sprites(shape, steps):
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
 @fake_device.isolated
 def test_an_update_sends_one_small_message_and_never_waits(shape):
-    store, stacks, rng = frame_store(shape, np.uint8, "tiles"), sprites(shape, 240), np.random.default_rng(0)
-    keys = [store.start(stacks[0])]
-    for step in range(1, 240):
-        keys.append(store.start(stacks[step]) if store.is_full(keys[-1]) else store.append(keys[-1], stacks[step]))
+    array, stacks, rng = CompressedArray((240, *shape), np.uint8), sprites(shape, 240), np.random.default_rng(0)
+    for step in range(240):
+        array[step] = stacks[step]
         if step >= 100 and step % 4 == 0:
             picked = rng.integers(step + 1, size=(2, 32))
             with fake_device.counting() as traffic:
-                batch = store.read_for(torch.device("fake"), np.array(keys)[picked])
+                batch = read_together((array, picked[0]), (array, picked[1]), device=torch.device("fake"))
             assert is_exact(batch, np.array(stacks)[picked], "fake") and traffic.waits == 0
             assert step == 100 or (traffic.copies == 1 and traffic.bytes_sent < 5000)
-    store.clear()
-    assert is_exact(store.read_for("fake", store.start(stacks[0][::-1])), stacks[0][::-1], "fake")
+    array.clear()
+    array[0] = stacks[0][::-1]
+    assert is_exact(array.tensor(0, "fake"), stacks[0][::-1], "fake")

@@ -123,10 +123,6 @@ def test_minari(path):
     assert (rows.observations[rows.episode_starts] == rows.observations[rows.episode_starts, :1]).all()
 
 
-def test_slab_is_another_name_for_chunk():
-    assert isinstance(next(iter(datasets.read(PONG_DATA))), datasets.Slab)
-
-
 def test_minari_by_id(monkeypatch):
     shutil.copytree(SAMPLES / "minari/v0.5.4_stacked", "root/atari/pong/expert-v0")
     monkeypatch.setenv("MINARI_DATASETS_PATH", "root")

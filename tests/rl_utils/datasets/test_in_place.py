@@ -18,7 +18,6 @@ from rl_utils import datasets
 from rl_utils.datasets import _blocks, _convert, _file, _mapped, _packed, _share
 from rl_utils.datasets.__main__ import _main
 from rl_utils.errors import UserError
-from rl_utils.frames import frame_store
 
 DOPAMINE = SAMPLES / "dopamine" / "dqn_replay_logs"
 
@@ -118,7 +117,7 @@ def test_a_fraction_on_disk_is_the_fraction_in_memory(fraction, monkeypatch):
     loaded = datasets.pack(data, "tiles")
     view, copy = (
         datasets.pack(data, fraction=fraction),
-        _packed.pack_into(frame_store((2, 6, 7), "u1", "none"), loaded, fraction),
+        _packed.pack_into(_packed.room_for([loaded], "none", fraction), loaded, fraction),
     )
     assert isinstance(view, _mapped.Mapped) and view.fingerprint == copy.fingerprint
     found, count = whole(view), max(round(1000 * fraction), 1)

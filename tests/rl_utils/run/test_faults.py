@@ -165,12 +165,12 @@ def test_a_buffer_that_will_outgrow_the_container_gets_a_warning(membership, fol
 def test_the_package_works_where_numba_cannot_cache():
     """Permissions do not bind root, so a file stands wherever a cache folder would go."""
     shutil.copytree(ROOT / "rl_utils", "site/rl_utils", ignore=shutil.ignore_patterns("__pycache__"))
-    for blocked in ("site/rl_utils/_kernels/__pycache__", "home"):
+    for blocked in ("site/rl_utils/compressed_array/__pycache__", "home"):
         Path(blocked).touch()
     home = str(Path("home").resolve())
     code = (
-        "from rl_utils import clips; store = clips.ClipStore((2,), 'u1', 'delta');"
-        "print(store.read([store.start([4, 2])]), clips.__file__)"
+        "from rl_utils import rows; store = rows.RowStore(2, 'delta'); store.append([[4, 2]] * 9999);"
+        "print(store[[0]].astype(int), rows.__file__)"
     )
     done = python("-c", code, env={"PYTHONPATH": "site", "HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""})
     assert done.stdout.startswith("[[4 2]] ") and "site" in Path(done.stdout.split(maxsplit=2)[2]).parts

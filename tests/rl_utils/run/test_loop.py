@@ -1,4 +1,4 @@
-"""The calls that a script's loop makes, the released generator, and what a cluster does to a run."""
+"""The calls that a script's loop makes, and what a cluster does to a run."""
 
 import dataclasses
 import errno
@@ -32,8 +32,7 @@ from helpers import (
     weights,
 )
 
-from rl_utils import checkpoint, cli
-from rl_utils.models import load_model
+from rl_utils import checkpoint
 from rl_utils.run import Run
 from rl_utils.sweep.planning import import_script
 
@@ -58,21 +57,23 @@ def test_an_evaluation_must_record_scores():
     with pytest.raises(RuntimeError, match=r"run\.record"), Run(arguments(eval_episodes=1)) as run:
         run.resume({}, torch.nn.Linear(1, 1))
         run.advance()
-        with run.evaluating():
+        with run.evaluation_games(ddpg.make_env):
             pass
 
 
 @pytest.mark.parametrize("signalled", [False, True])
-def test_a_break_out_of_the_released_loop(signalled, capsys):
+def test_a_break_out_of_the_loop(signalled, capsys):
     model, code = torch.nn.Linear(1, 1, bias=False), None
     try:
-        with Run(arguments(checkpoint_frequency=4), ddpg.make_env, ddpg.evaluate) as run:
-            for (step,) in run.loop({}, model):
+        with Run(arguments(checkpoint_frequency=4)) as run:
+            run.resume({}, model)
+            for step in range(1, 8):
+                if run.checkpoint_due:
+                    run.save()
                 model.weight.data.fill_(step)
-                if step == 7:
-                    if signalled:
-                        signal.raise_signal(signal.SIGTERM)
-                    break
+                run.advance()
+            if signalled:
+                signal.raise_signal(signal.SIGTERM)
     except SystemExit as stop:
         code = stop.code
     assert code == (143 if signalled else None) and "run.stop()" in capsys.readouterr().err
@@ -80,33 +81,10 @@ def test_a_break_out_of_the_released_loop(signalled, capsys):
     assert not status()["finished"]
 
 
-def test_a_released_script_still_gets_its_flags_by_name(capsys):
-    seen = []
-
-    def make_env(env_id, gamma=None):
-        return ddpg.make_env(env_id) if gamma == 0.5 else None
-
-    def evaluate(model_path, make_env, env_id, eval_episodes, *, exploration_noise=None, tau=None, **options):
-        seen.append((exploration_noise, tau, options["num_envs"], make_env(env_id).spec.id))
-        return [1.0]
-
-    def released_train(args):
-        with Run(args, make_env, evaluate) as run:
-            envs = run.make_envs()
-            for _ in run.loop({}, torch.nn.Linear(1, 1)):
-                envs.step(envs.action_space.sample())
-
-    flags = "--env-id Pendulum-v1 --total-timesteps 4 --gamma 0.5 --eval-exploration-noise 0.3 --run-dir run"
-    for words in (flags, "--evaluate run"):
-        cli.main(ddpg.Args, make_env, evaluate, released_train, words.split())
-    assert seen == [(0.3, 0.005, 5, "Pendulum-v1")] * 2 and status()["finished"]
-
-
-@pytest.mark.parametrize("named", [False, True])
-def test_the_folder_keeps_the_script_that_is_named_or_else_the_callers(named):
-    with Run(arguments(), **{"script": ddpg.__file__} if named else {}) as run:
+def test_the_folder_keeps_the_script_that_is_named():
+    with Run(arguments(), script=ddpg.__file__) as run:
         run.resume({}, torch.nn.Linear(1, 1))
-    assert [path.name for path in Path("run").glob("*.py")] == [Path(ddpg.__file__ if named else __file__).name]
+    assert [path.name for path in Path("run").glob("*.py")] == [Path(ddpg.__file__).name]
 
 
 def test_after_checkpoint_hears_of_every_evaluation():
@@ -118,20 +96,6 @@ def test_after_checkpoint_hears_of_every_evaluation():
 
     ddpg.train(Args(**dataclasses.asdict(arguments(eval_episodes=1, eval_frequency=4, batch_size=2))))
     assert heard == [(Path("run"), 4, 1), (Path("run"), 8, 2), (Path("run"), 10, 3)]
-
-
-def test_a_released_script_skips_an_evaluation_whose_file_cannot_be_written(monkeypatch, capsys):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with Run(arguments(eval_episodes=1, eval_frequency=1)) as run:
-        run.resume({}, model := torch.nn.Linear(1, 1))
-        run.advance()
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "fsync", full)
-            with run.evaluating() as (model_path, _):
-                load_model(model, model_path)
-        assert not run.evaluation_due and "was skipped" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("threads", [1, 2])
