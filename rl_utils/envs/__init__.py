@@ -1,6 +1,7 @@
 """The training envs: stepped together, reset as they end, and restored in mid-episode."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +16,14 @@ from rl_utils.hardware import machine
 __all__ = ["Envs"]
 
 _ENV_STREAM = 2  # With the seed, this number names a random stream that nothing else draws from.
+_RECENT_EPISODES = 20
+
+
+def success_rate(successes: Sequence[bool | None]) -> float | None:
+    """The share of episodes that succeeded, or None if none tells. Some envs tell only when they succeed."""
+    if all(success is None for success in successes):
+        return None
+    return successes.count(True) / len(successes)
 
 
 class Envs:
@@ -42,6 +51,7 @@ class Envs:
         self.single_action_space: Any = self._vector.single_action_space
         self.action_space: Any = self._vector.action_space
         self._finished: list[tuple[float, int]] = []  # the score and length of episodes that are not yet logged
+        self._successes: deque[bool | None] = deque(maxlen=_RECENT_EPISODES)
         # The envs are not seeded with seed + i, since runs seeded 1 and 2 would then share most of their envs.
         self._rng = np.random.default_rng([seed, _ENV_STREAM])
         self.single_action_space.seed(int(self._rng.integers(2**31)))
@@ -66,6 +76,8 @@ class Envs:
             for info in (infos.get("final_info", {}), infos):
                 for env in np.flatnonzero(info.get("_episode", ())):
                     self._finished.append((float(info["episode"]["r"][env]), int(info["episode"]["l"][env])))
+                    is_told = "success" in info["episode"] and info["episode"]["_success"][env]
+                    self._successes.append(bool(info["episode"]["success"][env]) if is_told else None)
         return next_observations, rewards, terminations, truncations, infos
 
     def pop_finished_games(self) -> list[tuple[float, int]]:
@@ -73,17 +85,24 @@ class Envs:
         finished, self._finished = self._finished, []
         return finished
 
+    @property
+    def recent_success_rate(self) -> float | None:
+        """The share of the last 20 episodes in which some step succeeded. None if the env reports no success."""
+        return success_rate(self._successes)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "histories": self._ask(self._vector.call, "history"),
             "observations": self.observations,
             "episode_starts": self.episode_starts,
             "generators": [generator.bit_generator.state for generator in self._generators()],
+            "successes": list(self._successes),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for generator, saved in zip(self._generators(), state["generators"], strict=True):
             generator.bit_generator.state = saved
+        self._successes = deque(state.get("successes", ()), maxlen=_RECENT_EPISODES)  # Older checkpoints have none.
         self.observations = state["observations"]
         self.episode_starts = state["episode_starts"]
         replayed = self._ask(self._vector.call, "replay", state["histories"])

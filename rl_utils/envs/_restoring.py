@@ -36,7 +36,7 @@ class Replayable(gym.Wrapper):
     def __init__(self, env: Guarded, index: int) -> None:
         super().__init__(env)
         self._index = index
-        self._has_users_layers = env.has_users_layers
+        self.guarded = env
         self._episode_over = True
         self._episode: _Episode | None = None
         self._previous: _Episode | None = None
@@ -51,7 +51,7 @@ class Replayable(gym.Wrapper):
                 "emulator": ale.cloneState(include_rng=True).serialize() if ale and seed is None else None,
                 "normalisers": [copy.copy(getattr(owner, name)) for owner, name in self._normalisers()],
             }
-            self._previous = self._episode if self._episode_over and self._has_users_layers else None
+            self._previous = self._episode if self._episode_over and self.guarded.has_users_layers else None
             self._episode = _Episode(start)
             self._episode_over = False
         elif self._episode:
@@ -82,6 +82,7 @@ class Replayable(gym.Wrapper):
         if history is None:
             return None
         self._episode = None
+        self.guarded.pop_success()
         # A user's env may keep state of its own from one episode to the next. That shows as other rewards.
         previous_matches = "previous" not in history or self._replay_episode(history["previous"]) is not None
         observation = self._replay_episode(history)

@@ -3,12 +3,14 @@
 import copy
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
+_SUCCESS_KEYS = ("success", "is_success", "succeed")
 
 
 class Unclear(Exception):
@@ -102,6 +104,15 @@ def reward(value: Any) -> Any:
 def end_flag(value: Any, name: str) -> bool:
     """As Python's `if` would read it, so None means that the episode goes on."""
     return value is not None and bool(_one_number(value, f"`{name}` flag"))
+
+
+def success(info: dict[Any, Any]) -> bool | None:
+    """Whether a step's info says that the task is solved. None if it has no truth value or number that tells."""
+    for key in _SUCCESS_KEYS:
+        if key in info:
+            with suppress(Unclear):
+                return bool(_one_number(info[key], key) > 0)
+    return None
 
 
 def info(value: Any) -> dict[Any, Any]:

@@ -91,6 +91,7 @@ class _Inner(gym.Wrapper):
     def __init__(self, env: gym.Env, env_id: str) -> None:
         super().__init__(env)
         self.doubt: values.Unclear | None = None  # about the latest result, in case a wrapper then fails on it
+        self.succeeded: bool | None = None  # at any step of this episode; None until a step tells
         self._scored_below = any(map(_keeps_score, layers(env)))
         parameters = inspect.signature(env.reset).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -109,12 +110,16 @@ class _Inner(gym.Wrapper):
     def step(self, action: Any) -> _Step:
         self.doubt = None
         observation, reward, terminated, truncated, info = values.step_result(self.env.step(copy.copy(action)))
+        info = self._info(info)
+        # Success is read here, since a wrapper that repeats actions passes on only the last step's info.
+        if not self.succeeded and (success := values.success(info)) is not None:
+            self.succeeded = success
         return (
             self._observation(observation),
             self._converted(values.reward, reward),
             self._converted(values.end_flag, terminated, "terminated"),
             self._converted(values.end_flag, truncated, "truncated"),
-            self._info(info),
+            info,
         )
 
     def _converted(self, convert: Callable[..., Any], value: Any, *arguments: Any) -> Any:
@@ -148,7 +153,8 @@ class _ScoreTap(gym.Wrapper):
 class Guarded(gym.Wrapper):
     """The outermost wrapper. Its results have the types and shapes that the spaces promise, or it raises UserError.
 
-    `info["episode"]` is there exactly when a whole episode has ended, with its score. Discrete actions count from 0.
+    `info["episode"]` is there exactly when a whole episode has ended, with its score. If the env reports success,
+    `info["episode"]["success"]` says whether any step had it. Discrete actions count from 0.
     """
 
     def __init__(self, env: gym.Env, env_id: str) -> None:
@@ -157,6 +163,7 @@ class Guarded(gym.Wrapper):
         super().__init__(env)
         self._env_id = env_id
         self._inner: list[_Inner] = []
+        self._succeeded: bool | None = None
         stack: list[Any] = list(layers(self))
         score_keeper = next(filter(_keeps_score, stack))
         for outer, layer in itertools.pairwise(stack):
@@ -174,7 +181,17 @@ class Guarded(gym.Wrapper):
     def has_users_layers(self) -> bool:
         return bool(self._inner)
 
+    def pop_success(self) -> bool | None:
+        """Whether any step since the last call succeeded. Of the layers that tell, the outermost is believed."""
+        reports = [*(guard.succeeded for guard in self._inner), self._succeeded]
+        self._succeeded = None
+        for guard in self._inner:
+            guard.succeeded = None
+        return next((report for report in reports if report is not None), None)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:  # Any other reset may only follow a lost life.
+            self.pop_success()
         try:
             observation, info = self.env.reset(seed=seed, options=options)
             return values.observation(observation, self.observation_space), self._info(info)
@@ -187,6 +204,9 @@ class Guarded(gym.Wrapper):
             action = action + self._first_action
         try:
             observation, reward, terminated, truncated, info = self.env.step(copy.copy(action))
+            # Our own envs and Gymnasium's have no inner guard to read this.
+            if not self._succeeded and (success := values.success(info)) is not None:
+                self._succeeded = success
             return (
                 values.observation(observation, self.observation_space),
                 values.reward(reward),
@@ -212,5 +232,6 @@ class Guarded(gym.Wrapper):
             if info.get("episode") is not score:
                 _move_aside(info, "episode")
         if score is not None:
-            info["episode"] = score
+            success = self.pop_success()
+            info["episode"] = score if success is None else score | {"success": success}
         return info

@@ -1,7 +1,7 @@
 """Playing whole games with a policy, for scores, for video or on screen."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -9,17 +9,27 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
+from rl_utils.envs import success_rate
 from rl_utils.envs.guard import CannotRender, build_env
 from rl_utils.envs.vectors import batch
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import videos
 
-__all__ = ["Games"]
+__all__ = ["Games", "Scores"]
 
 # With the seed, these numbers name random streams that nothing else draws from.
 _POLICY_STREAM, _SEED_STREAM = 3, 4
 
 _Policy = Callable[[Any], np.ndarray]
+
+
+class Scores(list[float]):
+    """The score of each game: a list of floats that also knows how many of the games succeeded."""
+
+    def __init__(self, scores: Iterable[float] = (), success_rate: float | None = None) -> None:
+        super().__init__(scores)
+        self.success_rate = success_rate
+        """The share of games in which some step succeeded. None if the env reports no success."""
 
 
 class Games:
@@ -90,13 +100,14 @@ class Games:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def play(self, policy: _Policy) -> list[float]:
+    def play(self, policy: _Policy) -> Scores:
         """The score of each game. `policy` maps a row of observations for each env to a row of actions."""
         if self._save_dataset is not None:
             self._record(policy, self._save_dataset)
         if not self._seeds:
-            return []
+            return Scores()
         scores = [0.0] * len(self._seeds)
+        successes = []
         playing = {index: index for index in range(self.num_envs)}  # env -> game
         observations = [env.reset(seed=seed)[0] for env, seed in zip(self._envs, self._seeds, strict=False)]
         self.episode_starts[:] = True
@@ -106,14 +117,15 @@ class Games:
             for index, game in list(playing.items()):
                 observations[index], score = self._step(index, actions[index], record=game == 0)
                 if score is not None:
-                    scores[game] = score
+                    scores[game], success = score
+                    successes.append(success)
                     self._lengths[index] = 0
                     del playing[index]
                     if (following := game + self.num_envs) < len(scores):
                         playing[index] = following
                         observations[index], _ = self._envs[index].reset(seed=self._seeds[following])
                         self.episode_starts[index] = True
-        return scores
+        return Scores(scores, success_rate(successes))
 
     def _record(self, policy: _Policy, path: str | Path) -> None:
         from rl_utils.datasets import record_policy
@@ -128,7 +140,7 @@ class Games:
             notice("warning: no video was recorded, since the env has no render_mode")
         return self._envs[0].render_mode is not None
 
-    def _step(self, index: int, action: Any, record: bool) -> tuple[Any, float | None]:
+    def _step(self, index: int, action: Any, record: bool) -> tuple[Any, tuple[float, bool | None] | None]:
         """The env's next observation, and its score if the game is over."""
         env = self._envs[index]
         if record and self._recorder:
@@ -138,13 +150,14 @@ class Games:
         if (terminated or truncated) and "episode" not in info:  # only a life was lost
             observation, info = env.reset()
         if "episode" in info:
-            return observation, float(info["episode"]["r"])
+            return observation, (float(info["episode"]["r"]), info["episode"].get("success"))
         self._lengths[index] += 1
         if self._lengths[index] >= self._max_steps:
             notice(f"warning: an evaluation game was cut after {self._max_steps:,} steps")
             # SB3's Monitor keeps the scores of all its games under this name, and those of this game in `rewards`.
             score = env.get_wrapper_attr("episode_returns")
-            return observation, float(sum(env.get_wrapper_attr("rewards")) if isinstance(score, list) else score)
+            score = sum(env.get_wrapper_attr("rewards")) if isinstance(score, list) else score
+            return observation, (float(score), env.get_wrapper_attr("pop_success")())
         return observation, None
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ def render(
     hub: Any,
     args: Any,
     flags: dict[str, Any],
-    scores: list[float],
+    scores: Sequence[float],
     repo_id: str,
     algorithm: str,
     script: str | None,
@@ -34,12 +35,17 @@ def render(
     metadata: the front matter of the card that this one replaces. What we do not set, such as a licence, is kept.
     """
     score = f"{np.mean(scores):.2f} +/- {np.std(scores):.2f}"
+    metrics = {"mean_reward": score}
+    headline = f"Mean return **{score}** (standard deviation) over {len(scores)} games."
+    if (success_rate := getattr(scores, "success_rate", None)) is not None:
+        metrics["success_rate"] = f"{success_rate:.2f}"
+        headline += f" Success rate **{success_rate:.0%}**."
     env_id = str(args.env_id)
     listed = {name: value for name, value in flags.items() if not _UNLISTED.fullmatch(name)}
     sections = [
-        _front_matter(hub, env_id, algorithm, score, metadata),
+        _front_matter(hub, env_id, algorithm, metrics, metadata),
         f"# {_code(algorithm)} playing {_code(env_id)}",
-        f"Mean return **{score}** (standard deviation) over {len(scores)} games.",
+        headline,
     ]
     if bare:
         sections.append("This model was pushed without a run folder, so how it was trained is not recorded.")
@@ -65,23 +71,26 @@ def render(
     return "\n\n".join(sections) + "\n"
 
 
-def _front_matter(hub: Any, env_id: str, algorithm: str, score: str, earlier: dict[str, Any]) -> str:
+def _front_matter(hub: Any, env_id: str, algorithm: str, metrics: dict[str, str], earlier: dict[str, Any]) -> str:
     """The YAML by which the Hub files the model and shows its score."""
-    result = hub.EvalResult(
-        task_type="reinforcement-learning",
-        task_name="reinforcement-learning",
-        dataset_type=_dataset_type(env_id),
-        dataset_name=env_id,
-        metric_type="mean_reward",
-        metric_name="mean_reward",
-        metric_value=score,
-    )
+    results = [
+        hub.EvalResult(
+            task_type="reinforcement-learning",
+            task_name="reinforcement-learning",
+            dataset_type=_dataset_type(env_id),
+            dataset_name=env_id,
+            metric_type=name,
+            metric_name=name,
+            metric_value=value,
+        )
+        for name, value in metrics.items()
+    ]
     ours = {
         "library_name": "cleanrl-compressed",
         "pipeline_tag": "reinforcement-learning",
         "tags": [env_id, "reinforcement-learning", "deep-reinforcement-learning", "custom-implementation"],
         "model_name": algorithm,
-        "eval_results": [result],
+        "eval_results": results,
     }
     kept = {name: value for name, value in earlier.items() if name != "model-index"}  # That is the earlier score.
     return f"---\n{hub.ModelCardData(**(kept | ours)).to_yaml()}\n---"

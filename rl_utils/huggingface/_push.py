@@ -33,6 +33,7 @@ def push_to_hub(
 
     args: the run's flags, as any object with attributes and an `env_id` among them.
     episodic_returns: the scores of `model`, which is by default the folder's best model, else its latest.
+        If they come from `Games.play` and the env reports success, the card gives the success rate too.
     folder_path: the run's folder, or None for a bare `model`, whose training is unknown. Then only the flags
         that play it are published: `env_id`, `eval_*`, and those in `args.env_flags` and `args.network_flags`.
     video_folder_path: a video, or a folder whose newest `.mp4` is used. The push goes ahead without one.
@@ -89,7 +90,7 @@ def push_to_hub(
                 metadata = old_card.data.to_dict()
                 foreign.discard(_repo.CARD)
         card = _model_card.render(
-            hub, args, flags, list(episodic_returns), full_id, algo_name, script_name, bare=bare, metadata=metadata
+            hub, args, flags, episodic_returns, full_id, algo_name, script_name, bare=bare, metadata=metadata
         )
 
         files = _beside(foreign, essentials, {**extras, _repo.CARD: card.encode()}, full_id)

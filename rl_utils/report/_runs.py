@@ -53,6 +53,20 @@ class Result:
     def best(self) -> float:
         return max(score for _, score in self.evaluations)
 
+    @property
+    def success_rate(self) -> float | None:
+        """That of the final evaluation. None if the env reports no success."""
+        rate = self.at_final_evaluation("success_rates")
+        return rate if isinstance(rate, int | float) and 0 <= rate <= 1 else None
+
+    def at_final_evaluation(self, name: str) -> Any:
+        """The final value in one of the status's lists of (step, value), or None. Older runs lack these lists."""
+        entries = self.status.get(name)
+        for entry in entries if isinstance(entries, list) else []:
+            if isinstance(entry, list) and len(entry) == 2 and entry[0] == self.steps:
+                return entry[1]
+        return None
+
 
 class LeftOut(NamedTuple):
     folder: Path

@@ -12,7 +12,6 @@ from rl_utils.report import _cleanrl, _statistics
 from rl_utils.report._atari import CREDIT, find_game
 from rl_utils.report._formats import Table
 from rl_utils.report._groups import Group
-from rl_utils.report._runs import Result
 
 # The bootstrap's variance of a mean of n seeds is too small by a factor of (n - 1) / n, and its tails are too short.
 _ENOUGH_SEEDS = 5
@@ -42,6 +41,11 @@ def env_scores(groups: list[Group]) -> list[Record]:
         for env_id, runs in group.runs.items():
             final_mean, final_spread = _statistics.mean_and_spread([run.final for run in runs])
             best_mean, best_spread = _statistics.mean_and_spread([run.best for run in runs])
+            rates = [run.success_rate for run in runs if run.success_rate is not None]
+            # A mean over only the seeds that have a rate could leave out those that never succeeded.
+            success_mean, success_spread = (
+                _statistics.mean_and_spread(rates) if len(rates) == len(runs) else (None, None)
+            )
             game = find_game(env_id)
             record = {
                 "env_id": env_id,
@@ -54,13 +58,16 @@ def env_scores(groups: list[Group]) -> list[Record]:
                 "final_human_normalised": game.normalise(final_mean) if game else None,
                 "best_evaluation_mean": best_mean,
                 "best_evaluation_sd": best_spread,
+                "final_success_rate_mean": success_mean,
+                "final_success_rate_sd": success_spread,
             }
             records.append(record)
     return sorted(records, key=lambda record: record["env_id"])
 
 
 def env_table(records: list[Record]) -> Table:
-    columns = ["Env", "Group", "Seeds", "Steps", "Final score", "Human-normalised", "Best evaluation (optimistic)"]
+    optional = ["Success rate", "Human-normalised"]
+    columns = ["Env", "Group", "Seeds", "Steps", "Final score", *optional, "Best evaluation (optimistic)"]
     rows = []
     for record in records:
         steps = sorted({record["fewest_steps"], record["most_steps"]})
@@ -71,14 +78,16 @@ def env_table(records: list[Record]) -> Table:
             str(record["seeds"]),
             " to ".join(f"{count:,}" for count in steps),
             _with_spread(record["final_mean"], record["final_sd"]),
+            _as_percentage(record["final_success_rate_mean"], record["final_success_rate_sd"]),
             "" if normalised is None else f"{normalised:.3f}",
             _with_spread(record["best_evaluation_mean"], record["best_evaluation_sd"]),
         ]
         rows.append(row)
-    if all(record["final_human_normalised"] is None for record in records):
-        unused = columns.index("Human-normalised")
-        for row in (columns, *rows):
-            del row[unused]
+    for name in optional:
+        column = columns.index(name)
+        if not any(row[column] for row in rows):
+            for row in (columns, *rows):
+                del row[column]
     return Table("Scores for each env: mean ± sample standard deviation over seeds", columns, rows, name_columns=2)
 
 
@@ -86,6 +95,10 @@ def _with_spread(mean: float, spread: float | None) -> str:
     decimals = 1 if abs(mean) >= 1 or mean == 0 else 3  # Some envs pay between 0 and 1.
     text = f"{mean:,.{decimals}f}"
     return text if spread is None else f"{text} ± {spread:,.{decimals}f}"
+
+
+def _as_percentage(mean: float | None, spread: float | None) -> str:
+    return " ± ".join(f"{value:.0%}" for value in (mean, spread) if value is not None)
 
 
 def aggregates(groups: list[Group], seed: int) -> list[Aggregate]:
@@ -171,6 +184,9 @@ def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
                 f"{group.name} was not evaluated: a score is the mean of its last {count} training episodes, "
                 "exploration included."
             )
+        for env_id, runs in group.runs.items():
+            if 0 < (lacking := sum(run.success_rate is None for run in runs)) < len(runs):
+                lines.append(f"{group.name} on {env_id} has no success rate: {lacking} of its seeds recorded none.")
     env_ids = sorted({env_id for group in groups for env_id in group.runs})
     if raw := [env_id for env_id in env_ids if find_game(env_id) is None]:
         lines.append(f"There are no reference scores, and so only raw scores, for {', '.join(raw)}.")
@@ -238,20 +254,13 @@ def run_records(groups: list[Group]) -> list[Record]:
             "id": str(run.status.get("id", "")),
             "written_by": str(run.flags.get("written_by", "")),
             # The first release recorded neither of these.
-            "final_episode_returns": _final_episode_returns(run),
+            "final_episode_returns": _as_json(run.at_final_evaluation("episode_returns")),
             "machines": _as_json(run.status.get("machines")),
+            "final_success_rate": run.success_rate,
         }
         for group in groups
         for run in group.all_runs()
     ]
-
-
-def _final_episode_returns(run: Result) -> str:
-    entries = run.status.get("episode_returns")
-    for entry in entries if isinstance(entries, list) else []:
-        if isinstance(entry, list) and len(entry) == 2 and entry[0] == run.steps:
-            return _as_json(entry[1])
-    return ""
 
 
 def _as_json(value: Any) -> str:

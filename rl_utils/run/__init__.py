@@ -12,12 +12,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rl_utils._display.terminal import command, describe, output_that_cannot_fail
+from rl_utils._display.terminal import command, output_that_cannot_fail
 from rl_utils._files.run_folder import CHECKPOINT
 from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
-from rl_utils.evaluation import Games
+from rl_utils.evaluation import Games, Scores
 from rl_utils.flags import RunArgs, SpeedArgs, saved_args, settling
 from rl_utils.hardware import machine
 from rl_utils.models import find_model
@@ -99,7 +99,7 @@ class Run:
         self._envs: Envs | None = None
         self._log: DatasetLog | None = None
         self._recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self._scores: list[float] | None = None  # of the evaluation that is under way
+        self._scores: Scores | None = None  # of the evaluation that is under way
         self._begun = False
         self._completed = False
         self._awaiting_advance = False
@@ -244,7 +244,7 @@ class Run:
 
     def record(self, scores: list[float]) -> None:
         """Inside `evaluation_games`: give the score of each episode that was played."""
-        self._scores = [float(score) for score in scores]
+        self._scores = Scores(map(float, scores), getattr(scores, "success_rate", None))
 
     @property
     def checkpoint_due(self) -> bool:
@@ -327,7 +327,10 @@ class Run:
         self.step += self._stride
         self._awaiting_advance = False
         self._unsaved = True
-        self._monitor.advance(self.step, self._envs.pop_finished_games() if self._envs else [])
+        games = self._envs.pop_finished_games() if self._envs else []
+        if self._envs and games and (rate := self._envs.recent_success_rate) is not None:
+            self._metrics.write(self.step, {"charts/success_rate": rate})
+        self._monitor.advance(self.step, games)
 
     # ---- After the `with` block ----
 
@@ -367,18 +370,21 @@ class Run:
                 self.save()  # This exits, and the resumed run finds the evaluation still due.
             self._keep_scores(self._scores)
 
-    def _keep_scores(self, scores: list[float] | None) -> None:
+    def _keep_scores(self, scores: Scores | None) -> None:
         if not scores:
             raise RuntimeError("call run.record(scores), with at least one score, inside the evaluation's block")
         mean = float(np.mean(scores))
         if all(mean >= earlier for _, earlier in self._schedule.evaluations):
             self._saver.write_best_model()
         self._schedule.evaluations.append((self.step, mean))
-        self._schedule.episode_returns.append((self.step, scores))
+        self._schedule.episode_returns.append((self.step, list(scores)))
+        if scores.success_rate is not None:
+            self._schedule.success_rates.append((self.step, scores.success_rate))
+            self._metrics.write(self.step, {"eval/success_rate": scores.success_rate})
         self._unsaved = True
         self._metrics.write(self.step, {"eval/mean_return": mean, "eval/std_return": float(np.std(scores))})
         frames = f" (frame {self.step * each:,})" if (each := self._args.frames_per_step()) else ""
-        notice(f"evaluation at step {self.step:,}{frames}: {describe(scores)}")
+        notice(f"evaluation at step {self.step:,}{frames}: {playing.summary(scores)}")
 
     def _check_health(self) -> None:
         """Raise if a loss or a weight is not finite."""

@@ -16,6 +16,7 @@ class Schedule:
     anchor: tuple[int, float] = (0, 0.0)  # the step at which the run was last extended, and the progress there
     evaluations: list[tuple[int, float]] = field(default_factory=list)  # (step, mean score); -inf if it was skipped
     episode_returns: list[tuple[int, list[float]]] = field(default_factory=list)  # (step, the score of each episode)
+    success_rates: list[tuple[int, float]] = field(default_factory=list)  # empty if the env reports no success
 
     @property
     def at_end(self) -> bool:
@@ -42,15 +43,17 @@ class Schedule:
     def status(self) -> dict[str, Any]:
         """Its part of `status.json`."""
         scored = [entry for entry in self.evaluations if math.isfinite(entry[1])]
-        return {"step": self.step, "evaluations": scored, "episode_returns": self.episode_returns}
+        details = {"episode_returns": self.episode_returns, "success_rates": self.success_rates}
+        return {"step": self.step, "evaluations": scored, **details}
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("step", "total", "stopped", "anchor", "evaluations", "episode_returns")
+        names = ("step", "total", "stopped", "anchor", "evaluations", "episode_returns", "success_rates")
         return {name: getattr(self, name) for name in names} | {"progress": self.progress_at(self.step)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.step = self.checkpointed = saved["step"]
         self.evaluations, self.episode_returns = saved["evaluations"], saved["episode_returns"]
+        self.success_rates = saved.get("success_rates", [])  # Older checkpoints have none.
         extended = saved["total"] != self.total
         self.anchor = (self.step, saved["progress"]) if extended else saved["anchor"]
         self.stopped = saved["stopped"] and not extended

@@ -22,6 +22,12 @@ def output(device: torch.device, video: Path | None = None, watch: bool = False)
     return {"device": device, "capture_video": video is not None, "video_path": video, "watch": watch}
 
 
+def summary(scores: list[float]) -> str:
+    """The mean score, and the success rate if `scores` come from `Games.play` and the env reports success."""
+    rate = getattr(scores, "success_rate", None)
+    return describe(scores) if rate is None else f"{describe(scores)}, success rate {rate:.0%}"
+
+
 def check_output(args: RunArgs) -> None:
     if args.watch:
         videos.require_display()
@@ -58,7 +64,7 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
         else:
             scores = play(model.path, **output(device, video, args.watch))
     print("returns:", ", ".join(f"{score:g}" for score in scores))
-    print(f"{args.env_id}: {describe(scores)}")
+    print(f"{args.env_id}: {summary(scores)}")
     if video and video.exists():
         print(f"video: {video}")
 
