@@ -22,7 +22,8 @@ class SavedBuffer:
 
     Attributes may be arrays, compressed or not, tensors, plain data, NumPy generators, objects with `state_dict`, and
     dicts of these. Any other is named in a warning. An array with a row for each slot is a *column*, whose unused
-    rows are left out. A key has no leading underscore, so making an attribute private changes no file.
+    rows are left out, and a dict of columns is saved as "attribute/name" for each. A key has no leading underscore,
+    so making an attribute private changes no file.
     """
 
     _settings: ClassVar[tuple[str, ...]] = ()
@@ -37,7 +38,7 @@ class SavedBuffer:
         """All the memory that the held transitions take. Rows not yet written cost none."""
         used, length = self._rows_of_a_column()
         total = 0
-        for part in vars(self).values():
+        for part in self._spread(vars(self)).values():
             total += getattr(part, "nbytes", 0)
             if isinstance(part, np.ndarray | CompressedArray) and part.shape[:1] == (length,):
                 total -= (part.nbytes if isinstance(part, np.ndarray) else part.id_nbytes) * (length - used) // length
@@ -49,8 +50,7 @@ class SavedBuffer:
         for name in sorted(vars(self).keys() - set(names.values()) - set(self._not_saved)):
             notice(f"warning: the buffer's {name} cannot be saved: give it a state_dict(), or list it in _not_saved")
         parts, pictures = {}, {}
-        for key, name in names.items():
-            part = vars(self)[name]
+        for key, part in self._spread({key: vars(self)[name] for key, name in names.items()}).items():
             if isinstance(part, CompressedArray):
                 pictures[key] = part.lazy[:used] if self._is_column(part) else part
             else:
@@ -61,14 +61,14 @@ class SavedBuffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A state that does not fit is refused, and changes nothing."""
         names = self._saved_names()
-        parts = {key: vars(self)[name] for key, name in names.items()}
+        parts = self._spread({key: vars(self)[name] for key, name in names.items()})
         if "version" not in state:
             from rl_utils._upgrade.buffers import upgrade_state
 
             state = upgrade_state(state, parts)
         elif state["version"] != _VERSION:
             raise UserError(f"the saved buffer is damaged or newer: version {state['version']}, not {_VERSION}")
-        state = {key: value for key, value in state.items() if key != "version"}
+        state = self._spread({key: value for key, value in state.items() if key != "version"})
         groups = state.pop("pictures", [])
         state |= {key: None for group in groups for key in group["arrays"]}
         self._check_keys(state, parts)
@@ -108,6 +108,16 @@ class SavedBuffer:
 
     def _is_column(self, part: Any) -> bool:
         return isinstance(part, np.ndarray | CompressedArray) and part.shape[:1] == self._rows_of_a_column()[1:]
+
+    def _spread(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """The parts, with an entry for each column in place of a dict of them."""
+        spread = {}
+        for key, part in parts.items():
+            if isinstance(part, dict) and part and all(map(self._is_column, part.values())):
+                spread |= {f"{key}/{name}": column for name, column in part.items()}
+            else:
+                spread[key] = part
+        return spread
 
     def _saved_names(self) -> dict[str, str]:
         """The attribute under each key."""

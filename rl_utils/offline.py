@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from rl_utils import datasets, flags
+import gymnasium as gym
+
+from rl_utils import datasets, flags, metaworld
 from rl_utils.errors import UserError, notice
 from rl_utils.models import find_model
 
-__all__ = ["OfflineArgs", "match_env_to_data"]
+__all__ = ["DemonstrationArgs", "OfflineArgs", "match_env_to_data"]
 
 
 @dataclass(kw_only=True)
@@ -89,6 +91,62 @@ class OfflineArgs(flags.RunArgs):
         # A run's saved flags may name its expert's recording, which is not to be made again.
         records = self.evaluate and self.save_dataset != find_model(model_path).flags.get("save_dataset")
         return {"save_dataset": self.save_dataset, "dataset_steps": self.dataset_steps} if records else {}
+
+
+@dataclass(kw_only=True)
+class DemonstrationArgs(flags.RunArgs):
+    """For a script that can clone a robot's demonstrations, and then go on to learn in its env."""
+
+    dataset: flags.FreeOnResume[tuple[str, ...]] = ()
+    """demonstrations: files or folders of robomimic, ManiSkill, Minari, LeRobot or our own, or a Hub dataset's id"""
+    rename: tuple[str, ...] = ()
+    """give keys of the data the env's names for them, as in observation.state=agent_pos"""
+    observation_keys: flags.ForEnv[tuple[str, ...]] = ()
+    """use only these parts of the observations; a nested one is named like pixels/front"""
+    cloning_steps: flags.FreeOnResume[flags.NonNegativeInt] = 0
+    """first train the actor to imitate the demonstrations, for this many updates"""
+    holdout_fraction: flags.Fraction = 0.1
+    """the share of the episodes that cloning does not train on, and reports its error on"""
+
+    def schedule(self) -> tuple[int, int | None]:
+        """With no steps in an env, a step is one update of cloning."""
+        return self.total_timesteps or self.cloning_steps, self.eval_frequency
+
+    def check(self) -> None:
+        super().check()
+        if self.evaluate:
+            return
+        if not (self.env_id or self.dataset):
+            raise UserError("give --env-id, or a --dataset of demonstrations, or both")
+        if (self.cloning_steps or self.rename) and not self.dataset:
+            raise UserError("--cloning-steps and --rename need --dataset")
+        if not (self.total_timesteps or self.cloning_steps):
+            raise UserError("--total-timesteps 0 only clones: it needs --cloning-steps")
+
+    def read_datasets(self) -> list[Any]:
+        """Open --dataset. With no --env-id, the env is the one that the data names, and with none there is no playing."""
+        sources = datasets.read_robot_data(self.dataset)
+        named = datasets.common_origin(sources).env_id or ""
+        # An id that is not registered could name a module, which `gym.make` would import.
+        if not self.env_id and (named in gym.registry or named.startswith(metaworld.PREFIX)):
+            self.env_id = named
+        if not self.env_id:
+            if self.total_timesteps or self.upload_model or self.capture_video or self.watch:
+                raise UserError("the data names no env that is installed: give --env-id, or only clone it")
+            self.eval_episodes = 0
+        return sources
+
+    def demonstrations(self, sources: list[Any], envs: Any, image_size: int | None, frame_stack: int) -> Any:
+        """The data as these flags ask for it, checked against the envs if there are any."""
+        return datasets.Demonstrations(
+            sources,
+            image_size=image_size,
+            frame_stack=frame_stack,
+            rename=self.rename,
+            keys=self.observation_keys,
+            envs=envs,
+            needs_rewards=bool(self.total_timesteps),
+        )
 
 
 def match_env_to_data(args: OfflineArgs, sources: Sequence[datasets.Dataset]) -> None:

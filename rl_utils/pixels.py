@@ -6,41 +6,28 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from rl_utils import dmc
+from rl_utils import dmc, metaworld
 from rl_utils.envs import rendering
 from rl_utils.errors import UserError, one_line
+from rl_utils.observations import as_planes, flatten, is_picture
 
 __all__ = ["ActionRepeat", "Pictures", "UnitActions", "is_picture", "make"]
 
-_SMALLEST_SIDE = 8  # pixels; an array with a shorter side is a table of numbers
-_SMALLEST_DEPTH_SIDE = 32  # the same for floats with no channels, which are more often tables
 _MOST_CHANNELS = 4
 
 
-def is_picture(space: gym.Space) -> bool:
-    """Whether observations are shaped like a picture or a stack of them. A small table of floats is none."""
-    if not isinstance(space, gym.spaces.Box) or sum(side >= _SMALLEST_SIDE for side in space.shape) < 2:
-        return False
-    return len(space.shape) > 2 or space.dtype == np.uint8 or min(space.shape) >= _SMALLEST_DEPTH_SIDE
-
-
 def _cameras(space: gym.Space) -> list[str]:
-    """The names of the pictures within a Dict or Tuple space, at any depth."""
+    """The names of the uint8 pictures within a Dict or Tuple space, at any depth."""
     if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         return []
-    names = []
-    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-        names += [str(key)] if is_picture(part) else [f"{key}/{name}" for name in _cameras(part)]
-    return names
-
-
-def _refuse_cameras(space: gym.Space) -> None:
-    """What such an env renders is meant for people. Learning from it would ignore what the robot sees."""
-    if cameras := _cameras(space):
+    pictures = {name: part for name, part in flatten(space).items() if is_picture(part)}
+    cameras = [name for name, part in pictures.items() if part.dtype == np.uint8 and len(part.shape) <= 3]
+    if pictures and not cameras:  # What such an env renders is meant for people, and is not what the robot sees.
         raise UserError(
-            f"the env's observation is a {type(space).__name__} with cameras of its own ({', '.join(cameras)}), and "
-            "only one picture can be learnt from: pick it with gym.wrappers.TransformObservation"
+            f"the env's cameras ({', '.join(pictures)}) are not single uint8 pictures: "
+            "convert them with gym.wrappers.TransformObservation, or learn with rlpd_continuous_compressed"
         )
+    return cameras
 
 
 def make(env_id: str, render_mode: str | None = None) -> gym.Env:
@@ -48,11 +35,12 @@ def make(env_id: str, render_mode: str | None = None) -> gym.Env:
     env: gym.Env
     if env_id.startswith(dmc.PREFIX):
         env = dmc.ControlSuite(env_id)
+    elif env_id.startswith(metaworld.PREFIX):
+        env = metaworld.MetaWorld(env_id)
     else:
         env = gym.make(env_id)  # An env that cannot render may not accept a render_mode at all.
-        _refuse_cameras(env.observation_space)
         can_render = "rgb_array" in env.metadata.get("render_modes", ())
-        needs_rendering = not is_picture(env.observation_space)
+        needs_rendering = not (is_picture(env.observation_space) or _cameras(env.observation_space))
         if can_render and (needs_rendering or render_mode):
             env.close()
             env = gym.make(env_id, render_mode="rgb_array")
@@ -100,6 +88,8 @@ class ActionRepeat(gym.Wrapper):
 class Pictures(gym.ObservationWrapper):
     """Gives uint8 (channels, size, size): the observation if it is a picture, and otherwise what the env renders.
 
+    If the observation has cameras within a Dict or Tuple, their channels follow one another, in the order of the names.
+
     With `fast`, MuJoCo draws no shadows or reflections, which takes a CPU a fraction of the time.
     """
 
@@ -107,11 +97,13 @@ class Pictures(gym.ObservationWrapper):
         super().__init__(env)
         self._size, self._fast = size, fast
         space: Any = env.observation_space
-        _refuse_cameras(space)
-        self._renders = not is_picture(space)
-        self._channels_first = not self._renders and len(space.shape) == 3 and space.shape[2] > _MOST_CHANNELS
+        self._cameras = _cameras(space)
+        self._renders = not (is_picture(space) or self._cameras)
+        self._channels_first = is_picture(space) and len(space.shape) == 3 and space.shape[2] > _MOST_CHANNELS
         if self._renders:
             channels = 3
+        elif self._cameras:
+            channels = sum(len(as_planes(flatten(space)[name].low)) for name in self._cameras)
         elif space.dtype != np.uint8 or len(space.shape) > 3:
             raise UserError(
                 f"an observation must be one uint8 picture, with values from 0 to 255, and not {space}: "
@@ -129,9 +121,14 @@ class Pictures(gym.ObservationWrapper):
             model.vis.quality.numslices, model.vis.quality.numstacks = 12, 6  # the facets of a round shape
 
     def observation(self, observation: Any) -> np.ndarray:
+        if self._cameras:
+            parts = flatten(observation)
+            planes = (as_planes(np.asarray(parts[name], np.uint8)) for name in self._cameras)
+            return np.concatenate([self._resized(each.transpose(1, 2, 0)) for each in planes])
         picture = self._draw() if self._renders else np.asarray(observation, np.uint8)
-        if self._channels_first:
-            picture = picture.transpose(1, 2, 0)
+        return self._resized(picture.transpose(1, 2, 0) if self._channels_first else picture)
+
+    def _resized(self, picture: np.ndarray) -> np.ndarray:
         if picture.shape[:2] != (self._size, self._size):
             picture = cv2.resize(picture, (self._size, self._size), interpolation=cv2.INTER_AREA)
         return np.atleast_3d(picture).transpose(2, 0, 1).copy()

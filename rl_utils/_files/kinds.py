@@ -17,6 +17,7 @@ class Kind(StrEnum):
     SAFETENSORS = "a safetensors model"
     CHECKPOINT = "a run's checkpoint"
     DATASET = "a cleanrl-compressed dataset"
+    ROBOT_DATASET = "a cleanrl-compressed dataset of a robot"
     NPZ = "a NumPy .npz archive"
     NPY = "a NumPy array"
     ZIP = "a ZIP archive of other files, which must be unpacked first"
@@ -73,6 +74,8 @@ def _kind_of_zip(archive: zipfile.ZipFile) -> Kind:
     if "manifest.json" in names:
         with archive.open("manifest.json") as manifest:
             head = manifest.read(64)
+        if b"cleanrl-compressed robot dataset" in head:
+            return Kind.ROBOT_DATASET
         if b"cleanrl-compressed" in head:
             return Kind.DATASET if b"dataset" in head else Kind.CHECKPOINT
     if names and all(name.endswith(".npy") for name in names):

@@ -1,4 +1,4 @@
-"""Offline Atari data: reading the formats of other libraries, recording, and a compact format of our own.
+"""Offline data, of Atari and of robots: reading the formats of other libraries, recording, and a compact format of our own.
 
 for chunk in rl_utils.datasets.read("buffer.hdf5"):
     chunk.observations, chunk.actions, ...
@@ -10,12 +10,14 @@ from rl_utils.datasets._origin import Origin, common_origin, game_variant
 from rl_utils.datasets._packed import Packed, pack
 from rl_utils.datasets._packed_set import PackedSet
 from rl_utils.datasets._restack import restack
+from rl_utils.datasets._robots.demonstrations import Demonstrations, read_robot_data
 from rl_utils.datasets._writer import Writer
 from rl_utils.datasets.recording import record, record_policy
 
 __all__ = [
     "Chunk",
     "Dataset",
+    "Demonstrations",
     "Origin",
     "Packed",
     "PackedSet",
@@ -25,6 +27,7 @@ __all__ = [
     "pack",
     "read",
     "read_all",
+    "read_robot_data",
     "record",
     "record_policy",
     "restack",

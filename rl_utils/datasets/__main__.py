@@ -1,4 +1,4 @@
-"""Inspect or convert offline Atari data.
+"""Inspect or convert offline data, of Atari or of a robot.
 
 python -m rl_utils.datasets info PATH
 python -m rl_utils.datasets convert IN OUT
@@ -8,17 +8,22 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tyro
+from tqdm import tqdm
 
 from rl_utils._display.terminal import format_bytes, short_errors
 from rl_utils.datasets._convert import convert
-from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._dataset import Dataset, spans
 from rl_utils.datasets._file import FILE_COMPRESSION
 from rl_utils.datasets._find import read
 from rl_utils.datasets._origin import common_origin
 from rl_utils.datasets._packed_set import PackedSet
+from rl_utils.datasets._robots import file as robot_file
+from rl_utils.datasets._robots.dataset import RobotDataset
+from rl_utils.errors import UserError
 
 
 def _describe_episodes(data: PackedSet) -> tuple[str, str]:
@@ -31,41 +36,75 @@ def _describe_episodes(data: PackedSet) -> tuple[str, str]:
         rewards = data.take(rows, ["rewards"])["rewards"]
         scores[episodes[0] : episodes[-1] + 1] += np.bincount(episodes - episodes[0], rewards)
     scores = scores[ended]
-    summary = f"mean {scores.mean():.2f}, from {scores.min():g} to {scores.max():g}" if len(scores) else "unknown"
-    return f"{len(firsts):,}, of which {len(scores):,} have their end", summary
+    return f"{len(firsts):,}, of which {len(scores):,} have their end", _summary(scores) if len(scores) else "unknown"
+
+
+def _summary(scores: np.ndarray) -> str:
+    return f"mean {scores.mean():.2f}, from {scores.min():g} to {scores.max():g}"
 
 
 def _info(path: str, /) -> None:
     """Print a dataset's format, transitions, episodes, scores and sizes."""
     dataset = read(path)
-    data, origin = PackedSet([dataset], FILE_COMPRESSION), dataset.origin
     files = [found for found in (dataset.path, *dataset.path.rglob("*")) if found.is_file()]
-    episodes, scores = ("unknown: the rows are shuffled", "unknown") if origin.shuffled else _describe_episodes(data)
-    lines = {
-        "format": dataset.format,
-        "transitions": f"{len(data):,}",
-        "episodes": episodes,
-        "scores": scores,
-        **{name: "unknown" if value is None else value for name, value in dataclasses.asdict(origin).items()},
-        "other_settings": ", ".join(origin.other_settings) or "none known",
-        "size on disk": format_bytes(sum(file.stat().st_size for file in files)),
-        "size in memory": f"{format_bytes(data.nbytes)} ({data.nbytes / len(data):.0f} B a transition)",
-        "uncompressed": format_bytes(2 * len(data) * math.prod(data.observation_shape)),
-    }
+    lines = {"format": dataset.format, "transitions": f"{len(dataset):,}"}
+    lines |= _describe_robot(dataset) if isinstance(dataset.parts[0], RobotDataset) else _describe_atari(dataset)
+    lines["size on disk"] = format_bytes(sum(file.stat().st_size for file in files))
     width = max(map(len, lines)) + len(": ")
     print("\n".join(f"{name + ':':{width}}{value}" for name, value in lines.items()))
 
 
-def _convert(source: str, target: Path, /, env_id: str | None = None) -> None:
-    """Save any readable dataset in our own format. After an interruption, the same command goes on.
+def _describe_robot(dataset: Any) -> dict[str, Any]:
+    scores, extremes, count = [], [], 0
+    for episode in (episode for part in dataset.parts for episode in part.episodes()):
+        count += 1
+        extremes += [episode.actions.min(), episode.actions.max()]
+        scores += [] if episode.rewards is None else [episode.rewards.sum()]
+    example = dataset.parts[0].example
+    return {
+        "episodes": f"{count:,}",
+        "scores": _summary(np.array(scores)) if scores else "unknown: there are no rewards",
+        "actions": f"{episode.actions.dtype} {episode.actions.shape[1:]}, from {min(extremes):g} to {max(extremes):g}",
+        **{f"observation {key}": f"{part.dtype} {part.shape}" for key, part in example.items()},
+        "env_id": dataset.origin.env_id or "unknown",
+        "other_settings": ", ".join(dataset.origin.other_settings) or "none known",
+        "uncompressed": format_bytes(len(dataset) * sum(part.nbytes for part in example.values())),
+    }
+
+
+def _describe_atari(dataset: Dataset) -> dict[str, Any]:
+    data, origin = PackedSet([dataset], FILE_COMPRESSION), dataset.origin
+    episodes, scores = ("unknown: the rows are shuffled", "unknown") if origin.shuffled else _describe_episodes(data)
+    return {
+        "episodes": episodes,
+        "scores": scores,
+        **{name: "unknown" if value is None else value for name, value in dataclasses.asdict(origin).items()},
+        "other_settings": ", ".join(origin.other_settings) or "none known",
+        "size in memory": f"{format_bytes(data.nbytes)} ({data.nbytes / len(data):.0f} B a transition)",
+        "uncompressed": format_bytes(2 * len(data) * math.prod(data.observation_shape)),
+    }
+
+
+def _convert(source: str, target: Path, /, env_id: str | None = None, image_size: int | None = None) -> None:
+    """Save any readable dataset in our own format. After an interruption, the same command keeps finished Atari shards.
 
     Args:
-        source: a file, a folder or the id of a local Minari dataset
-        target: the file to write, by custom with the suffix .clips
+        source: a file, a folder, the id of a local Minari dataset, or that of a LeRobot dataset on the Hub
+        target: the file to write, by custom with the suffix .clips for Atari, and .demos for a robot
         env_id: the env to name in the file, for data that names none
+        image_size: shrink a robot's pictures, so that no side is longer than this
     """
+    if image_size is not None and image_size < 8:
+        raise UserError(f"--image-size must be 8 or more, not {image_size}")
     dataset = read(source)
-    convert(dataset, target, common_origin([dataset], env_id=env_id))
+    origin, parts = common_origin([dataset], env_id=env_id), dataset.parts
+    if robots := [part for part in parts if isinstance(part, RobotDataset)]:
+        steps = (step for part in robots for step in part.steps(image_size=image_size))
+        robot_file.save(target, tqdm(steps, "converting", len(dataset), unit=" rows", disable=None), origin)
+    elif image_size is None:
+        convert(dataset, target, origin)
+    else:
+        raise UserError("--image-size is for a robot's pictures: Atari frames stay 84x84")
     print(f"wrote {len(dataset):,} transitions to {target} ({format_bytes(target.stat().st_size)})")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_utils.datasets._errors import reading
+from rl_utils.datasets._errors import InColour, reading
 from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError
 
@@ -16,7 +16,11 @@ CHUNK_ROWS = 256
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows of a dataset."""
+    """Consecutive rows of a dataset.
+
+    In a robot's data, the observations are dicts of arrays by name, in their stored shapes. Continuous actions are
+    float32 (n, size), and the rewards are None if none were recorded.
+    """
 
     observations: np.ndarray  # uint8 (n, frames, 84, 84), oldest frame first
     actions: np.ndarray  # int64 (n,)
@@ -82,7 +86,7 @@ def _refuse_colour(chunk: Chunk) -> None:
     """Three colours have the shape of three frames. But a step moves a stack's frames along by one, and not these."""
     moved_along = (chunk.next_observations[:, :-1] == chunk.observations[:, 1:]).all(axis=(1, 2, 3))
     if chunk.has_next.sum() > 1 and not moved_along[chunk.has_next].any():
-        raise UserError("the observations are in colour, not stacks of gray frames")
+        raise InColour("the observations are in colour, not stacks of gray frames")
 
 
 def spans(length: int, size: int = CHUNK_ROWS) -> Iterator[tuple[int, int]]:

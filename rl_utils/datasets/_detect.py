@@ -7,12 +7,14 @@ from rl_utils.datasets import _mapped, _rl_unplugged, _unpickle
 from rl_utils.datasets._dataset import Dataset
 from rl_utils.datasets._errors import NotADataset
 from rl_utils.datasets._io import open_hdf5, open_stream
+from rl_utils.datasets._robots.file import RobotFile
+from rl_utils.datasets._robots.hdf5 import ManiSkill, Robomimic, numbered
 from rl_utils.datasets._sb3 import SB3
 from rl_utils.datasets._tianshou import Tianshou
 from rl_utils.errors import UserError
 
 # A file with one of these suffixes and no data in it is a shard gone wrong, which a folder must not pass over.
-DATA_SUFFIXES = (".hdf5", ".h5", ".pkl", ".pickle", ".clips")
+DATA_SUFFIXES = (".hdf5", ".h5", ".pkl", ".pickle", ".clips", ".demos")
 _FAILED_COPIES = (Kind.EMPTY, Kind.LFS_POINTER, Kind.WEB_PAGE, Kind.TEXT, Kind.UNKNOWN)
 
 
@@ -25,6 +27,8 @@ def read_file(path: Path) -> Dataset:
         kind = kind_of(stream)
     if kind == Kind.DATASET:
         return _mapped.load(path)
+    if kind == Kind.ROBOT_DATASET:
+        return RobotFile(path)
     if kind == Kind.HDF5:
         return _read_hdf5(path)
     if kind == Kind.PICKLE:
@@ -41,6 +45,10 @@ def _read_hdf5(path: Path) -> Dataset:
         return Tianshou(path, file, file.attrs, file["_meta"], pictures)
     if all(name in file for name in _rl_unplugged.COLUMNS):
         return _rl_unplugged.RLUnplugged(path, file)
+    if hasattr(file.get("data"), "keys") and numbered(file["data"], "demo"):
+        return Robomimic(path, file)
+    if numbered(file, "traj"):
+        return ManiSkill(path, file)
     if "num_episodes" in file or "episode_terminals" in file:
         raise NotADataset(path, "a d3rlpy dump")
     if "episode_0" in file:

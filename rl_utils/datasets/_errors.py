@@ -14,7 +14,7 @@ from isal import isal_zlib
 
 from rl_utils.errors import UserError, one_line
 
-FORMATS = "Tianshou, RL Unplugged, Minari, Dopamine, SB3 replay buffers and cleanrl-compressed"
+FORMATS = "Tianshou, RL Unplugged, Minari, Dopamine, SB3 replay buffers, robomimic, ManiSkill, LeRobot and our own"
 _DAMAGE: Any = (EOFError, OSError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, isal_zlib.error)
 
 
@@ -26,6 +26,10 @@ class NotADataset(UserError):
         self.kind = kind
 
 
+class InColour(UserError):
+    """Pictures that have the shape of a stack of Atari frames, and are none."""
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Report whatever a file makes h5py, pyarrow, gzip, PIL or NumPy raise as one line with its path."""
@@ -34,7 +38,7 @@ def reading(path: Path) -> Iterator[None]:
     except UserError as error:
         if str(path) in str(error):
             raise
-        raise UserError(f"{path}: {error}") from error
+        raise (InColour if isinstance(error, InColour) else UserError)(f"{path}: {error}") from error
     except Exception as error:
         raise UserError(f"{path} {_cause(error)}") from error
 

@@ -129,19 +129,25 @@ class NameTaken(UserError):
 
 
 @contextmanager
-def writing(
-    path: Path, origin: Origin, shape: tuple[int, ...], codec: Any, overwrite: bool = False
-) -> Iterator[BlockFile]:
+def new_file(path: Path, overwrite: bool = False) -> Iterator[IO[bytes]]:
     """The file appears at `path` only if the block ends well."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replace_atomically(path, overwrite) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
-            with container.open(zipfile.ZipInfo("blocks.bin"), "w", force_zip64=True) as member:  # stored as it is
-                start, blocks = file.tell(), BlockFile(member)
-                yield blocks
-            layout = {"origin": dataclasses.asdict(origin), "shape": tuple(shape), "codec": codec.name, "start": start}
-            archive.add_content(container, "dataset", VERSION, layout | blocks.index())
+        with replace_atomically(path, overwrite) as file:
+            yield file
     except FileExistsError as error:
         raise NameTaken(f"{path} already exists, or another job is writing it: choose another name") from error
     except OSError as error:
         raise UserError(f"cannot write {path}: {one_line(error)}") from error
+
+
+@contextmanager
+def writing(
+    path: Path, origin: Origin, shape: tuple[int, ...], codec: Any, overwrite: bool = False
+) -> Iterator[BlockFile]:
+    with new_file(path, overwrite) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
+        with container.open(zipfile.ZipInfo("blocks.bin"), "w", force_zip64=True) as member:  # stored as it is
+            start, blocks = file.tell(), BlockFile(member)
+            yield blocks
+        layout = {"origin": dataclasses.asdict(origin), "shape": tuple(shape), "codec": codec.name, "start": start}
+        archive.add_content(container, "dataset", VERSION, layout | blocks.index())

@@ -1,9 +1,11 @@
 """Finding the datasets that some paths stand for, each once, and saying what was left out."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from rl_utils._files.locks import LOCK_FILE
 from rl_utils._files.run_folder import STATUS
@@ -14,11 +16,17 @@ from rl_utils.datasets._errors import FORMATS, NotADataset, reading
 from rl_utils.datasets._origin import common_origin
 from rl_utils.datasets._repeats import find_repeats
 from rl_utils.datasets._restack import restack
+from rl_utils.datasets._robots import lerobot
+from rl_utils.datasets._robots import repeats as robot_repeats
+from rl_utils.datasets._robots.dataset import RobotDataset
 from rl_utils.errors import UserError, notice
 
 
 def read(path: str | PathLike[str]) -> Dataset:
-    """Open a file, a folder of them, or the id of a local Minari dataset. The library that wrote it is not imported."""
+    """Open a file, a folder of them, a local Minari dataset's id, or that of a LeRobot dataset on the Hub.
+
+    The library that wrote it is not imported.
+    """
     return read_all([path])[0]
 
 
@@ -27,7 +35,10 @@ def read_all(paths: Iterable[str | PathLike[str]]) -> list[Dataset]:
     search = _Search()
     try:
         named = [(path, search.named(path)) for path in map(_locate, paths)]
-        repeats = find_repeats([part for _, parts in named for part in parts])
+        found = [part for _, parts in named for part in parts]
+        robots = [part for part in found if isinstance(part, RobotDataset)]
+        repeats: dict[Any, Any] = find_repeats([part for part in found if not isinstance(part, RobotDataset)])
+        repeats |= robot_repeats.find_repeats(robots)
         for repeat, original in repeats.items():
             search.leave_out(repeat, original)
     finally:
@@ -44,6 +55,10 @@ def _locate(name: str | PathLike[str]) -> Path:
                 return found
     if path.is_symlink():
         raise UserError(f"{path} is a link to {path.readlink()}, which does not exist")
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not (path.parent.exists() or has_data_suffix(path)):
+        from rl_utils.huggingface import pull_dataset  # Only this needs the Hub's modules.
+
+        return pull_dataset(str(name))
     raise UserError(f"there is no file, folder or local Minari dataset {str(name)!r}")
 
 
@@ -60,6 +75,8 @@ def _why_empty(path: Path) -> str:
 
 class _Joined(Dataset):
     def __init__(self, path: Path, parts: list[Dataset]) -> None:
+        if len({isinstance(part, RobotDataset) for part in parts}) > 1:
+            raise UserError(f"{path} holds both Atari frames and a robot's data: name one kind")
         super().__init__(path, common_origin(parts), sum(map(len, parts)))
         self.format = ", ".join(dict.fromkeys(part.format for part in parts))
         self._parts = parts
@@ -74,6 +91,8 @@ class _Joined(Dataset):
 
     @property
     def parts(self) -> list[Dataset]:
+        if isinstance(self._parts[0], RobotDataset):
+            return self._parts
         return [restack(part, self.observation_shape[0]) for part in self._parts]
 
 
@@ -147,13 +166,15 @@ def _is_local_link(path: Path) -> bool:
 
 
 def _main_file(path: Path) -> Path:
-    """Minari and Dopamine spread a dataset over several files. This is the one that stands for all of them."""
-    return _dopamine.main_file(path) or _minari.main_file(path) or path
+    """Minari, Dopamine and LeRobot spread a dataset over several files. This one stands for all of them."""
+    return _dopamine.main_file(path) or _minari.main_file(path) or lerobot.main_file(path) or path
 
 
 def _open(main: Path) -> Dataset:
     if _dopamine.main_file(main):
         return _dopamine.Dopamine(main.parent, _dopamine.number(main))
     if _minari.main_file(main):
-        return _minari.Minari(main)
+        return _minari.open_minari(main)
+    if lerobot.main_file(main):
+        return lerobot.LeRobot(main)
     return read_file(main)

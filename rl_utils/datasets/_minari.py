@@ -5,17 +5,20 @@ import io
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rl_utils.atari.screens import shrink
-from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk, Dataset
+from rl_utils.datasets._dataset import DEFAULT_STACK, FRAME_SHAPE, Chunk, Dataset
+from rl_utils.datasets._errors import InColour
 from rl_utils.datasets._frames import stack, stack_size, to_pixels
 from rl_utils.datasets._io import open_stream, with_or_without_gz
 from rl_utils.datasets._minari_storage import ArrowEpisodes, HDF5Episodes
 from rl_utils.datasets._origin import origin_of_spec
+from rl_utils.datasets._robots.minari import MinariRobot
 from rl_utils.errors import UserError, import_extra, notice, one_line
 
 
@@ -54,30 +57,45 @@ def _read_metadata(path: Path) -> dict[str, Any]:
     return metadata
 
 
+def open_minari(metadata_file: Path) -> Dataset:
+    """Atari's screens and frames become stacks of 84x84. Any other observations stay as they are."""
+    folder, metadata = metadata_file.parent, _read_metadata(metadata_file)
+    path = folder.parent if folder.name == "data" else folder
+    episodes: HDF5Episodes | ArrowEpisodes
+    match metadata.get("data_format", "hdf5"):
+        case "hdf5":
+            episodes = HDF5Episodes(folder)
+        case "arrow" | "parquet" as kind:
+            episodes = ArrowEpisodes(folder, kind)
+        case other:
+            raise UserError(f"its data format is {other!r}, and only Minari's hdf5, arrow and parquet can be read")
+    if len(episodes.lengths) != (listed := metadata.get("total_episodes", len(episodes.lengths))):
+        notice(f"warning: {path} has {len(episodes.lengths):,} episodes, and its metadata lists {listed}")
+
+    shape = tuple(metadata["observation_space"].get("shape", ()))
+    is_discrete = (metadata.get("action_space") or {}).get("type", "Discrete") == "Discrete"
+    if is_discrete and (_is_screen(shape) or (len(shape) < 4 and FRAME_SHAPE in (shape[:2], shape[1:]))):
+        atari = Minari(path, metadata, episodes)
+        with suppress(InColour):
+            if 3 in shape and not _is_screen(
+                shape
+            ):  # Three colours have the shape of three frames, so only the content tells.
+                next(iter(atari))
+            return atari
+    return MinariRobot(path, metadata, episodes)
+
+
+def _is_screen(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and shape[0] >= 210 and shape[1] == 160 and shape[2:] in ((), (3,))
+
+
 class Minari(Dataset):
     format = "minari"
 
-    def __init__(self, metadata_file: Path) -> None:
-        folder, metadata = metadata_file.parent, _read_metadata(metadata_file)
-        path = folder.parent if folder.name == "data" else folder
-        space = metadata["observation_space"]
-        if "shape" not in space:
-            raise UserError(f"its observations are a {space.get('type')} space, not frames")
-        shape = tuple(space["shape"])
-        self._raw_screens = len(shape) > 1 and shape[0] >= 210 and shape[1] == 160 and shape[2:] in ((), (3,))
-        frames = None if self._raw_screens else stack_size(shape)
-
-        self._episodes: HDF5Episodes | ArrowEpisodes
-        match metadata.get("data_format", "hdf5"):
-            case "hdf5":
-                self._episodes = HDF5Episodes(folder)
-            case "arrow" | "parquet" as kind:
-                self._episodes = ArrowEpisodes(folder, kind, shape)
-            case other:
-                raise UserError(f"its data format is {other!r}, and only Minari's hdf5, arrow and parquet can be read")
-        if len(self._episodes.lengths) != (listed := metadata.get("total_episodes", len(self._episodes.lengths))):
-            notice(f"warning: {path} has {len(self._episodes.lengths):,} episodes, and its metadata lists {listed}")
-
+    def __init__(self, path: Path, metadata: dict[str, Any], episodes: HDF5Episodes | ArrowEpisodes) -> None:
+        self._episodes, self._shape = episodes, tuple(metadata["observation_space"]["shape"])
+        self._raw_screens = _is_screen(self._shape)
+        frames = None if self._raw_screens else stack_size(self._shape)
         origin = origin_of_spec(metadata.get("env_spec") or {}, self._raw_screens)
         origin = dataclasses.replace(
             origin,
@@ -118,7 +136,8 @@ class Minari(Dataset):
 
     def _pixels(self, rows: Any) -> np.ndarray:
         # JPEG frames are strings of bytes. The flag for them in the metadata is missing or wrong in some versions.
-        if np.ndim(rows[0]) <= 1:
+        if np.ndim(rows[0]) <= 1 and np.size(rows[0]) != np.prod(self._shape):
             image = import_extra("PIL.Image", "datasets", "reading JPEG frames")
             rows = np.stack([np.asarray(image.open(io.BytesIO(bytes(row)), formats=["JPEG"])) for row in rows])
+        rows = rows.reshape(-1, *self._shape)
         return to_pixels(np.stack([shrink(screen) for screen in rows]) if self._raw_screens else rows)

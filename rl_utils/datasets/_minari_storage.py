@@ -12,6 +12,9 @@ from rl_utils.datasets._io import is_gzipped, open_hdf5, open_seekable, with_or_
 from rl_utils.errors import UserError, import_extra, one_line
 
 _COLUMNS = ("actions", "rewards", "terminations", "truncations")
+_ROWS_AT_ONCE = 32
+
+Place = tuple[str | int, ...]  # the keys and numbers that lead to a part of a nested observation
 
 
 class HDF5Episodes:
@@ -25,34 +28,42 @@ class HDF5Episodes:
     def columns(self, episode: int) -> dict[str, np.ndarray]:
         return {name: self._file[f"episode_{episode}/{name}"][:] for name in _COLUMNS}
 
-    def observations(self, episode: int) -> Iterator[Any]:
+    def observations(self, episode: int, place: Place = ()) -> Iterator[Any]:
         stored = self._file[f"episode_{episode}/observations"]
-        return (stored[start:stop] for start, stop in spans(len(stored)))
+        for key in place:
+            stored = stored[key if isinstance(key, str) else f"_index_{key}"]
+        return (stored[start:stop] for start, stop in spans(len(stored), _ROWS_AT_ONCE))
 
 
 class ArrowEpisodes:
     """A folder for each episode, with one table of T + 1 rows. In the last row only the observation is real."""
 
-    def __init__(self, folder: Path, kind: str, shape: tuple[int, ...]) -> None:
+    def __init__(self, folder: Path, kind: str) -> None:
         self._arrow = import_extra("pyarrow", "datasets", f"reading Minari's {kind} format")
-        self._folder, self._kind, self._shape = folder, kind, shape
+        self._folder, self._kind = folder, kind
         numbers = sorted(int(path.name) for path in folder.iterdir() if path.name.isdecimal())
         self.lengths = {number: len(self.columns(number)["actions"]) for number in numbers}
 
     def columns(self, episode: int) -> dict[str, np.ndarray]:
         with self._batches(episode, _COLUMNS) as batches:
             table = self._arrow.Table.from_batches(list(batches))
-            return {name: np.array(table[name].to_numpy()[:-1]) for name in _COLUMNS}
+            return {name: np.array(table[name].to_pylist()[:-1]) for name in _COLUMNS}
 
-    def observations(self, episode: int) -> Iterator[Any]:
+    def observations(self, episode: int, place: Place = ()) -> Iterator[Any]:
+        """Batches of rows. Each row is flat, or the bytes of a JPEG picture."""
         with self._batches(episode, ("observations",)) as batches:
             for batch in batches:
-                for start, stop in spans(len(batch)):
-                    rows = batch["observations"][start:stop]
-                    if self._arrow.types.is_binary(rows.type):  # JPEG
+                column = batch["observations"]
+                for key in place:
+                    column = column.field(str(key))
+                for start, stop in spans(len(batch), _ROWS_AT_ONCE):
+                    rows = column[start:stop]
+                    if self._arrow.types.is_binary(rows.type):
                         yield rows.to_pylist()
+                    elif self._arrow.types.is_nested(rows.type):
+                        yield rows.flatten().to_numpy(zero_copy_only=False).reshape(len(rows), -1)
                     else:
-                        yield rows.flatten().to_numpy().reshape(-1, *self._shape)
+                        yield rows.to_numpy(zero_copy_only=False)
 
     @contextmanager
     def _batches(self, episode: int, columns: tuple[str, ...]) -> Iterator[Iterator[Any]]:

@@ -1,6 +1,7 @@
 """Making a dataset from arrays."""
 
 import dataclasses
+from collections.abc import Mapping
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -13,8 +14,11 @@ from rl_utils.datasets import _blocks, _file
 from rl_utils.datasets._dataset import FRAME_SHAPE, Chunk, conform, spans
 from rl_utils.datasets._frames import to_pixels
 from rl_utils.datasets._origin import Origin
+from rl_utils.datasets._robots import file as robot_file
+from rl_utils.datasets._robots.dataset import Observation, Step, as_actions
 from rl_utils.errors import UserError
 from rl_utils.hardware import to_numpy
+from rl_utils.observations import flatten
 
 _MOST_JUMPS = 100_000  # that are remembered
 
@@ -26,7 +30,7 @@ class Writer:
             writer.add(observations, actions, rewards, next_observations, terminations)
 
     Give one env's rows in time order, and then the next env's. Rows in any other order are kept just as well, but
-    each then stores a stack of its own, and counts as an episode.
+    each then stores an observation of its own, and counts as an episode.
     """
 
     def __init__(
@@ -40,6 +44,8 @@ class Writer:
         self._successor: np.ndarray | None = None  # the observation with which the last row's episode goes on
         self._jumped_to: dict[int, int] = {}  # the hash of a next observation, and its row
         self._rows_seen = 0
+        self._robot: robot_file.StepWriter | None = None
+        self._robot_successor: Observation = {}
 
     def __enter__(self) -> Self:
         self._cleanup = ExitStack()
@@ -51,6 +57,8 @@ class Writer:
             cleanup.__exit__(*error)
             return
         with cleanup:
+            if self._robot:
+                return
             if self._maker is None:
                 raise UserError(f"{self._path} was not written: a dataset needs at least one transition")
             self._maker.end_block()
@@ -69,13 +77,21 @@ class Writer:
     ) -> None:
         """Add any number of rows, as arrays or tensors. They mean what the fields of a `Chunk` do.
 
-        Stacks may have their frames first or last, as uint8 or as floats from 0 to 1. The others may be (n,) or (n, 1).
+        Atari's stacks may have their frames first or last, as uint8 or as floats from 0 to 1. Rewards and ends may be
+        (n,) or (n, 1). Observations that are a dict, nested or not, or that come with a vector of floats for each action,
+        are a robot's. They are kept as they are, and their rewards may be None.
         """
         if self._cleanup is None:
             raise RuntimeError("call add inside `with Writer(...) as writer:`")
-        count = len(observations)
+        count = len(actions)
         truncations = np.zeros(count, bool) if truncations is None else truncations
         has_next = np.ones(count, bool) if has_next is None else has_next
+        if self._robot or (self._maker is None and _is_a_robots(observations, to_numpy(actions))):
+            self._add_robot_steps(
+                observations, actions, rewards, next_observations, terminations, truncations, has_next
+            )
+            return
+        count = len(observations)
         numbers = [to_numpy(part).reshape(-1) for part in (actions, rewards, terminations, truncations, has_next)]
         if any(len(part) != count for part in (next_observations, *numbers)):
             raise UserError(f"{count} observations need as many next ones, and one action, reward and end each")
@@ -87,6 +103,26 @@ class Writer:
             unknown_starts = np.ones(len(obs), bool)
             chunk = Chunk(obs, actions, rewards, next_obs.copy(), ended, cut, has_next, unknown_starts)
             self._add_chunk(conform(chunk))
+
+    def _add_robot_steps(self, observations: Any, actions: Any, rewards: Any, successors: Any, *flags: Any) -> None:
+        assert self._cleanup is not None
+        observations, successors, actions = flatten(observations), flatten(successors), as_actions(to_numpy(actions))
+        terminations, truncations, has_next = (to_numpy(flag).reshape(-1).astype(bool) for flag in flags)
+        rewards = [None] * len(actions) if rewards is None else to_numpy(rewards).reshape(-1)
+        columns = (*observations.values(), *successors.values(), rewards, terminations, truncations, has_next)
+        if any(len(column) != len(actions) for column in columns):
+            raise UserError(f"{len(actions)} actions need as many observations, next ones, rewards and ends")
+        if self._robot is None:
+            file = self._cleanup.enter_context(_file.new_file(self._path))
+            self._robot = self._cleanup.enter_context(robot_file.writing_to(file, self._origin))
+        for row, action in enumerate(actions):
+            obs = {key: to_numpy(part[row]) for key, part in observations.items()}
+            next_obs = {key: np.array(to_numpy(part[row])) for key, part in successors.items()} if has_next[row] else {}
+            starts = self._origin.shuffled or not robot_file.is_same(obs, self._robot_successor)
+            self._robot.add(
+                Step(obs, action, rewards[row], next_obs or None, terminations[row], truncations[row], starts)
+            )
+            self._robot_successor = {} if terminations[row] or truncations[row] else next_obs
 
     def _add_chunk(self, chunk: Chunk) -> None:
         if self._maker is None:
@@ -123,6 +159,13 @@ class Writer:
                 )
             if is_jump and len(self._jumped_to) < _MOST_JUMPS:
                 self._jumped_to[hash(next_obs.tobytes())] = self._rows_seen
+
+
+def _is_a_robots(observations: Any, actions: np.ndarray) -> bool:
+    if isinstance(observations, Mapping | tuple) or len(np.shape(observations[:1])) < 3:
+        return True
+    # A buffer may keep discrete actions as (n, 1) floats, but those are whole numbers.
+    return actions.dtype.kind == "f" and (actions.size > len(actions) or bool((actions % 1 != 0).any()))
 
 
 def _stacks(rows: Any) -> np.ndarray:

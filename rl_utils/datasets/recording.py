@@ -2,10 +2,11 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,11 +17,15 @@ from rl_utils.datasets._dataset import DEFAULT_STACK, Chunk
 from rl_utils.datasets._file import FILE_COMPRESSION, NameTaken, check_writable, writing
 from rl_utils.datasets._mapped import load
 from rl_utils.datasets._origin import Origin, origin_of_spec, registered_options
+from rl_utils.datasets._robots import file as robot_file
+from rl_utils.datasets._robots.dataset import Step, as_actions
 from rl_utils.envs import Envs
 from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError, notice
+from rl_utils.observations import flatten
 
-_Policy = Callable[[np.ndarray], np.ndarray]
+_Policy = Callable[[Any], np.ndarray]
+_MOST_CHANNELS = 4  # A last axis that is so short holds colours, not a frame's columns.
 
 
 def record_policy(
@@ -35,6 +40,7 @@ def record_policy(
     num_envs: int = 1,
     asynchronous: bool | None = False,
     recipe: str | None = None,
+    episodes: int | None = None,
 ) -> None:
     """Save `steps` transitions of a policy as a dataset, with the settings of its env, which are read from the env.
 
@@ -50,11 +56,64 @@ def record_policy(
             recipe=f"{steps} steps of model {model.digest} at epsilon {epsilon}, seed {args.seed}",
         )
 
+    Stacks of gray frames with discrete actions are saved as Atari data, and any other env's steps as a robot's. For
+    those, `episodes` ends the recording early, once so many whole episodes are saved.
+
     An existing file is never overwritten. It is reused if it has the same `recipe` and env, and refused otherwise.
     """
     origin = dataclasses.replace(origin_of_env(make_env, env_id), recipe=recipe)
     with closing(Envs(make_env, env_id, num_envs, seed, asynchronous)) as envs:
-        record(path, envs, policy, steps, origin, compression=compression)
+        if not _is_like_atari(envs):
+            _record_robot(Path(path).expanduser(), envs, policy, steps, episodes, Origin(env_id=env_id, recipe=recipe))
+        elif episodes is None:
+            record(path, envs, policy, steps, origin, compression=compression)
+        else:
+            raise UserError("Atari data is recorded by its number of steps, not of episodes")
+
+
+def _is_like_atari(envs: Envs) -> bool:
+    frames, actions = envs.single_observation_space, envs.single_action_space
+    is_stack = len(frames.shape or ()) == 3 and frames.dtype == np.uint8 and frames.shape[2] > _MOST_CHANNELS
+    return is_stack and isinstance(actions, gym.spaces.Discrete)
+
+
+def _record_robot(path: Path, envs: Envs, policy: _Policy, steps: int, episodes: int | None, origin: Origin) -> None:
+    if steps < 1 or (episodes is not None and episodes < 1):
+        raise UserError(f"cannot record {steps} steps" if steps < 1 else f"cannot record {episodes} episodes")
+    if origin.recipe and path.is_file():
+        with suppress(UserError):  # It may be some other file, which `save` protects.
+            if robot_file.RobotFile(path).origin == origin:
+                notice(f"{path} was recorded with these settings already, and is reused")
+                return
+    played = _robot_steps(envs, policy, steps, episodes)
+    robot_file.save(path, tqdm(played, "recording", None if episodes else steps, unit=" steps", disable=None), origin)
+    scores = [score for score, _ in envs.pop_finished_games()]
+    outcome = f"; its {len(scores)} whole episodes scored {np.mean(scores):.2f} on average" if scores else ""
+    notice(f"recorded {len(robot_file.RobotFile(path)):,} transitions in {path}{outcome}")
+
+
+def _robot_steps(envs: Envs, policy: _Policy, steps: int, episodes: int | None) -> Iterator[Step]:
+    """Episode by episode. Env i plays episodes i, i + num_envs, ..., since the first to end would be the short ones."""
+    unfinished: list[list[Step]] = [[] for _ in range(envs.num_envs)]
+    wanted = [len(range(env, episodes or steps * envs.num_envs, envs.num_envs)) for env in range(envs.num_envs)]
+    while steps and any(wanted):
+        observations, starts = flatten(envs.observations), envs.episode_starts
+        actions = np.asarray(policy(envs.observations))
+        successors, rewards, terminations, truncations, _ = envs.step(actions)
+        actions = actions if isinstance(envs.single_action_space, gym.spaces.Discrete) else actions.astype(np.float32)
+        for env in [env for env, count in enumerate(wanted) if count][:steps]:
+            obs, next_obs = (
+                {key: part[env] for key, part in each.items()} for each in (observations, flatten(successors))
+            )
+            ends = terminations[env], truncations[env]
+            unfinished[env].append(Step(obs, as_actions(actions)[env], rewards[env], next_obs, *ends, starts[env]))
+            steps -= 1
+            wanted[env] -= int(any(ends))
+            if any(ends) or envs.num_envs == 1:
+                yield from unfinished[env]
+                unfinished[env] = []
+    for rest in unfinished:
+        yield from rest
 
 
 def origin_of_env(make_env: Callable[..., gym.Env], env_id: str) -> Origin:

@@ -41,12 +41,14 @@ __all__ = [
     "NoiseScale",
     "NonNegativeFloat",
     "NonNegativeInt",
+    "PictureSide",
     "PositiveFloat",
     "PositiveInt",
     "RecordingArgs",
     "RunArgs",
     "SB3Frames",
     "Seed",
+    "SmallCount",
     "SmallPositiveFloat",
     "SpeedArgs",
     "StickyActions",
@@ -75,6 +77,8 @@ EnvCount = Annotated[PositiveInt, at_most(4096)]
 EpisodeCount = Annotated[NonNegativeInt, at_most(1_000_000)]
 FrameStack = Annotated[PositiveInt, at_most(128)]
 ImageSize = Annotated[PositiveInt, at_most(1024)]
+PictureSide = Annotated[ImageSize, Rule("8 or more", lambda value: value >= 8)]
+SmallCount = Annotated[PositiveInt, at_most(128)]
 LayerSize = Annotated[PositiveInt, at_most(8192)]
 LayerSizes = Annotated[tuple[LayerSize, ...], Rule("at most 32 sizes", lambda sizes: len(sizes) <= 32)]
 Length = Annotated[PositiveInt, at_most(100_000)]  # of a window, a rollout or an inner loop

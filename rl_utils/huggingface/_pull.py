@@ -62,3 +62,16 @@ def _cached_model(hub: Any, repo_id: str) -> Path | None:
         except UserError:
             continue
     return None
+
+
+def pull_dataset(repo_id: str) -> Path:
+    """Download a LeRobot dataset, or find it in the cache, and return its folder. No code is fetched."""
+    hub = client()
+
+    def download(*patterns: str) -> Path:
+        return Path(hub.snapshot_download(repo_id, repo_type="dataset", allow_patterns=list(patterns)))
+
+    what = f"download the dataset {repo_id}, which is no local file, folder or Minari dataset either"
+    if not (request(what, lambda: download("meta/info.json")) / "meta" / "info.json").is_file():
+        raise UserError(f"{repo_id} is no LeRobot dataset: it has no meta/info.json")
+    return request(what, lambda: download("meta/*", "*.parquet", "*.mp4"))

@@ -322,9 +322,12 @@ class Run:
         """Finish the run after this iteration, as if its steps had run out."""
         self._schedule.stopped = True
 
-    def advance(self) -> None:
-        """End an iteration: count its steps, log the episodes that ended in it, and move the progress bar."""
-        self.step += self._stride
+    def advance(self, counts: bool = True) -> None:
+        """End an iteration: count its steps, log the episodes that ended in it, and move the progress bar.
+
+        An iteration that takes no step, such as one of pre-training, passes `counts=False`.
+        """
+        self.step += self._stride if counts else 0
         self._awaiting_advance = False
         self._unsaved = True
         games = self._envs.pop_finished_games() if self._envs else []

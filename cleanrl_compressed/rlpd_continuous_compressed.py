@@ -1,0 +1,676 @@
+"""RLPD: soft actor-critic that learns from demonstrations too, with a losslessly compressed replay buffer.
+
+Paper: Ball et al. (2023), Efficient online reinforcement learning with offline data, arXiv:2302.02948. It is SAC
+(Haarnoja et al., 2018, arXiv:1812.05905) with three changes: half of each batch comes from the demonstrations, the
+critics have LayerNorm, and there are ten of them. Observations may be a vector, a picture, or a dict of both kinds.
+
+    python -m rl_utils.metaworld metaworld/drawer-open-v3 drawer.demos
+    python rlpd_continuous_compressed.py --dataset drawer.demos --preset cpu --run-dir runs/drawer
+    python rlpd_continuous_compressed.py --dataset drawer.demos --preset cpu --cloning-steps 2000 --total-timesteps 0
+    python rlpd_continuous_compressed.py --env-id Pendulum-v1 --preset sac --total-timesteps 20000
+    python rlpd_continuous_compressed.py --evaluate runs/drawer --capture-video
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
+from torch import nn
+
+from rl_utils import cli, flags, robots
+from rl_utils.buffer_state import SavedBuffer
+from rl_utils.compressed_array import CompressedArray, read_together
+from rl_utils.datasets import Demonstrations
+from rl_utils.envs import Envs
+from rl_utils.errors import notice
+from rl_utils.evaluation import Games
+from rl_utils.hardware import fastest_layout, to_device_together, to_numpy
+from rl_utils.models import load_model
+from rl_utils.observations import flatten, group_by_camera, is_picture
+from rl_utils.offline import DemonstrationArgs
+from rl_utils.run import Run
+from rl_utils.transitions import action_column, as_pictures, episode_ends, picture_layout, random_stream
+
+Observations = dict[str, torch.Tensor]
+
+# The flags' defaults are the paper's settings for locomotion. It has other ones for its other kinds of task.
+ADROIT = {"entropy_in_target": False, "hidden_layers": 3}
+ANTMAZE = ADROIT | {"critics_in_target": 1}
+PIXELS = {"entropy_in_target": False, "critics_in_target": 1, "gradient_steps": 1, "alpha": 0.1, "image_size": 64}
+PIXELS |= {"frame_stack": 3}
+SAC = {"critics": 2, "layer_norm": False, "actor_follows": "min", "gradient_steps": 1, "target_entropy": -1.0}
+
+# For sparse rewards on one CPU core. These settings are ours, and were tuned on Meta-World.
+CPU = {
+    "total_timesteps": 15_000,
+    "image_size": 48,
+    "channels": (16, 32, 32),
+    "critics": 4,
+    "hidden_size": 128,
+    "batch_size": 128,
+    "gamma": 0.97,
+    "learning_rate": 1e-3,
+    "learning_starts": 500,
+    "gradient_steps": 2,
+    "tau": 0.01,
+    "alpha": 0.01,
+    "entropy_in_target": False,
+    "max_shift": 2,
+    "eval_frequency": 2500,
+    "eval_episodes": 20,
+}
+
+
+@dataclass(kw_only=True)
+class Args(DemonstrationArgs, flags.SpeedArgs):
+    """RLPD: soft actor-critic that learns from demonstrations too, with a losslessly compressed replay buffer."""
+
+    # The bases add the demonstrations (--dataset, --rename, --observation-keys, --cloning-steps, --holdout-fraction),
+    # and the flags that shape no learning: the device, the folder, playback, logging, the Hub and speed.
+
+    exp_name: str = Path(__file__).stem
+    """the name of the experiment, used in the names of its folder, model and Hub repo"""
+    seed: flags.Seed = 1
+    """the seed of every random stream"""
+    total_timesteps: flags.NonNegativeInt = 250_000
+    """how many env steps to train for; 0 only clones; a larger value on resume extends the run"""
+    init_model: str | None = None
+    """start from these weights: a model file, a run folder or a Hub repo id"""
+    preset: Literal["paper", "adroit", "antmaze", "pixels", "sac", "cpu"] = "paper"
+    """the paper's settings for a kind of task, plain SAC's, or far smaller ones that learn on one CPU core"""
+
+    # The environment
+    env_id: str = ""
+    """the Gymnasium id of the env, or a task of Meta-World or dm_control; by default the one that the data names"""
+    num_envs: flags.EnvCount = 1
+    """how many envs step together"""
+    image_size: flags.ForEnv[flags.PictureSide | None] = None
+    """shrink the pictures of the env and of the data, so that no side is longer than this"""
+    frame_stack: flags.ForEnv[flags.FrameStack] = 1
+    """how many pictures of each camera make one observation"""
+
+    # The replay buffer
+    compression: str = "auto"
+    """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    buffer_size: flags.BufferSize = 1_000_000
+    """transitions in the replay buffer, over all envs"""
+    batch_size: flags.BatchSize = 256
+    """transitions in one update, of which half are demonstrations if there are any"""
+    gamma: flags.Fraction = 0.99
+    """the discount factor"""
+
+    # The networks
+    channels: flags.ForNetwork[flags.LayerSizes] = (32, 64, 128, 256)
+    """each camera's encoder has one 3x3 convolution of stride 2 for each of these"""
+    feature_size: flags.ForNetwork[flags.LayerSize] = 50
+    """with cameras, how many numbers each camera and the state are reduced to"""
+    hidden_size: flags.ForNetwork[flags.LayerSize] = 256
+    """the width of the hidden layers of the actor and the critics"""
+    hidden_layers: flags.ForNetwork[flags.SmallCount] = 2
+    """how many of those each has"""
+    critics: flags.ForNetwork[flags.SmallCount] = 10
+    """how many critics there are"""
+    layer_norm: flags.ForNetwork[bool] = True
+    """normalise the critics' hidden layers, which bounds their values for actions that they have not seen"""
+
+    # Learning
+    learning_rate: flags.LearningRate = 3e-4
+    """Adam's step size, for all that is learnt"""
+    learning_starts: flags.NonNegativeInt = 5000
+    """steps before the first update; their actions are uniformly random, unless the actor was cloned or loaded"""
+    gradient_steps: flags.Length = 20
+    """updates of the critics for each env step; the actor gets one"""
+    tau: flags.Fraction = 0.005
+    """how far the targets move towards the trained networks after each update"""
+    critics_in_target: flags.SmallCount = 2
+    """how many critics are drawn at random, for the target to take their minimum"""
+    entropy_in_target: bool = True
+    """count the entropy of later actions as reward, as SAC does"""
+    actor_follows: Literal["mean", "min"] = "mean"
+    """whether the actor raises the mean of the critics or, as in SAC, their minimum"""
+    alpha: flags.Coefficient = 1.0
+    """the temperature, which is the weight of the entropy, at the start"""
+    target_entropy: flags.FiniteFloat = -0.5
+    """the entropy that the temperature steers towards, for each number of an action"""
+    max_shift: flags.NonNegativeInt = 4
+    """how many pixels a picture may be shifted in each direction; 0 turns the augmentation off"""
+
+    # Evaluation
+    eval_frequency: flags.PositiveInt = 5000
+    """steps between evaluations; there is always one at the end"""
+    eval_episodes: flags.EpisodeCount = 10
+    """episodes in each evaluation, played without noise; 0 turns evaluation off"""
+
+    # Not flags: the algorithm's name, for model cards and run folders, and the presets.
+    algorithm = "RLPD"
+    presets: ClassVar[dict] = dict(paper={}, adroit=ADROIT, antmaze=ANTMAZE, pixels=PIXELS, sac=SAC, cpu=CPU)
+
+    def check(self) -> None:
+        super().check()
+        self.require_at_most("num_envs", "buffer_size")
+        self.require_at_most("critics_in_target", "critics")
+        if self.total_timesteps:
+            self.warn_unless_reached("learning_starts")
+
+
+def make_env(
+    env_id: str,
+    render_mode: str | None = None,
+    image_size: int | None = None,
+    frame_stack: int = 1,
+    observation_keys: tuple[str, ...] = (),
+) -> gym.Env:
+    """Training, evaluation and video all use this. It gives a flat dict of vectors, and of stacks of pictures."""
+    env = gym.wrappers.RecordEpisodeStatistics(robots.make(env_id, render_mode))
+    return robots.Inputs(env, image_size, frame_stack, observation_keys)
+
+
+def env_maker(args: Args) -> Callable[..., gym.Env]:
+    """`make_env`, with the values of the flags that are marked as the env's."""
+    return partial(make_env, **args.env_settings())
+
+
+class Batch(NamedTuple):
+    observations: Observations  # for each key (batch, *shape)
+    actions: torch.Tensor  # (batch, action size), in the env's units
+    next_observations: Observations
+    dones: torch.Tensor  # (batch, 1): 1 if the episode terminated; a truncation is 0, and so bootstraps
+    rewards: torch.Tensor  # (batch, 1)
+
+
+class CompressedReplayBuffer(SavedBuffer):
+    """A ring of transitions, with one array for each key of the observations. Those of pictures are compressed."""
+
+    _settings = ("capacity", "n_envs")  # A saved state must have the same.
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        device: torch.device | str = "cpu",
+        *,
+        n_envs: int = 1,
+        compression: str = "auto",
+        seed: int | None = None,
+    ) -> None:
+        if not 1 <= n_envs <= buffer_size:
+            raise ValueError(f"need 1 <= n_envs <= buffer_size: {n_envs=}, {buffer_size=}")
+        self.capacity = int(buffer_size)
+        self.device = torch.device(device)
+        self.n_envs = n_envs
+        self.rng = random_stream(seed)
+        self.observations: dict[str, Any] = {}
+        self.next_observations: dict[str, Any] = {}
+        for key, space in flatten(observation_space).items():
+            shape = (self.capacity, *space.shape)
+            if is_picture(space):  # The two arrays share their frames, so each is kept once.
+                _, dtype, _ = picture_layout(space, stack_axis=None)
+                self.observations[key] = CompressedArray(shape, dtype, codec=compression)
+                self.next_observations[key] = CompressedArray(shape, dtype, share=self.observations[key])
+            else:
+                self.observations[key] = np.zeros(shape, np.float32)
+                self.next_observations[key] = np.zeros(shape, np.float32)
+        self.actions = action_column((self.capacity,), action_space)
+        self.rewards = np.zeros((self.capacity, 1), np.float32)
+        self.terminated = np.zeros((self.capacity, 1), np.float32)
+        self.added = 0  # transitions so far, overwritten ones included
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    @property
+    def uncompressed_nbytes(self) -> int:
+        return 2 * len(self) * sum(math.prod(part.shape[1:]) * part.itemsize for part in self.observations.values())
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        dones: ArrayLike,
+        infos: Any = None,
+        truncations: ArrayLike | None = None,
+    ) -> None:
+        """Add one transition for each env. `next_obs` is the true one, not a reset's."""
+        # A time limit ends the episode but not the task, so it must not be stored as a termination.
+        terminated, _ = episode_ends(self.n_envs, dones, truncations, infos)
+        # All input is checked first, so that a refused call changes nothing.
+        writes = [(self.actions, actions), (self.rewards, rewards), (self.terminated, terminated)]
+        writes = [(column, np.reshape(values, (self.n_envs, column.shape[1]))) for column, values in writes]
+        for columns, parts in ((self.observations, flatten(obs)), (self.next_observations, flatten(next_obs))):
+            for key, column in columns.items():
+                shape = (self.n_envs, *column.shape[1:])
+                writes.append((column, as_pictures(parts[key], shape, column.dtype).reshape(shape)))
+
+        slots = (self.added + np.arange(self.n_envs)) % self.capacity
+        for column, values in writes:
+            column[slots] = values
+        self.added += self.n_envs
+
+    def sample(self, batch_size: int) -> Batch:
+        """Transitions drawn uniformly, with replacement."""
+        if len(self) == 0:
+            raise ValueError("cannot sample from an empty buffer")
+        slots = self.rng.integers(len(self), size=batch_size)
+        obs, next_obs = {}, {}
+        for key, column in self.observations.items():
+            if isinstance(column, CompressedArray):
+                reads = (column, slots), (self.next_observations[key], slots)
+                obs[key], next_obs[key] = read_together(*reads, device=self.device)
+            else:
+                obs[key], next_obs[key] = column[slots], self.next_observations[key][slots]
+        return as_batch(self.device, obs, self.actions[slots], next_obs, self.terminated[slots], self.rewards[slots])
+
+
+def as_batch(device: torch.device, obs: Any, actions: Any, next_obs: Any, dones: Any, rewards: Any) -> Batch:
+    """Arrays as tensors on the device."""
+    obs, next_obs = to_device_together(device, **obs), to_device_together(device, **next_obs)
+    numbers = to_device_together(device, actions=actions, dones=dones, rewards=rewards)
+    return Batch(observations=obs, next_observations=next_obs, **numbers)
+
+
+def sample_both(rb: CompressedReplayBuffer, demos: Demonstrations, batch_size: int) -> Batch:
+    """Symmetric sampling: half from the replay buffer, and half from the demonstrations."""
+    online = rb.sample(batch_size - batch_size // 2)
+    rows = rb.rng.choice(demos.transitions, batch_size // 2)
+    dones, rewards = demos.terminated[rows, None].astype(np.float32), demos.rewards[rows, None]
+    obs, next_obs = demos.observations(rows), demos.next_observations(rows)
+    offline = as_batch(rb.device, obs, demos.actions[rows], next_obs, dones, rewards)
+
+    def join(one: Any, other: Any) -> Any:
+        return {key: join(one[key], other[key]) for key in one} if isinstance(one, dict) else torch.cat((one, other))
+
+    return Batch(*map(join, online, offline))
+
+
+def random_shift(pictures: list[torch.Tensor], max_shift: int) -> list[torch.Tensor]:
+    """Move one camera's pictures, each (batch, channels, height, width), by the same few pixels, repeating the edge.
+
+    shifted[y, x] = picture[clamp(y + dy), clamp(x + dx)], with dy and dx uniform from -max_shift to max_shift
+    """
+    batch, _, height, width = pictures[0].shape
+    device = pictures[0].device
+    dy, dx = torch.randint(-max_shift, max_shift + 1, (2, batch, 1), device=device)
+    rows = (torch.arange(height, device=device) + dy).clamp(0, height - 1)  # (batch, height)
+    columns = (torch.arange(width, device=device) + dx).clamp(0, width - 1)  # (batch, width)
+    sources = (rows[:, :, None] * width + columns[:, None, :]).view(batch, 1, -1)  # These count pixels row by row.
+    return [each.flatten(2).gather(2, sources.expand(-1, each.shape[1], -1)).view(each.shape) for each in pictures]
+
+
+def as_floats(picture: torch.Tensor) -> torch.Tensor:
+    """Colours go from -0.5 to 0.5, and depth is in metres. Where a depth camera has no reading, that is 0."""
+    picture = picture.contiguous(memory_format=torch.channels_last)  # Convolutions are quickest in this layout.
+    if picture.dtype == torch.uint8:
+        return picture.float().div_(255).sub_(0.5)
+    return picture.nan_to_num(0, 0, 0) if picture.is_floating_point() else picture.float() / 1000
+
+
+class Encoder(nn.Module):
+    """Turns observations into features: a vector for each camera, from its own convolutions, and one of all states."""
+
+    state_mean: torch.Tensor
+    state_spread: torch.Tensor
+
+    def __init__(self, spaces: Any, channels: tuple[int, ...]) -> None:
+        super().__init__()
+        self.cameras = group_by_camera(spaces)  # A depth picture joins its camera's colours, as one more channel.
+        self.state_keys = [key for key, space in spaces.items() if not is_picture(space)]
+        self.convolutions = nn.ModuleList()
+        self.sizes = []
+        for keys in self.cameras:
+            planes, layers = sum(math.prod(spaces[key].shape[:2]) for key in keys), nn.Sequential()
+            for inputs, outputs in zip((planes, *channels), channels, strict=False):
+                layers.extend([nn.Conv2d(inputs, outputs, kernel_size=3, stride=2, padding=1), nn.ReLU(inplace=True)])
+            self.convolutions.append(layers)
+            self.sizes.append(layers(torch.zeros(1, planes, *spaces[keys[0]].shape[2:])).numel())
+        state_size = sum(spaces[key].shape[0] for key in self.state_keys)
+        self.sizes += [state_size] if self.state_keys else []
+        self.register_buffer("state_mean", torch.zeros(state_size))
+        self.register_buffer("state_spread", torch.ones(state_size))
+
+    def standardise_by(self, demos: Demonstrations) -> None:
+        """States mix metres, radians and degrees. The floor keeps what hardly moves in the data from being blown up."""
+        if self.state_keys:
+            states = np.hstack(list(demos.observations(np.arange(len(demos)), self.state_keys).values()))
+            self.state_mean.copy_(torch.from_numpy(states.mean(axis=0, dtype=np.float64)))
+            self.state_spread.copy_(torch.from_numpy(states.std(axis=0, dtype=np.float64).clip(min=0.02)))
+
+    def forward(self, obs: Observations, max_shift: int = 0) -> list[torch.Tensor]:
+        features = []
+        for keys, convolutions in zip(self.cameras, self.convolutions, strict=True):
+            pictures = [obs[key].flatten(1, 2) for key in keys]  # (batch, frames x channels, height, width)
+            pictures = [picture.int() if picture.dtype == torch.uint16 else picture for picture in pictures]
+            pictures = random_shift(pictures, max_shift) if max_shift else pictures
+            floats = torch.cat([as_floats(each) for each in pictures], 1) if keys[1:] else as_floats(pictures[0])
+            # The features are listed pixel by pixel, as they lie in memory. Any fixed order would do.
+            features.append(convolutions(floats).permute(0, 2, 3, 1).flatten(1))
+        if self.state_keys:
+            states = torch.cat([obs[key] for key in self.state_keys], dim=1)
+            features.append((states - self.state_mean) / self.state_spread)
+        return features
+
+
+class Trunk(nn.Module):
+    """Reduces each vector of features to a few numbers between -1 and 1, so that no camera drowns the rest."""
+
+    def __init__(self, encoder: Encoder, size: int) -> None:
+        super().__init__()
+        sizes = encoder.sizes if encoder.cameras else []  # A state alone is passed on as it is.
+        self.parts = nn.ModuleList(nn.Sequential(nn.Linear(n, size), nn.LayerNorm(size), nn.Tanh()) for n in sizes)
+        self.size = size * len(sizes) or encoder.sizes[0]
+
+    def forward(self, features: list[torch.Tensor]) -> torch.Tensor:
+        if not self.parts:
+            return features[0]
+        return torch.cat([part(each) for part, each in zip(self.parts, features, strict=True)], dim=1)
+
+
+class Actor(nn.Module):
+    """The policy pi(a | s): a = tanh(u), where u is Gaussian. Here every action lies between -1 and 1."""
+
+    def __init__(self, trunk: Trunk, action_size: int, hidden_sizes: list[int]) -> None:
+        super().__init__()
+        self.trunk = trunk
+        self.hidden = nn.Sequential()
+        for inputs, outputs in zip([trunk.size, *hidden_sizes], hidden_sizes, strict=False):
+            self.hidden.extend([nn.Linear(inputs, outputs), nn.ReLU(inplace=True)])
+        self.head = nn.Linear(hidden_sizes[-1], 2 * action_size)
+
+    def forward(self, features: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean of u and the logarithm of its standard deviation, each (batch, action size)."""
+        mean, log_std = self.head(self.hidden(self.trunk(features))).chunk(2, dim=1)
+        return mean, log_std.clamp(-20, 2)
+
+    def sample(self, features: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Actions through which the gradient passes, and log pi(a | s) as (batch, 1).
+
+        log pi(a | s) = sum of log N(u) - log(1 - tanh(u)^2), where the second term undoes the squashing
+        """
+        mean, log_std = self(features)
+        noise = torch.randn_like(mean)
+        u = mean + log_std.exp() * noise
+        log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # This form stays finite where tanh rounds to 1.
+        return u.tanh(), (log_normal - log_slope).sum(dim=1, keepdim=True)
+
+
+class Critics(nn.Module):
+    """Q_1 ... Q_N, on one trunk. Each weight has a row for each critic, so that a layer is one batched product."""
+
+    def __init__(self, trunk: Trunk, action_size: int, hidden_sizes: list[int], count: int, layer_norm: bool) -> None:
+        super().__init__()
+        self.trunk, self.count = trunk, count
+        self.layers = nn.ModuleList()
+        for inputs, outputs in zip([trunk.size + action_size, *hidden_sizes], [*hidden_sizes, 1], strict=True):
+            bound = inputs**-0.5  # as in nn.Linear
+            layer = {"weight": torch.empty(count, inputs, outputs), "bias": torch.empty(count, 1, outputs)}
+            layer = {name: values.uniform_(-bound, bound) for name, values in layer.items()}
+            if layer_norm and len(self.layers) < len(hidden_sizes):
+                layer |= {"gain": torch.ones(count, 1, outputs), "shift": torch.zeros(count, 1, outputs)}
+            self.layers.append(nn.ParameterDict(layer))
+
+    def forward(self, features: list[torch.Tensor], actions: torch.Tensor, chosen: Any = slice(None)) -> torch.Tensor:
+        """(critics, batch, 1), of all critics or only the `chosen` ones."""
+        x = torch.cat((self.trunk(features), actions), dim=1)
+        layer: Any
+        for number, layer in enumerate(self.layers, start=1):
+            weight = layer["weight"][chosen]
+            x = torch.baddbmm(layer["bias"][chosen], x.expand(len(weight), -1, -1), weight)
+            if "gain" in layer:
+                x = torch.addcmul(layer["shift"][chosen], F.layer_norm(x, x.shape[-1:]), layer["gain"][chosen])
+            if number < len(self.layers):
+                x = x.relu_()
+        return x
+
+
+class Agent(nn.Module):
+    """All that a model file holds: the encoder, the actor, the critics, the temperature and the actions' range."""
+
+    action_middle: torch.Tensor
+    action_radius: torch.Tensor
+
+    def __init__(self, envs: Any, args: Args | None = None) -> None:
+        super().__init__()
+        args, bounds = args or Args(), envs.single_action_space
+        hidden_sizes, action_size = [args.hidden_size] * args.hidden_layers, bounds.shape[0]
+        self.encoder = Encoder(envs.single_observation_space, args.channels)
+        self.actor = Actor(Trunk(self.encoder, args.feature_size), action_size, hidden_sizes)
+        trunk = Trunk(self.encoder, args.feature_size)
+        self.critics = Critics(trunk, action_size, hidden_sizes, args.critics, args.layer_norm)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
+        self.register_buffer("action_middle", torch.tensor((bounds.high + bounds.low) / 2))
+        self.register_buffer("action_radius", torch.tensor((bounds.high - bounds.low) / 2))
+
+    def unit_actions(self, actions: torch.Tensor) -> torch.Tensor:
+        """From the env's units to between -1 and 1. An action whose bounds are equal becomes 0."""
+        return (actions - self.action_middle) / self.action_radius.clamp(min=1e-8)
+
+    def forward(self, obs: Observations, explore: bool = False) -> torch.Tensor:
+        """Actions in the env's units: drawn from the policy, or its mode. Pictures are never shifted for acting."""
+        features = self.encoder(obs)
+        actions = self.actor.sample(features)[0] if explore else self.actor(features)[0].tanh()
+        return self.action_middle + self.action_radius * actions
+
+
+def act(policy: Callable[..., torch.Tensor], obs: dict[str, np.ndarray], device: torch.device | str) -> np.ndarray:
+    with torch.inference_mode():
+        return to_numpy(policy(to_device_together(torch.device(device), **obs)))
+
+
+def evaluate(
+    model_path: str | Path,
+    make_env: Callable[..., gym.Env],
+    env_id: str,
+    eval_episodes: int,
+    run_name: str = "eval",
+    Model: Callable[..., nn.Module] = Agent,
+    device: torch.device | str = "cpu",
+    capture_video: bool = False,
+    **options: Any,
+) -> list[float]:
+    """The scores of episodes played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
+        agent = fastest_layout(load_model(Model(games), model_path), device)
+        return games.play(lambda obs: act(agent, obs, device))
+
+
+def play(args: Args, model_path: Path, **output: Any) -> list[float]:
+    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
+    options = args.game_options() | output | {"Model": partial(Agent, args=args)}
+    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, **options)
+
+
+def cloning_loss(agent: Agent, obs: Observations, actions: torch.Tensor, max_shift: int) -> torch.Tensor:
+    """L = mean of (tanh(mean of u) - a)^2, where a is the recorded action, between -1 and 1. It trains the encoder."""
+    mean, _ = agent.actor(agent.encoder(obs, max_shift))
+    return F.mse_loss(mean.tanh(), agent.unit_actions(actions))
+
+
+def critic_loss(
+    agent: Agent, target: Agent, batch: Batch, args: Args
+) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+    """The loss, which alone trains the encoder; the values Q_i(s, a); and the features of s, for the actor.
+
+        y = r + gamma (min over a few random i of Q'_i(s', a') - alpha log pi(a' | s')), or r at a termination
+        L = mean over all critics of (Q_i(s, a) - y)^2, where a' is drawn from pi(. | s')
+
+    A critic's errors tend to be upwards, since the actor seeks them out, and the minimum offsets that.
+    """
+    with torch.no_grad():
+        next_features = agent.encoder(batch.next_observations, args.max_shift)
+        next_actions, next_log_probs = agent.actor.sample(next_features)
+        chosen = torch.rand(args.critics, device=next_actions.device).argsort()[: args.critics_in_target]
+        next_values = target.critics(next_features, next_actions, chosen).amin(dim=0)
+        if args.entropy_in_target:
+            next_values = next_values - agent.log_alpha.exp() * next_log_probs
+        targets = batch.rewards + args.gamma * (1 - batch.dones) * next_values
+    features = agent.encoder(batch.observations, args.max_shift)
+    values = agent.critics(features, agent.unit_actions(batch.actions))
+    return (values - targets).square().mean(), values.detach(), [each.detach() for each in features]
+
+
+def actor_loss(agent: Agent, features: list[torch.Tensor], args: Args) -> tuple[torch.Tensor, ...]:
+    """The losses of the actor and of the temperature, and the entropy.
+
+    L = mean of alpha log pi(a | s) - mean over all critics of Q_i(s, a), where a is drawn from pi(. | s)
+    L_alpha = log(alpha) (entropy - target), so alpha falls while the policy is more random than it should be
+    """
+    actions, log_probs = agent.actor.sample(features)
+    values = agent.critics(features, actions)
+    value = values.mean(dim=0) if args.actor_follows == "mean" else values.amin(dim=0)
+    entropy = -log_probs.detach().mean()
+    alpha_loss = agent.log_alpha * (entropy - args.target_entropy * actions.shape[1])
+    return (agent.log_alpha.detach().exp() * log_probs - value).mean(), alpha_loss, entropy
+
+
+def held_out_error(agent: Agent, demos: Demonstrations, rows: np.ndarray, device: torch.device) -> float:
+    """The cloning loss on episodes that it was not trained on."""
+    total = 0.0
+    for piece in np.array_split(rows, math.ceil(len(rows) / 256)):
+        errors = (act(agent, demos.observations(piece), device) - demos.actions[piece]).astype(np.float64)
+        total += np.square(errors / to_numpy(agent.action_radius).clip(min=1e-8)).mean(axis=1).sum()
+    return total / len(rows)
+
+
+def train(args: Args) -> Path:
+    """Train, or continue training, and return the run's folder."""
+    with Run(args, script=__file__) as run:
+        if run.finished:  # A job that is queued again need not load the data.
+            return run.dir
+
+        # SET UP the envs, the demonstrations, the networks and the buffer. Plain cloning may have no env.
+        initial_model = run.find_initial_model(args.init_model)
+        sources = args.read_datasets()
+        envs: Any = None
+        if args.env_id:
+            envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        demos: Any = args.demonstrations(sources, envs, args.image_size, args.frame_stack) if sources else None
+        spaces = envs or demos
+        agent = fastest_layout(Agent(spaces, args), run.device)
+        if initial_model:
+            load_model(agent, initial_model, run.device)
+        elif demos:
+            agent.encoder.standardise_by(demos)
+        target = copy.deepcopy(agent)
+        actor_weights = [*agent.actor.parameters(), agent.log_alpha]
+        critic_weights = [*agent.encoder.parameters(), *agent.critics.parameters()]
+        target_weights = [*target.encoder.parameters(), *target.critics.parameters()]
+        cloning_weights = [*agent.encoder.parameters(), *agent.actor.parameters()]
+        actor_optimizer = torch.optim.Adam(actor_weights, args.learning_rate, fused=True)
+        critic_optimizer = torch.optim.Adam(critic_weights, args.learning_rate, fused=True)
+        cloning_optimizer = torch.optim.Adam(cloning_weights, args.learning_rate, fused=True)
+        rb = CompressedReplayBuffer(
+            args.buffer_size,
+            spaces.single_observation_space,
+            spaces.single_action_space,
+            run.device,
+            n_envs=args.num_envs,
+            compression=args.compression,
+            seed=args.seed,
+        )
+        critic_loss_function, actor_loss_function = run.compiled(critic_loss), run.compiled(actor_loss)
+
+        def cloning_step(obs: Observations, actions: torch.Tensor) -> dict[str, torch.Tensor]:
+            loss = cloning_loss(agent, obs, actions, args.max_shift)
+            cloning_optimizer.zero_grad()
+            loss.backward()
+            cloning_optimizer.step()
+            return {"losses/cloning_loss": loss}
+
+        def critic_step(batch: Batch) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
+            loss, values, features = critic_loss_function(agent, target, batch, args)
+            critic_optimizer.zero_grad()
+            loss.backward()
+            critic_optimizer.step()
+            with torch.no_grad():  # The target follows slowly, which keeps y steady: Q' = tau Q + (1 - tau) Q'.
+                torch._foreach_lerp_(target_weights, critic_weights, args.tau)
+            return {"losses/qf_loss": loss, "losses/qf1_values": values[0].mean()}, features
+
+        def actor_step(features: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+            loss, alpha_loss, entropy = actor_loss_function(agent, features, args)
+            actor_optimizer.zero_grad()
+            (loss + alpha_loss).backward(inputs=actor_weights)  # It passes through the critics without training them.
+            actor_optimizer.step()
+            return {"losses/actor_loss": loss, "losses/alpha": agent.log_alpha.exp(), "losses/entropy": entropy}
+
+        # With --cudagraphs, the same work is replayed on the GPU without Python.
+        clone = run.accelerate(cloning_step, cloning_optimizer)
+        update_critics = run.accelerate(critic_step, critic_optimizer)
+        update_actor = run.accelerate(actor_step, actor_optimizer)
+        policy = run.accelerate(partial(agent, explore=True))
+
+        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        state: dict[str, Any] = {"agent": agent, "target": target, "buffer": rb, "demos": demos, "cloned": 0}
+        state |= {"optimizers": {"actor": actor_optimizer, "critic": critic_optimizer, "cloning": cloning_optimizer}}
+        if args.total_timesteps:
+            run.resume(state, model=agent, envs=envs, buffer=rb, updates_after=args.learning_starts)
+        else:  # In plain cloning, a step is one update.
+            run.resume(state, model=agent)
+        training_rows, held_out_rows = demos.hold_out(args.holdout_fraction, args.seed) if demos else ((), ())
+
+        while True:
+            # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
+            if run.evaluation_due:
+                with run.evaluation_games(env_maker(args)) as games:
+                    run.record(games.play(lambda obs: act(agent, obs, run.device)))
+
+            # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+
+            # CLONE first: imitate the recorded actions, and test on the held-out episodes ten times on the way.
+            if state["cloned"] < args.cloning_steps:
+                rows = run.rng.choice(training_rows, args.batch_size)
+                obs = to_device_together(run.device, **demos.observations(rows))
+                run.log(clone(obs, to_device_together(run.device, actions=demos.actions[rows])["actions"]))
+                state["cloned"] += 1
+                if len(held_out_rows) and (args.cloning_steps - state["cloned"]) % (args.cloning_steps // 10 or 1) == 0:
+                    error = held_out_error(agent, demos, held_out_rows, run.device)
+                    run.log({"charts/held_out_error": error})
+                    notice(f"after {state['cloned']:,} updates of cloning, the held-out error is {error:.4f}")
+                if state["cloned"] == args.cloning_steps:
+                    target.load_state_dict(agent.state_dict())
+                run.advance(counts=args.total_timesteps == 0)
+                continue
+
+            # ACT: a is drawn from pi(. | s). An actor that knows nothing yet would explore no better than chance.
+            obs = envs.observations
+            if run.step < args.learning_starts and not (args.cloning_steps or args.init_model):
+                actions = envs.action_space.sample()
+            else:
+                actions = act(policy, obs, run.device)
+            next_obs, rewards, terminations, truncations, _ = envs.step(actions)
+
+            # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
+            rb.add(obs, next_obs, actions, rewards, terminations, truncations=truncations)
+
+            # LEARN. envs.step() took num_envs steps. Each gets several updates of the critics, and one of the actor.
+            for global_step in run.steps:
+                if global_step > args.learning_starts:
+                    for _ in range(args.gradient_steps):
+                        batch = sample_both(rb, demos, args.batch_size) if demos else rb.sample(args.batch_size)
+                        metrics, features = update_critics(batch)
+                    run.log(metrics | update_actor(features))  # The actor reuses the last batch's features.
+
+            run.advance()
+
+    if args.upload_model:
+        run.upload(partial(play, args))
+    return run.dir
+
+
+if __name__ == "__main__":
+    cli.launch(Args, train, play)

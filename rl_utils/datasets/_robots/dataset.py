@@ -1,0 +1,156 @@
+"""What every reader of robot data returns. A reader lists episodes, and this turns them into steps and chunks."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_utils.datasets._dataset import CHUNK_ROWS, Chunk, Dataset
+from rl_utils.datasets._errors import reading
+from rl_utils.errors import UserError
+from rl_utils.observations import shrink
+
+Observation = dict[str, np.ndarray]
+_CHUNK_BYTES = 2**25
+_PIECE_BYTES = 2**22
+
+
+class Episode(NamedTuple):
+    """The numbers of T steps, and iterators over their observations, which read nothing until they are asked."""
+
+    actions: np.ndarray
+    rewards: np.ndarray | None
+    terminations: np.ndarray
+    truncations: np.ndarray
+    has_next: np.ndarray
+    observations: dict[str, Iterable[np.ndarray]]  # T rows, and one more if that is where the last successor is
+    next_observations: dict[str, Iterable[np.ndarray]] | None = None  # T rows, if they are stored apart
+
+
+class Step(NamedTuple):
+    observation: Observation
+    action: np.ndarray
+    reward: float | None
+    next_observation: Observation | None
+    terminated: bool
+    truncated: bool
+    starts_episode: bool
+
+
+class RobotDataset(Dataset):
+    """Its chunks have a dict of arrays for observations, and `None` for rewards if none were recorded."""
+
+    def __iter__(self) -> Iterator[Chunk]:
+        step_bytes = 2 * sum(part.nbytes for part in self.example.values())
+        steps, rows = self.steps(), min(max(_CHUNK_BYTES // max(step_bytes, 1), 1), CHUNK_ROWS)
+        while piece := list(itertools.islice(steps, rows)):
+            yield _as_chunk(piece)
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        raise UserError(
+            f"{self.path} holds a robot's data, not Atari frames: rlpd_continuous_compressed learns from it"
+        )
+
+    @cached_property
+    def example(self) -> Observation:
+        """The first observation, which shows the names, shapes and dtypes of all."""
+        return next(self.steps()).observation
+
+    def episodes(self) -> Iterator[Episode]:
+        """Each with checked numbers, in the documented dtypes."""
+        with reading(self.path):
+            for number, episode in enumerate(self._episodes()):
+                if len(episode.actions):
+                    yield _conform(episode, number)
+
+    def steps(self, keys: Sequence[str] | None = None, image_size: int | None = None) -> Iterator[Step]:
+        """One at a time, so that a long episode of large pictures needs no memory. Only `keys` are decoded."""
+        with reading(self.path):
+            for number, episode in enumerate(self.episodes()):
+                rows = _rows(episode.observations, keys, image_size, number)
+                if episode.next_observations is None:
+                    pairs = itertools.pairwise(itertools.chain(rows, [None]))
+                else:
+                    pairs = zip(rows, _rows(episode.next_observations, keys, image_size, number), strict=False)  # type: ignore[assignment]
+                for row, action in enumerate(episode.actions):
+                    observation, successor = next(pairs, (None, None))
+                    if observation is None or (episode.has_next[row] and successor is None):
+                        raise UserError(f"episode {number} has too few observations for {len(episode.actions)} actions")
+                    yield Step(
+                        observation=observation,
+                        action=action,
+                        reward=None if episode.rewards is None else episode.rewards[row],
+                        next_observation=successor if episode.has_next[row] else None,
+                        terminated=episode.terminations[row],
+                        truncated=episode.truncations[row],
+                        starts_episode=row == 0,
+                    )
+                if next(pairs, (None, None))[1] is not None:
+                    raise UserError(f"episode {number} has too many observations for {len(episode.actions)} actions")
+
+    def _episodes(self) -> Iterator[Episode]:
+        raise NotImplementedError
+
+
+def only_last(length: int) -> np.ndarray:
+    """A flag for each step, which is set for the last."""
+    return np.arange(length) == length - 1
+
+
+def in_pieces(stored: Any) -> Iterator[np.ndarray]:
+    """The rows of an HDF5 dataset. One call for each would be slow, and one for all would need the memory."""
+    row_bytes = stored.dtype.itemsize * int(np.prod(stored.shape[1:]))
+    length = max(_PIECE_BYTES // max(row_bytes, 1), (stored.chunks or (1,))[0])
+    for start in range(0, len(stored), length):
+        yield from stored[start : start + length]
+
+
+def as_actions(actions: Any) -> np.ndarray:
+    """Discrete actions as int64 (steps,), and any others as float32 (steps, size)."""
+    actions = np.asarray(actions)
+    if actions.dtype.kind in "iu" and actions.ndim == 1:
+        return actions.astype(np.int64)
+    return actions.astype(np.float32).reshape(len(actions), -1)
+
+
+def _conform(episode: Episode, number: int) -> Episode:
+    episode = episode._replace(
+        actions=as_actions(episode.actions),
+        rewards=None if episode.rewards is None else np.asarray(episode.rewards, np.float32).reshape(-1),
+        terminations=np.asarray(episode.terminations, bool).reshape(-1),
+        truncations=np.asarray(episode.truncations, bool).reshape(-1),
+    )
+    for name in ("rewards", "terminations", "truncations"):
+        if (column := getattr(episode, name)) is not None and len(column) != len(episode.actions):
+            raise UserError(f"episode {number} has {len(column)} {name} for {len(episode.actions)} actions")
+    return episode
+
+
+def _rows(columns: dict[str, Any], keys: Sequence[str] | None, size: int | None, episode: int) -> Iterator[Observation]:
+    names = sorted(columns if keys is None else keys)
+    if missing := [name for name in names if name not in columns]:
+        raise UserError(f"episode {episode} lacks the observation {missing[0]}")
+    for parts in itertools.zip_longest(*(columns[name] for name in names)):
+        if short := [name for name, part in zip(names, parts, strict=True) if part is None]:
+            raise UserError(f"episode {episode} has fewer rows of {short[0]} than of its other observations")
+        yield {name: shrink(np.asarray(part), size) for name, part in zip(names, parts, strict=True)}
+
+
+def _as_chunk(steps: list[Step]) -> Chunk:
+    def stacked(observations: list[Observation]) -> Any:
+        return {name: np.stack([each[name] for each in observations]) for name in observations[0]}
+
+    rewards: Any = None if steps[0].reward is None else np.array([step.reward for step in steps], np.float32)
+    return Chunk(
+        observations=stacked([step.observation for step in steps]),
+        actions=np.stack([step.action for step in steps]),
+        rewards=rewards,
+        next_observations=stacked([step.next_observation or step.observation for step in steps]),
+        terminations=np.array([step.terminated for step in steps]),
+        truncations=np.array([step.truncated for step in steps]),
+        has_next=np.array([step.next_observation is not None for step in steps]),
+        episode_starts=np.array([step.starts_episode for step in steps]),
+    )

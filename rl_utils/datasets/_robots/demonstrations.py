@@ -1,0 +1,243 @@
+"""Robot data as a learner takes it: checked against its env, and read in random batches."""
+
+import tempfile
+import zlib
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from tqdm import tqdm
+
+from rl_utils.datasets._find import read_all
+from rl_utils.datasets._robots.dataset import RobotDataset
+from rl_utils.datasets._robots.file import RobotFile, writing_to
+from rl_utils.errors import UserError, notice
+from rl_utils.observations import as_input, as_planes, input_space, is_picture, shrink
+
+_ROUNDING = 1e-6  # of an action's range: a bound in float64 may lie just inside the same action in float32
+
+
+class Demonstrations:
+    """Recorded steps, with observations as `robots.Inputs` gives them: a flat dict of planes and float32 vectors.
+
+    Our own files are read in place. Any others are first converted, and shrunk, to a temporary file.
+
+    rename: words such as "observation.state=agent_pos", which give a key of the data the env's name for it.
+    keys: the parts to use, by their new names. By default they are the env's, or with no env all.
+    envs: what the data must fit, such as `Envs`. It is checked before any long work.
+    needs_rewards: refuse data that has none.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str | PathLike[str] | RobotDataset],
+        *,
+        image_size: int | None = None,
+        frame_stack: int = 1,
+        rename: Sequence[str] = (),
+        keys: Sequence[str] = (),
+        envs: Any = None,
+        needs_rewards: bool = False,
+    ) -> None:
+        parts = [source for source in sources if isinstance(source, RobotDataset)] or read_robot_data(sources)  # type: ignore[arg-type]
+        self._image_size, self._frame_stack, self._needs_rewards = image_size, frame_stack, needs_rewards
+        spaces = dict(envs.single_observation_space) if envs else {}
+        self._names = [_stored_names(part, rename, list(spaces) or keys) for part in parts]
+        for part, names in zip(parts, self._names, strict=True):
+            own = {key: self._space(part.example[name]) for key, name in names.items()}
+            _check_spaces(part, own, spaces or own, "the env" if envs else str(parts[0].path))
+            spaces = spaces or own
+            _check_numbers(part, envs.single_action_space if envs else None, needs_rewards)
+        self._files = [
+            self._in_place(part, list(names.values())) for part, names in zip(parts, self._names, strict=True)
+        ]
+        self._first_rows = np.cumsum([0, *map(len, self._files)])
+
+        if len({file.numbers["actions"].shape[1] for file in self._files}) > 1:
+            raise UserError("the datasets' actions have different sizes")
+        self.actions = self._column("actions")
+        """float32 (steps, size), in the env's own units"""
+        self.rewards = self._column("rewards") if needs_rewards else np.zeros(len(self), np.float32)
+        self.terminated = self._column("terminations")
+        self.episodes = self._column("episode_starts").cumsum() - 1
+        """for each step, the number of its episode"""
+        self.transitions = np.flatnonzero((self._column("next_observations") >= 0) | self.terminated)
+        """the steps that a critic can learn from: the others end an episode whose last observation is unknown"""
+        if needs_rewards and len(self.transitions) < len(self):
+            notice(f"{len(self) - len(self.transitions):,} recorded steps have no successor, so no critic sees them")
+        if needs_rewards and len(self.transitions) == 0:
+            raise UserError("no recorded step has a successor")
+        self._episode_firsts = np.flatnonzero(self._column("episode_starts"))[self.episodes]
+        self.single_observation_space = gym.spaces.Dict(spaces)
+        self.single_action_space = envs.single_action_space if envs else _range_of(self.actions)
+        """the env's, or with no env the range of the recorded actions"""
+        for key in (key for key, space in spaces.items() if not is_picture(space)):
+            if not np.isfinite(self.observations(np.arange(len(self)), [key])[key]).all():
+                raise UserError(f"the data's {key} has values that are not finite")
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    @property
+    def nbytes(self) -> int:
+        """The memory in use. Pictures stay on disk."""
+        return sum(file.nbytes for file in self._files)
+
+    def observations(self, rows: np.ndarray, keys: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        """Each part at these steps, as a fresh array."""
+        return self._take(rows, keys, is_next=False)
+
+    def next_observations(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Where the successor was not recorded, the observation stands in for it."""
+        return self._take(rows, None, is_next=True)
+
+    def hold_out(self, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The steps to train on, and those of a random `fraction` of the episodes: at least one, and never all."""
+        count = int(self.episodes[-1]) + 1
+        wanted = min(max(round(fraction * count), fraction > 0), count - 1)
+        is_held_out = np.isin(self.episodes, np.random.default_rng(seed).permutation(count)[:wanted])
+        return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint holds no data, only a checksum of all that training reads."""
+        checksum = 0
+        for column in (self.actions, self.rewards, self.terminated, self.episodes, self.transitions):
+            checksum = zlib.crc32(column.tobytes(), checksum)
+        checksums = [checksum, *(file.checksum for file in self._files)]
+        return {"checksums": checksums, "with_rewards": self._needs_rewards}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["with_rewards"] != self._needs_rewards:
+            raise UserError("plain cloning and training in an env cannot be one run: start a new one with --init-model")
+        if state != self.state_dict():
+            raise UserError("--dataset is not the data that this run began with")
+
+    def _space(self, example: np.ndarray) -> gym.spaces.Box:
+        return input_space(as_input(example, self._image_size), self._frame_stack)
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([file.numbers[name] for file in self._files])
+
+    def _in_place(self, part: RobotDataset, names: list[str]) -> RobotFile:
+        shrunk = {name: shrink(part.example[name], self._image_size) for name in names}
+        changed = [name for name in names if shrunk[name].shape != part.example[name].shape]
+        for name in changed:
+            notice(f"shrinking {name} of {part.path} from {part.example[name].shape} to {shrunk[name].shape}")
+        if isinstance(part, RobotFile) and not changed:
+            return part
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (the RobotFile closes it)
+        try:
+            with writing_to(file, part.origin) as writer:
+                for step in tqdm(part.steps(names, self._image_size), "reading", len(part), disable=None, leave=False):
+                    writer.add(step)
+            file.flush()
+        except OSError as error:
+            raise UserError(f"cannot convert {part.path} in {tempfile.gettempdir()}: {error.strerror}") from error
+        return RobotFile(part.path, file)
+
+    def _take(self, rows: np.ndarray, keys: Sequence[str] | None, is_next: bool) -> dict[str, np.ndarray]:
+        rows = np.asarray(rows)
+        if ((rows < 0) | (rows >= len(self))).any():
+            raise IndexError(f"rows must be below {len(self)}, and not negative")
+        spaces: Any = self.single_observation_space
+        batch = {key: np.empty((len(rows), *spaces[key].shape), spaces[key].dtype) for key in keys or spaces}
+        # A stack's older frames are those of the steps before. At an episode's start, its first frame repeats.
+        history = rows[:, None] + np.arange(1 - self._frame_stack, 1) + is_next
+        history = history.clip(self._episode_firsts[rows][:, None], rows[:, None])  # (batch, frames)
+        owners = self._first_rows.searchsorted(rows, side="right") - 1
+        for owner in np.unique(owners):
+            file, chosen, first_row = self._files[owner], owners == owner, self._first_rows[owner]
+            numbers = file.numbers["observations"][history[chosen] - first_row]
+            if is_next:
+                successors = file.numbers["next_observations"][rows[chosen] - first_row]
+                numbers[:, -1] = np.where(successors >= 0, successors, numbers[:, -1])
+            for key, out in batch.items():
+                name = self._names[owner][key]
+                if out.ndim == 2:
+                    out[chosen] = file.take(name, numbers[:, -1]).reshape(len(numbers), -1)
+                else:
+                    planes = as_planes(file.take(name, numbers.ravel()), leading=1)
+                    out[chosen] = planes.reshape(*numbers.shape, *planes.shape[1:])
+        return batch
+
+
+def read_robot_data(paths: Sequence[str | PathLike[str]]) -> list[RobotDataset]:
+    """The separate datasets in these paths, each once. Atari data is refused."""
+    parts = [part for dataset in read_all(paths) for part in dataset.parts]
+    for part in parts:
+        if not isinstance(part, RobotDataset):
+            raise UserError(f"{part.path} holds Atari frames, not a robot's data: il_offline and cql_offline take it")
+    return parts  # type: ignore[return-value]
+
+
+def _stored_names(part: RobotDataset, rename: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
+    """For each key that the learner takes, its name in the data."""
+    new_names = {name: name for name in part.example}
+    for word in rename:
+        old, is_pair, new = word.partition("=")
+        if not (is_pair and old in new_names and new):
+            raise UserError(f"cannot rename {word}: write OLD=NEW, where {part.path} has {', '.join(part.example)}")
+        new_names[old] = new
+    names = {new: old for old, new in new_names.items()}
+    if len(names) < len(new_names):
+        raise UserError(f"renaming gives two keys of {part.path} one name")
+    if missing := [key for key in wanted if key not in names]:
+        raise UserError(
+            f"{part.path} lacks the observation {', '.join(missing)}, and has {', '.join(names)}: "
+            "match them with --rename OLD=NEW, or choose some with --observation-keys"
+        )
+    if unused := [key for key in names if wanted and key not in wanted]:
+        notice(f"not using {', '.join(unused)} of {part.path}")
+    return {key: names[key] for key in sorted(wanted or names)}
+
+
+def _check_spaces(part: RobotDataset, own: dict[str, Any], wanted: dict[str, Any], other: str) -> None:
+    if own.keys() != wanted.keys():
+        raise UserError(f"{part.path} has the observations {', '.join(own)}, and {other} has {', '.join(wanted)}")
+    for key, space in own.items():
+        if (space.shape, space.dtype) != (wanted[key].shape, wanted[key].dtype):
+            sides = (*space.shape[2:], *wanted[key].shape[2:])
+            cure = f": shrink both with --image-size {min(sides)}" if sides[:2] != sides[2:] and sides[2:] else ""
+            raise UserError(
+                f"{key} is {_describe(space)} in {part.path}, and {_describe(wanted[key])} in {other}{cure}"
+            )
+
+
+def _describe(space: Any) -> str:
+    if not is_picture(space):
+        return f"{space.shape[0]} numbers"
+    _, channels, height, width = space.shape
+    return f"{height}x{width} with {channels} channels of {space.dtype}"
+
+
+def _check_numbers(part: RobotDataset, bounds: Any, needs_rewards: bool) -> None:
+    for number, episode in enumerate(part.episodes()):
+        actions, where = episode.actions, f"episode {number} of {part.path}"
+        if actions.ndim == 1:
+            raise UserError(f"{part.path} has discrete actions, not continuous ones")
+        if needs_rewards and episode.rewards is None:
+            raise UserError(
+                f"{part.path} has no rewards, so it can only be cloned: --cloning-steps N --total-timesteps 0"
+            )
+        if not np.isfinite(actions).all() or (needs_rewards and not np.isfinite(episode.rewards).all()):  # type: ignore[arg-type]
+            raise UserError(f"{where} has actions or rewards that are not finite")
+        if bounds is None:
+            continue
+        if actions.shape[1:] != bounds.shape:
+            raise UserError(
+                f"{part.path} has actions of {actions.shape[1]} numbers, and the env takes {bounds.shape[0]}"
+            )
+        slack = _ROUNDING * (bounds.high - bounds.low)
+        for row, at in np.argwhere((actions < bounds.low - slack) | (actions > bounds.high + slack))[:1]:
+            raise UserError(
+                f"{where} has actions outside the env's bounds: number {at} is {actions[row, at]:g}, "
+                f"and the env takes {bounds.low[at]:g} to {bounds.high[at]:g}"
+            )
+
+
+def _range_of(actions: np.ndarray) -> gym.spaces.Box:
+    low, high = actions.min(axis=0), actions.max(axis=0)
+    is_constant = low == high  # A joint that never moves still needs a range to be scaled by.
+    return gym.spaces.Box(low - is_constant, high + is_constant, dtype=np.float32)

@@ -1,0 +1,199 @@
+"""Our own file of robot data: written step by step, and read in place. `docs/formats.md` describes it."""
+
+import dataclasses
+import zipfile
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import zstandard
+
+from rl_utils._files import archive
+from rl_utils._files.random_access import RandomAccess
+from rl_utils.datasets import _file
+from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._io import open_seekable
+from rl_utils.datasets._origin import Origin
+from rl_utils.datasets._robots.dataset import Episode, Observation, RobotDataset, Step
+from rl_utils.datasets._robots.pictures import PictureCoder
+from rl_utils.errors import UserError, one_line
+from rl_utils.observations import is_picture
+
+KIND, VERSION = "robot dataset", 1
+_LARGEST_VECTOR = 2048  # bytes; anything larger, such as a point cloud, stays on disk like a picture
+
+
+class _Column:
+    """Rows of one shape and dtype, which grow in one block of memory."""
+
+    def __init__(self, name: str, example: np.ndarray) -> None:
+        if example.dtype.kind not in "buif":
+            raise UserError(f"{name} is not made of numbers, but of {example.dtype}")
+        self._name, self._shape, self._dtype = name, example.shape, example.dtype
+        self._bytes, self._length = bytearray(), 0
+
+    def check(self, row: np.ndarray) -> None:
+        if (row.shape, row.dtype) != (self._shape, self._dtype):
+            raise UserError(
+                f"{self._name} was {self._dtype} {self._shape} at first, and is now {row.dtype} {row.shape}"
+            )
+
+    def append(self, row: np.ndarray) -> None:
+        self.check(row)
+        self._bytes += row.tobytes()
+        self._length += 1
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self._bytes, self._dtype).reshape(self._length, *self._shape)
+
+
+class StepWriter:
+    """Writes the pictures as they come, and keeps the numbers. An observation that two steps share is stored once."""
+
+    def __init__(self, member: IO[bytes]) -> None:
+        self._member = member
+        self._parts: dict[str, _Column] = {}
+        self._coders: dict[str, PictureCoder] = {}
+        self._sizes = array("I")  # of the codes: for each observation, one for each key that has a coder
+        self._numbers: dict[str, _Column] = {}
+        self._latest: Observation = {}
+        self._observations = 0
+        self._checksum = 0
+
+    def add(self, step: Step) -> None:
+        first = self._store(step.observation)
+        numbers = {
+            "actions": step.action,
+            "observations": np.int64(first),
+            "next_observations": np.int64(self._store(step.next_observation) if step.next_observation else -1),
+            "terminations": np.bool_(step.terminated),
+            "truncations": np.bool_(step.truncated),
+            "episode_starts": np.bool_(step.starts_episode),
+        }
+        if step.reward is not None:
+            numbers["rewards"] = np.float32(step.reward)
+        self._numbers = self._numbers or {name: _Column(name, np.asarray(value)) for name, value in numbers.items()}
+        if numbers.keys() != self._numbers.keys():
+            raise UserError("some steps have rewards, and others have none")
+        for name, value in numbers.items():
+            self._numbers[name].append(np.asarray(value))
+
+    def index(self) -> dict[str, Any]:
+        if not self._numbers:
+            raise UserError("a dataset needs at least one transition")
+        return {
+            "steps": {name: column.array() for name, column in self._numbers.items()},
+            "vectors": {key: column.array() for key, column in self._parts.items() if key not in self._coders},
+            "references": {key: coder.reference for key, coder in self._coders.items()},
+            "sizes": np.array(self._sizes, np.uint32).reshape(self._observations, len(self._coders)),
+            "checksum": self._checksum,
+        }
+
+    def _store(self, observation: Observation) -> int:
+        if not self._parts:
+            self._parts = {key: _Column(key, part) for key, part in observation.items()}
+            large = [key for key, part in observation.items() if is_picture(part) or part.nbytes > _LARGEST_VECTOR]
+            self._coders = {key: PictureCoder(observation[key].copy()) for key in large}
+        if observation.keys() != self._parts.keys():
+            raise UserError(f"the observations had the keys {list(self._parts)} at first, and now {list(observation)}")
+        for key, column in self._parts.items():
+            column.check(observation[key])
+        if not is_same(observation, self._latest):
+            for key, column in self._parts.items():
+                if key in self._coders:
+                    self._sizes.append(self._member.write(self._coders[key].encode(observation[key])))
+                else:
+                    column.append(observation[key])
+                self._checksum = zlib.crc32(observation[key].tobytes(), self._checksum)
+            self._latest = {key: part.copy() for key, part in observation.items()}  # The caller may reuse its arrays.
+            self._observations += 1
+        return self._observations - 1
+
+
+def is_same(one: Observation, other: Observation) -> bool:
+    """By their bits, so that NaN equals itself."""
+    return one.keys() == other.keys() and all(one[key].tobytes() == other[key].tobytes() for key in one)
+
+
+@contextmanager
+def writing_to(file: IO[bytes], origin: Origin) -> Iterator[StepWriter]:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
+        with container.open(zipfile.ZipInfo("pictures.bin"), "w", force_zip64=True) as member:  # stored as it is
+            start, writer = file.tell(), StepWriter(member)
+            yield writer
+        layout = {"origin": dataclasses.asdict(origin), "start": start}
+        archive.add_content(container, KIND, VERSION, layout | writer.index())
+
+
+def save(path: Path, steps: Iterable[Step], origin: Origin) -> None:
+    """The file appears only if all goes well, and never replaces another."""
+    _file.check_writable(path)
+    with _file.new_file(path) as file, writing_to(file, origin) as writer:
+        for step in steps:
+            writer.add(step)
+
+
+class RobotFile(RobotDataset):
+    """Memory holds the numbers and where each picture lies. Observations are numbered as they were stored."""
+
+    format = "cleanrl-compressed"
+
+    def __init__(self, path: Path, file: IO[bytes] | None = None) -> None:
+        file = file or open_seekable(path)
+        self._file = RandomAccess(file)
+        index = archive.read(path, KIND, VERSION, file)
+        self.numbers: dict[str, np.ndarray] = index["steps"]
+        self.checksum: int = index["checksum"]  # of the observations
+        self._vectors: dict[str, np.ndarray] = index["vectors"]
+        self._coders = {key: PictureCoder(reference) for key, reference in index["references"].items()}
+        sizes = index["sizes"].astype(np.int64)
+        starts = index["start"] + (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape)
+        self._places = {key: np.stack((starts[:, at], sizes[:, at]), axis=1) for at, key in enumerate(self._coders)}
+        super().__init__(path, Origin(**index["origin"]), len(self.numbers["actions"]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RobotFile, (self.path,)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for parts in (self.numbers, self._vectors, self._places) for part in parts.values())
+
+    @property
+    def stored_nbytes(self) -> int:
+        return self.nbytes + sum(int(places[:, 1].sum()) for places in self._places.values())
+
+    def take(self, key: str, numbers: np.ndarray) -> np.ndarray:
+        """One part of these observations, as a fresh array."""
+        if key in self._vectors:
+            return self._vectors[key][numbers]
+        try:
+            return self._coders[key].decode([self._file.read(*place) for place in self._places[key][numbers].tolist()])
+        except (zstandard.ZstdError, OSError) as error:
+            raise UserError(f"{self.path} is damaged or incomplete: {one_line(error)}") from error
+
+    def _episodes(self) -> Iterator[Episode]:
+        firsts = np.flatnonzero(self.numbers["episode_starts"]).tolist()
+        for start, stop in zip(firsts, [*firsts[1:], len(self)], strict=True):
+            steps = {name: column[start:stop] for name, column in self.numbers.items()}
+            now, after, has_next = steps["observations"], steps["next_observations"], steps["next_observations"] >= 0
+            is_chain = np.array_equal(now[1:], after[:-1])  # Then each observation is decoded only once.
+            yield Episode(
+                actions=steps["actions"],
+                rewards=steps.get("rewards"),
+                terminations=steps["terminations"],
+                truncations=steps["truncations"],
+                has_next=has_next,
+                observations=self._rows(np.append(now, after[-1]) if is_chain and has_next[-1] else now),
+                next_observations=None if is_chain else self._rows(np.where(has_next, after, now)),
+            )
+
+    def _rows(self, numbers: np.ndarray) -> dict[str, Any]:
+        def rows_of(key: str) -> Iterator[np.ndarray]:
+            for start, stop in spans(len(numbers), 8 if key in self._coders else 4096):
+                yield from self.take(key, numbers[start:stop])
+
+        return {key: rows_of(key) for key in (*self._vectors, *self._coders)}
