@@ -53,7 +53,7 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float, int]:
 def _checkpoint(args: _Args, folder: Path) -> str:
     recording, path = record("MsPacmanNoFrameskip-v4", args.size), folder / "checkpoint.zip"
     saved, loaded = (
-        dqn.CompressedReplayBuffer(args.size, *recording.spaces, compression=args.compression) for _ in "ab"
+        dqn.CompressedReplayBuffer(args.size, *recording.spaces, compression=args.compression, seed=0) for _ in "ab"
     )
     for index in range(args.size):
         saved.add(*recording.step(index))

@@ -141,6 +141,8 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     """the temperature, which is the weight of the entropy, at the start"""
     target_entropy: flags.FiniteFloat = -0.5
     """the entropy that the temperature steers towards, for each number of an action"""
+    cloning_weight: flags.NonNegativeFloat = 0.0
+    """the weight of the cloning loss within the actor's; the paper has none"""
     max_shift: flags.NonNegativeInt = 4
     """how many pixels a picture may be shifted in each direction; 0 turns the augmentation off"""
 
@@ -285,7 +287,7 @@ def sample_both(rb: CompressedReplayBuffer, demos: Demonstrations, batch_size: i
     online = rb.sample(batch_size - batch_size // 2)
     rows = rb.rng.choice(demos.transitions, batch_size // 2)
     dones, rewards = demos.terminated[rows, None].astype(np.float32), demos.rewards[rows, None]
-    obs, next_obs = demos.observations(rows), demos.next_observations(rows)
+    obs, next_obs = demos.tensors(rows, rb.device)
     offline = as_batch(rb.device, obs, demos.actions[rows], next_obs, dones, rewards)
 
     def join(one: Any, other: Any) -> Any:
@@ -491,9 +493,9 @@ def play(args: Args, model_path: Path, **output: Any) -> list[float]:
     return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, **options)
 
 
-def cloning_loss(agent: Agent, obs: Observations, actions: torch.Tensor, max_shift: int) -> torch.Tensor:
-    """L = mean of (tanh(mean of u) - a)^2, where a is the recorded action, between -1 and 1. It trains the encoder."""
-    mean, _ = agent.actor(agent.encoder(obs, max_shift))
+def cloning_loss(agent: Agent, features: list[torch.Tensor], actions: torch.Tensor) -> torch.Tensor:
+    """L = mean of (tanh(mean of u) - a)^2, where a is the recorded action, between -1 and 1."""
+    mean, _ = agent.actor(features)
     return F.mse_loss(mean.tanh(), agent.unit_actions(actions))
 
 
@@ -508,8 +510,8 @@ def critic_loss(
     A critic's errors tend to be upwards, since the actor seeks them out, and the minimum offsets that.
     """
     with torch.no_grad():
-        next_features = agent.encoder(batch.next_observations, args.max_shift)
-        next_actions, next_log_probs = agent.actor.sample(next_features)
+        next_actions, next_log_probs = agent.actor.sample(agent.encoder(batch.next_observations, args.max_shift))
+        next_features = target.encoder(batch.next_observations, args.max_shift)
         chosen = torch.rand(args.critics, device=next_actions.device).argsort()[: args.critics_in_target]
         next_values = target.critics(next_features, next_actions, chosen).amin(dim=0)
         if args.entropy_in_target:
@@ -582,7 +584,7 @@ def train(args: Args) -> Path:
         critic_loss_function, actor_loss_function = run.compiled(critic_loss), run.compiled(actor_loss)
 
         def cloning_step(obs: Observations, actions: torch.Tensor) -> dict[str, torch.Tensor]:
-            loss = cloning_loss(agent, obs, actions, args.max_shift)
+            loss = cloning_loss(agent, agent.encoder(obs, args.max_shift), actions)
             cloning_optimizer.zero_grad()
             loss.backward()
             cloning_optimizer.step()
@@ -597,8 +599,11 @@ def train(args: Args) -> Path:
                 torch._foreach_lerp_(target_weights, critic_weights, args.tau)
             return {"losses/qf_loss": loss, "losses/qf1_values": values[0].mean()}, features
 
-        def actor_step(features: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        def actor_step(features: list[torch.Tensor], actions: torch.Tensor) -> dict[str, torch.Tensor]:
             loss, alpha_loss, entropy = actor_loss_function(agent, features, args)
+            if demos and args.cloning_weight:  # The demonstrations are the batch's second half.
+                half = args.batch_size - args.batch_size // 2
+                loss = loss + args.cloning_weight * cloning_loss(agent, [f[half:] for f in features], actions[half:])
             actor_optimizer.zero_grad()
             (loss + alpha_loss).backward(inputs=actor_weights)  # It passes through the critics without training them.
             actor_optimizer.step()
@@ -663,7 +668,7 @@ def train(args: Args) -> Path:
                     for _ in range(args.gradient_steps):
                         batch = sample_both(rb, demos, args.batch_size) if demos else rb.sample(args.batch_size)
                         metrics, features = update_critics(batch)
-                    run.log(metrics | update_actor(features))  # The actor reuses the last batch's features.
+                    run.log(metrics | update_actor(features, batch.actions))  # The actor reuses the last batch.
 
             run.advance()
 

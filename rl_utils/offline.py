@@ -124,7 +124,7 @@ class DemonstrationArgs(flags.RunArgs):
             raise UserError("--total-timesteps 0 only clones: it needs --cloning-steps")
 
     def read_datasets(self) -> list[Any]:
-        """Open --dataset. With no --env-id, the env is the one that the data names, and with none there is no playing."""
+        """Open --dataset. With no --env-id, the env is the one that the data names. With none, nothing is played."""
         sources = datasets.read_robot_data(self.dataset)
         named = datasets.common_origin(sources).env_id or ""
         # An id that is not registered could name a module, which `gym.make` would import.

@@ -42,7 +42,7 @@ import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_utils.compressed_array import CompressedTensor
+from rl_utils.compressed_array import CompressedTensor, _sending
 
 NAME = "fake"
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 class Traffic:
     bytes_sent: int = 0  # from the host to the device
     copies: int = 0  # how many transfers those bytes took
-    waits: int = 0  # reads by the host: .item(), .cpu(), `if tensor`, and results whose shape depends on the data
+    waits: int = 0  # .item(), .cpu(), `if tensor`, results whose shape depends on the data, and blocking uploads
     peak_bytes: int = 0  # the most memory that the device held, with what it held before the count began
     waited_for: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # waits by operation
 
@@ -61,6 +61,7 @@ class Traffic:
 _counts = []
 _memory = {}  # the size of each live storage on the device, by its address
 _generator = torch.Generator()
+_pinned = weakref.WeakSet()  # storages
 _in_inference_mode = []  # for each capture so far
 
 
@@ -219,7 +220,10 @@ def _count_wait(name):
         traffic.waited_for[name] += 1
 
 
-def _count_copy(tensor):
+def _count_copy(tensor, is_blocking=True):
+    """Unless it is from pinned memory and asked not to block, an upload waits for all that the device has queued."""
+    if is_blocking or tensor.untyped_storage() not in _pinned:
+        _count_wait("upload")
     for traffic in _counts:
         traffic.copies += 1
         traffic.bytes_sent += tensor.nbytes
@@ -281,7 +285,8 @@ def _run(operation, args, kwargs):
         if not lands_on_device:
             _count_wait("copy to the host")
         elif from_host:
-            _count_copy(from_host[0])
+            is_blocking = not (args[2] if family is aten.copy_ and args[2:] else kwargs.get("non_blocking"))
+            _count_copy(from_host[0], is_blocking)
     elif family is aten._fused_adam_:
         _check_fused_adam(args, from_host)
     elif on_device and not named:
@@ -325,6 +330,19 @@ def _patch_constructor(name):
     setattr(torch, name, construct)
 
 
+def _patch_pinning():
+    empty = torch.empty
+
+    def empty_or_pinned(*args, pin_memory=False, **options):
+        tensor = empty(*args, **options)
+        if pin_memory:
+            _pinned.add(tensor.untyped_storage())
+        return tensor
+
+    torch.empty = empty_or_pinned
+    _sending.PINNED_FOR.add(NAME)
+
+
 def _patch_lstm():
     """Off the CPU, torch calls a fused LSTM kernel that the CPU lacks. Use its decomposition, with cuDNN's rules."""
     from torch._decomp.decompositions import lstm_impl
@@ -350,6 +368,7 @@ def installed():
     _patch_constructor("tensor")
     _patch_constructor("as_tensor")
     _patch_lstm()
+    _patch_pinning()
     with torch.autograd.set_multithreading_enabled(False), _Dispatcher():
         yield
 

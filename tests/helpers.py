@@ -21,14 +21,16 @@ from cleanrl_compressed import drqv2_continuous_compressed as drqv2
 from cleanrl_compressed import il_offline as il
 from cleanrl_compressed import ppo_atari_compressed as ppo
 from cleanrl_compressed import rainbow_atari_compressed as rainbow
+from cleanrl_compressed import rlpd_continuous_compressed as rlpd
 from cleanrl_compressed import rnnsac_pomdp as rnnsac
-from rl_utils import cli
+from rl_utils import cli, datasets
 from rl_utils.run._monitor import Monitor
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 PONG = "PongNoFrameskip-v4"
 PONG_DATA = DATA / "datasets" / "tianshou" / "v2.1.0_wrapped" / "buffer.hdf5.gz"
+ARM_DATA = DATA / "formats" / "robot_v1.demos"  # `record_arm` made it
 FAMILIES = ["none", "delta", "zstd-3", "gzip1", "igzip0", "lz4-frame/5", "lz4-block/1", "rle", "rle-jit", "rle-old"]
 # Every script in the folder, under the first word of its name. A new one gets all the tests that go through these.
 SCRIPTS = {
@@ -46,6 +48,8 @@ _SMALL = {
     cql: f"--total-timesteps 8 --batch-size 4 --n-quantiles 5 --target-network-frequency 3 --env-id {PONG}",
     drqv2: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --env-id Dot-v0 --image-size 16 "
     "--strides 2 1 --hidden-size 16 --feature-size 8 --max-shift 2 --noise-steps 50",
+    rlpd: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --env-id Arm-v0 --channels 4 4 "
+    "--hidden-size 8 --feature-size 4 --critics 3 --gradient-steps 2 --max-shift 1",
     rnnsac: "--total-timesteps 240 --learning-starts 100 --batch-size 4 --buffer-size 150 --sequence-length 6",
 }
 
@@ -56,7 +60,7 @@ def scripts_with(name):
 
 
 def small(script):
-    data = ["--dataset", str(PONG_DATA)] if script in (il, cql) else []
+    data = ["--dataset", str(ARM_DATA if script is rlpd else PONG_DATA)] if script in (il, cql, rlpd) else []
     return [*_SMALL[script].split(), *data, "--eval-episodes", "0", "--device", "cpu"]
 
 
@@ -203,6 +207,51 @@ class Dot(gym.Env):
 
 
 gym.register("Dot-v0", Dot, max_episode_steps=14)
+
+
+class Arm(gym.Env):
+    """A hand must reach a mark that only the camera shows, on the left or on the right. Pushes go from 10 to 14."""
+
+    observation_space = gym.spaces.Dict(
+        pixels=gym.spaces.Dict(front=gym.spaces.Box(0, 255, (16, 16, 3), np.uint8)), joints=gym.spaces.Box(-9, 9, (1,))
+    )
+    action_space = gym.spaces.Box(10, 14, (1,), np.float32)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def _observe(self):
+        return {"pixels": {"front": self.render()}, "joints": np.array([self.hand], np.float32)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.hand = self.np_random.choice([-1, 1]), self.np_random.uniform(-0.5, 0.5)
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.hand += (float(action[0]) - 12) / 2
+        success = bool(self.hand * self.side > 4)
+        return self._observe(), float(success), success, False, {"success": success}
+
+    def render(self):
+        screen = np.full((16, 16, 3), 40, np.uint8)
+        screen[4:12, 5 + 5 * self.side :][:, :6, 0] = 255
+        screen[0, int(8 + self.hand / 2)] = 255
+        return screen
+
+
+gym.register("Arm-v0", Arm, max_episode_steps=8)
+
+
+def arm_expert(obs):
+    return np.where(obs["pixels"]["front"][:, 8, 2, :1] == 255, 10.2, 13.8).astype(np.float32)
+
+
+def record_arm(path, episodes=6, **options):
+    datasets.record_policy(gym.make, "Arm-v0", arm_expert, 10_000, path, episodes=episodes, **options)
+    return path
 
 
 def use_toy_pixels(monkeypatch):

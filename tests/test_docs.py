@@ -89,7 +89,8 @@ def kept_run(folder):
 
 def flags_that_differ(flags, args):
     as_saved = json.loads(json.dumps(saved_args.values(args)))  # A tuple is saved as a list.
-    return {name for name in flags.keys() & as_saved.keys() if flags[name] != as_saved[name]}
+    # The compression changes no weight.
+    return {name for name in flags.keys() & as_saved.keys() - {"compression"} if flags[name] != as_saved[name]}
 
 
 def run_documented(words):
@@ -341,8 +342,8 @@ def test_the_pasted_buffer_takes_the_place_of_sb3s_in_a_hand_written_loop(monkey
     )
     for names in (ours, theirs):  # the same draws make the same run
         torch.manual_seed(0)
-        rng = np.random.default_rng(0)
-        monkeypatch.setattr(np.random, "default_rng", lambda _, rng=rng: rng)
+        np.random.seed(0)
+        rng = np.random.Generator(np.random.get_bit_generator())
         monkeypatch.setattr(
             ReplayBuffer, "sample", lambda rb, n, rng=rng: rb._get_samples(rng.integers(rb.pos, size=n))
         )

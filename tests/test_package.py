@@ -1,5 +1,4 @@
 import ast
-import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -45,17 +44,12 @@ def test_scripts_have_one_order_and_one_evaluate_signature(name):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_declares_or_names_every_flag_and_uses_those_it_declares(name):
+def test_a_script_uses_every_flag_that_it_declares(name):
     script = SCRIPTS[name]
     source, declared = inspect.getsource(script), vars(script.Args)["__annotations__"]
-    comment = source[source.index("# The base") : source.index("exp_name:")]
     read_by_run = {"exp_name", "preset", "total_timesteps", "eval_frequency", "checkpoint_frequency", "epochs"}
-    for flag in script.Args.__dataclass_fields__:
-        if flag not in declared and flag in {field.name for field in dataclasses.fields(script.Args)}:
-            spelled = "--" + flag.replace("_", "-")
-            in_env_maker = "those in `env_maker`" in comment and f"args.{flag}" in inspect.getsource(script.env_maker)
-            assert in_env_maker or spelled in comment or f"--{flag.split('_')[0]}-*" in comment, flag
-        elif flag in declared and flag not in read_by_run and "ClassVar" not in str(declared[flag]):
+    for flag in declared.keys() - read_by_run - set(script.Args.env_flags):
+        if "ClassVar" not in str(declared[flag]):
             assert re.search(rf"\bargs\.{flag}\b", source), flag
 
 

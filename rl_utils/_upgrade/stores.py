@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from rl_utils.codecs import Codec, as_user_error
-from rl_utils.compressed_array import CompressedArray, spans
+from rl_utils.compressed_array import CompressedArray, load_together, spans
 from rl_utils.errors import UserError
 
 _KEY_BITS = 32  # A clip store's key is `clip << 32 | the place of the stack's first frame`.
 _MOST_FRAMES = 512  # in a clip
 
 
-class _OpenClip:
+class OpenClip:
     """As a pickle holds it."""
 
     data: bytearray
@@ -91,7 +91,8 @@ class TileStore:
         shape = (int(state["lengths"].sum()), *self._planar[-2:])
         self._frames = CompressedArray(shape, self.dtype, frame_axes=(-2, -1), codec=self.codec)
         with as_user_error():
-            self._frames.load_state_dict(state["frames"] | {"array": self._frames.state_dict()["array"]})
+            layout = self._frames.state_dict()["array"]
+            load_together({"frames": self._frames}, [{"arrays": {"frames": layout}, "frames": state["frames"]}])
 
     @property
     def nbytes(self) -> int:

@@ -17,6 +17,7 @@ zstandard, lz4 and isal for clips. To use it, read only `_array.py` or `_tensor.
         _residuals                    for rendered scenes and cameras;
       _floats                     with the same two, after numbering the distinct values;
       _clips, spans, codecs       or as changes from frame to frame, through a byte codec.
+    _sending                      How decoded frames, and any other arrays, reach a torch device.
     _table, _memory, compiling    What the compiled kernels are built on.
 """
 
@@ -27,6 +28,7 @@ from ._array import CompressedArray, read_together
 from ._family import Family as _Family
 from ._indexing import find_frame_axes
 from ._pool import POOL_CODECS, codec_name
+from ._sending import distinct, send, send_stacks
 from ._threads import get_num_threads, set_num_threads
 from ._tiles import TilePool
 
@@ -42,11 +44,14 @@ __all__ = [
     "PosingArray",
     "TilePool",
     "codec_name",
+    "distinct",
     "find_frame_axes",
     "get_num_threads",
     "load_together",
     "read_together",
     "save_together",
+    "send",
+    "send_stacks",
     "set_num_threads",
 ]
 

@@ -13,6 +13,7 @@ from . import _indexing
 from ._family import Family
 from ._indexing import Axes, Index, Shape, with_picture
 from ._pool import codec_name
+from ._sending import send
 
 _WARN_BYTES = 256_000_000  # decoded at once
 _PIECE_BYTES = 2**24  # that are converted at a time
@@ -221,12 +222,12 @@ class CompressedArray:
         return out
 
     def tensor(self, index: Any, device: Any = "cpu") -> Any:
-        """A copy of `self[index]` as a torch tensor. An accelerator keeps a copy of the tiles, and decodes them."""
+        """A copy of `self[index]` as a torch tensor. Each distinct frame is sent once, or as tiles not at all."""
         import torch
 
         classified = _indexing.classify(index, len(self.shape), self.frame_axes)
         if not classified.is_whole or torch.device(device).type == "cpu":
-            return torch.from_numpy(self._read(classified)).to(device)
+            return send(device, self._read(classified))[0]
         return self._decode_on(self._family.snapshot(lambda: self._ids[classified.parts]), device)
 
     def _decode_on(self, ids: np.ndarray, device: Any) -> Any:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._pool import FramePool, Pool
+from ._sending import send
 from ._tiles import checksum
 from .compiling import helper, kernel, threaded_kernel
 
@@ -158,7 +159,7 @@ class FloatPool(FramePool):
         tables = np.stack([np.resize(table.bits, 256) for table in self._tables]).view(f"i{self._bits.itemsize}")
         numbers = self._pools[_NARROW].tensor(ids >> 2, device, channels).view(-1, self.height + 1, self._columns).int()
         places = numbers[:, :-1] + 256 * numbers[:, -1:]
-        values = torch.from_numpy(tables.reshape(-1)).to(device).index_select(0, places.flatten())
+        values = send(device, tables.reshape(-1))[0].index_select(0, places.flatten())
         return values.view(torch.uint8).view(-1, self.height, self.width)
 
     def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:

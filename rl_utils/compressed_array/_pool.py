@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from . import _tiles
 from ._choice import Chooser
 from ._residuals import ResidualPool
+from ._sending import distinct, send_stacks
 from ._threads import for_each, get_num_threads
 from ._tiles import TilePool
 
@@ -33,15 +34,6 @@ def codec_name(name: str) -> str:
     from .codecs import Codec  # Only clips need the libraries of the byte codecs.
 
     return Codec(name).name
-
-
-def send(frames: np.ndarray, device: Any) -> Any:
-    """Decoded frames as a tensor on a torch device. Only a copy from pinned memory lets the host go on."""
-    import torch
-
-    if torch.device(device).type == "cuda":
-        return torch.from_numpy(frames).pin_memory().to(device, non_blocking=True)
-    return torch.from_numpy(frames).to(device)
 
 
 class FramePool:
@@ -71,7 +63,8 @@ class FramePool:
 
     def tensor(self, ids: np.ndarray, device: Any, channels: int = 1) -> Any:
         """`read`, as a tensor on a torch device."""
-        return send(self.read(ids, channels), device)
+        ids, places = distinct(ids)
+        return send_stacks(device, self.read(ids, channels), places)
 
     def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
         """Decode rows of ids, and hand each piece to `put(rows, planes)`, with planes as (rows, channels, bytes)."""

@@ -119,9 +119,10 @@ def match(
             n_new += 1
 
         counters[_CLOCK] += 1
-        counters[_RETURNS] -= counters[_RETURNS] > 0
+        # A picture that merely recurs in a game also comes back. But then the others of its write are found.
+        counters[_RETURNS] = max(counters[_RETURNS] - (8 if shift == 0 else 1), 0)
         if track < 0:
-            counters[_RETURNS] += 4 * (forgotten[first_hash % len(forgotten)] == np.uint16(first_hash >> 32))
+            counters[_RETURNS] += 8 * (forgotten[first_hash % len(forgotten)] == np.uint16(first_hash >> 32))
             track = used.argmin()
             for place in range(min(depth, 4)):
                 forgotten[hashes[track, place] % len(forgotten)] = np.uint16(hashes[track, place] >> 32)
@@ -181,7 +182,8 @@ class Recent:
 
     @property
     def nbytes(self) -> int:
-        return self._tracks.nbytes + self._table.nbytes + self._forgotten.nbytes
+        """A few tracks are only room to work in, like a pool's scratch, and hold nothing that the pool lacks."""
+        return self._tracks.nbytes + self._table.nbytes + self._forgotten.nbytes if self._relies else 0
 
     @property
     def arguments(self) -> tuple[np.ndarray, ...]:
@@ -199,7 +201,7 @@ class Recent:
             length = depth * max(_USUAL_BYTES // (depth * self._frame_bytes), 1)
             return np.concatenate([self.add(pool, frames[at : at + length], depth) for at in range(0, size, length)])
         count, tracks_depth, _ = self._tracks.shape
-        if count <= size // depth or tracks_depth != depth or (self._relies and self._table.item(-1, _RETURNS) > 16):
+        if count <= size // depth or tracks_depth != depth or (self._relies and self._table.item(-1, _RETURNS) > 32):
             self._grow(size // depth + 1, depth)
 
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
@@ -220,7 +222,7 @@ class Recent:
         tracks, table = self._tracks, self._table
         kept = len(tracks) if tracks.shape[1] == depth else 0
         most = min(_MOST_TRACKS, _MOST_BYTES // (depth * self._frame_bytes))
-        count = max(wanted, kept, min(2 * kept, most) if table[-1, _RETURNS] > 16 else 0)
+        count = max(wanted, kept, min(2 * kept, most) if table[-1, _RETURNS] > 32 else 0)
         table[-1, _RETURNS] = 0
         if count > kept:
             self._allocate(count, depth)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ._sending import send
 from ._table import Table
 from ._tile_kernels import GROUP, TILE
 
@@ -25,10 +26,7 @@ class DeviceTables:
             groups, group_places, group_writes = self._copy_of(self._groups, 2 * GROUP, device)
             parts = [ids, tile_places, group_places]
             parts += [self._tiles.entries(tile_places).ravel(), self._groups.entries(group_places).ravel()]
-            message = torch.from_numpy(np.concatenate(parts))
-            if device.type == "cuda":  # Only a copy from pinned memory lets the host go on.
-                message = message.pin_memory()
-            message = message.to(device, non_blocking=device.type == "cuda")
+            (message,) = send(device, np.concatenate(parts))
             grid, new_tiles, new_groups, tile_entries, group_entries = message.split([len(part) for part in parts])
             tiles[new_tiles] = tile_entries.view(-1, 2 * TILE)
             groups[new_groups] = group_entries.view(-1, 2 * GROUP)
@@ -62,7 +60,7 @@ class DeviceTables:
         if places is None:  # Send the whole table, in pieces so that the host needs no second copy of it.
             for start in range(0, used, 2**18):
                 stop = min(start + 2**18, used)
-                copy[start:stop] = torch.from_numpy(table.entries(np.arange(start, stop)))
+                copy[start:stop] = send(device, table.entries(np.arange(start, stop)))[0]
             places = np.zeros(0, np.int32)
         return copy, places, writes
 

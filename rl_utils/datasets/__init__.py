@@ -1,4 +1,4 @@
-"""Offline data, of Atari and of robots: reading the formats of other libraries, recording, and a compact format of our own.
+"""Offline data, of Atari and of robots: reading other libraries' formats, recording, and compact formats of our own.
 
 for chunk in rl_utils.datasets.read("buffer.hdf5"):
     chunk.observations, chunk.actions, ...

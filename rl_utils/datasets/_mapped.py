@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
 
 from rl_utils._files import archive
 from rl_utils._files.random_access import RandomAccess
 from rl_utils._upgrade.stores import KeyedPictures
 from rl_utils.codecs import Codec
-from rl_utils.compressed_array import POOL_CODECS
+from rl_utils.compressed_array import POOL_CODECS, distinct, send_stacks
 from rl_utils.compressed_array import spans as clip_spans
 from rl_utils.datasets import _blocks, _file, _packed
 from rl_utils.datasets._dataset import spans
@@ -97,18 +98,20 @@ class BlocksOnDisk:
             pieces = (self.read(np.arange(first + start, first + stop)) for start, stop in spans(end - first))
             yield (block for piece in pieces for block in piece), self.references[bases[number] : bases[number + 1]]
 
-    def decode(self, keys: np.ndarray, numbers: np.ndarray, blocks: list[bytes]) -> np.ndarray:
+    def decode(self, keys: np.ndarray, numbers: np.ndarray, blocks: list[bytes], device: Any) -> Any:
         """The stacks at these keys, from the blocks that they name, which are given in ascending order."""
         depth, frame_bytes = self.shape[0], self.references.shape[1]
-        out = np.empty((keys.size, depth, frame_bytes), np.uint8)
         clips = [block[_blocks.table_end(block) :] for block in blocks]
         bases = self._section_bases[self.section_ends.searchsorted(numbers, side="right")]
         frames = (keys.reshape(-1, 1) + np.arange(depth)).ravel()
+        on_host = torch.device(device).type == "cpu"
+        frames, places = (frames, frames) if on_host else distinct(frames)
+        out = np.empty((len(frames), *self.shape[1:]), np.uint8)
         limit = clip_spans.most_bytes(_blocks.MOST_FRAMES + 2 * depth, frame_bytes)
         with reading(self._path):
             clips = self.codec.decompress_each(clips, limit)
             clip_spans.decode(clips, self.references, bases, frames, _KEY_BITS, frames.argsort(), out)
-        return out.reshape(keys.shape + self.shape)
+        return (out if on_host else send_stacks(device, out, places)).reshape(keys.shape + self.shape)
 
 
 def _firsts(lengths: np.ndarray, dtype: type) -> np.ndarray:
@@ -186,7 +189,7 @@ class Mapped(Packed):
             else:
                 taken[name] = _blocks.field(table, name)
         if pictures := [name for name in names if name in _packed.PICTURES]:
-            stacks = self.blocks.decode(np.array([taken[name] for name in pictures]), numbers, blocks)
+            stacks = self.blocks.decode(np.array([taken[name] for name in pictures]), numbers, blocks, device)
             taken.update(zip(pictures, stacks, strict=True))
         return taken
 

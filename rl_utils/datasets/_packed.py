@@ -124,7 +124,7 @@ def take_pictures(pictures: Any, rows: np.ndarray, names: Sequence[str], device:
     if not wanted:
         return {}
     index = np.asarray(rows)[None], np.array([[PICTURES.index(name)] for name in wanted])
-    on_device = pictures.codec in ("auto", "tiles") and torch.device(device).type != "cpu"
+    on_device = pictures.codec is not None and torch.device(device).type != "cpu"
     return dict(zip(wanted, pictures.tensor(index, device) if on_device else pictures[index], strict=True))
 
 

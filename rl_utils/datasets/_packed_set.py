@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from rl_utils.codecs import check_compression
 from rl_utils.datasets._dataset import Dataset
 from rl_utils.datasets._packed import PICTURES, Packed, pack_into, room_for, take_pictures
 from rl_utils.datasets._share import Share
 from rl_utils.errors import UserError
+from rl_utils.hardware import to_device, to_device_together
 
 
 class PackedSet:
@@ -60,15 +62,22 @@ class PackedSet:
         return np.concatenate([part.column(name) for part in self.parts])
 
     def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
-        """These fields of `Chunk` at the given rows. Tiles are decoded on the device."""
+        """These fields of `Chunk` at the given rows. For a device other than the CPU, pictures are tensors there."""
         if ((rows < 0) | (rows >= len(self))).any():
             raise IndexError(f"rows must be below {len(self)}, and not negative")
         if len(self.parts) == 1 or len(rows) == 0:
             return self.parts[0].take(rows, names, device)
-        if len(self._loaded) < len(self.parts):
+        pictures, on_host = [name for name in names if name in PICTURES], torch.device(device).type == "cpu"
+        if on_host and len(self._loaded) < len(self.parts):
             return self._gather(rows, names)
         numbers = self._gather(rows, [name for name in names if name not in PICTURES])
-        return take_pictures(self._pictures, rows, names, device) | numbers
+        if len(self._loaded) == len(self.parts) or not pictures:
+            return take_pictures(self._pictures, rows, names, device) | numbers
+        # Each part sends its own frames, and the device puts the rows back in their order.
+        pieces = [(chosen, part.take(own, pictures, device)) for part, chosen, own in self._by_part(rows)]
+        order = to_device(np.concatenate([np.flatnonzero(chosen) for chosen, _ in pieces]).argsort(), device)
+        sent = [to_device_together(torch.device(device), **taken) for _, taken in pieces]
+        return {name: torch.cat([taken[name] for taken in sent])[order] for name in pictures} | numbers
 
     def _gather(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         gathered: dict[str, np.ndarray] = {}

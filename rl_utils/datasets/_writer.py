@@ -78,8 +78,8 @@ class Writer:
         """Add any number of rows, as arrays or tensors. They mean what the fields of a `Chunk` do.
 
         Atari's stacks may have their frames first or last, as uint8 or as floats from 0 to 1. Rewards and ends may be
-        (n,) or (n, 1). Observations that are a dict, nested or not, or that come with a vector of floats for each action,
-        are a robot's. They are kept as they are, and their rewards may be None.
+        (n,) or (n, 1). Observations that are a dict, nested or not, or that come with continuous actions, are a
+        robot's. They are kept as they are, and their rewards may be None.
         """
         if self._cleanup is None:
             raise RuntimeError("call add inside `with Writer(...) as writer:`")

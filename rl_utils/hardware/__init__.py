@@ -1,12 +1,12 @@
 """Moving arrays to and from the device, and getting the most from it."""
 
-import math
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from rl_utils.compressed_array import send
 from rl_utils.compressed_array.compiling import threaded_kernel
 
 __all__ = [
@@ -18,46 +18,22 @@ __all__ = [
     "to_numpy",
 ]
 
-_ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
-
 _Network = TypeVar("_Network", bound=nn.Module)
 
 
-def _on_host(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array.astype(np.float32) if array.dtype.type is np.float64 else array)
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype.type is np.float64 else array
 
 
 def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
-    """An array as a tensor on the device. float64 becomes float32 first, since MPS has none."""
-    tensor = _on_host(array)
-    kind = (device if isinstance(device, torch.device) else torch.device(device)).type
-    if kind == "cpu":
-        return tensor
-    if kind == "cuda":  # only a copy from pinned memory leaves the host free to go on
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    """An array as a tensor on the device, sent without a wait. float64 becomes float32, since MPS has none."""
+    return send(device, _narrowed(array))[0]
 
 
 def to_device_together(device: torch.device, **arrays: Any) -> dict[str, Any]:
     """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
-    if device.type == "cpu":
-        return {name: _on_host(array) if isinstance(array, np.ndarray) else array for name, array in arrays.items()}
-    on_host = {name: _on_host(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
-    places, size = {}, 0
-    for name, tensor in on_host.items():
-        places[name] = slice(size, size + tensor.nbytes)
-        size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
-
-    def part(block: torch.Tensor, name: str) -> torch.Tensor:
-        return block[places[name]].view(on_host[name].dtype).view(on_host[name].shape)
-
-    # Torch's allocator of pinned memory gives the same block again each time, but never while a copy still reads it.
-    pinned = device.type == "cuda"
-    block = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
-    for name, tensor in on_host.items():
-        part(block, name).copy_(tensor)
-    sent = block.to(device, non_blocking=pinned)
-    return arrays | {name: part(sent, name) for name in on_host}
+    on_host = {name: _narrowed(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    return arrays | dict(zip(on_host, send(device, *on_host.values()), strict=True))
 
 
 def to_numpy(values: Any) -> np.ndarray:

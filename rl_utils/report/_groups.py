@@ -141,7 +141,7 @@ def _values_for_older_runs(runs: list[Result], names: list[str], title: str, not
         used = {_text(run.flags[name]) for run in having}
         if len(declared) == 1:
             assumed[name] = declared.pop()
-        elif len(used) == 1:
+        elif len(used) == 1 and len(_versions(runs)) < 2:  # A flag that comes with an edit is likely an ablation's.
             assumed[name] = used.pop()
             notes.append(f"{title}: runs that do not record {name} are pooled with those that have {assumed[name]}.")
         else:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import DATA, ROOT, SCRIPTS, ddpg, dqn, interrupted_at, main, refusal, train
+from torch.utils._pytree import tree_leaves
 
 from rl_utils import checkpoint
 from rl_utils.errors import UserError
@@ -31,6 +32,8 @@ def make(kind, size=40, width=6, seed=0, **options):
     observations = gym.spaces.Box(0, 255, (width,)) if kind in ("ddpg", "rnnsac") else space(width)
     if kind == "rnnsac":
         return KINDS[kind](size, observations, 2, seed=seed, **{"sequence_length": 4, "burn_in": 2} | options)
+    if kind == "rlpd":
+        observations = gym.spaces.Dict(camera=space(width + 2), joints=gym.spaces.Box(0, 255, (6,)))
     return KINDS[kind](size, observations, gym.spaces.Discrete(3), seed=seed, **options)
 
 
@@ -42,6 +45,8 @@ def fill(kind, rb, steps):
     shape = (1, 6) if kind in ("ddpg", "rnnsac") else (1, 2, 6, 6)
     for t in steps:
         obs, next_obs, done = np.full(shape, t % 256), np.full(shape, (t + 1) % 256), t % 7 == 6
+        if kind == "rlpd":
+            obs, next_obs = ({"camera": np.full((1, 2, 8, 8), k % 256), "joints": [[k] * 6]} for k in (t, t + 1))
         if kind == "ppo":
             if len(rb) == rb.capacity:
                 rb.reset()
@@ -56,7 +61,8 @@ def fill(kind, rb, steps):
 def drawn(kind, rb):
     if kind == "ppo":
         rb.compute_returns_and_advantage([0], [False])
-    return [np.asarray(field).tobytes() for field in (next(rb.get()) if kind == "ppo" else rb.sample(99))]
+    fields = tree_leaves(next(rb.get()) if kind == "ppo" else rb.sample(99))
+    return [np.asarray(field).tobytes() for field in fields]
 
 
 @every_kind
@@ -92,14 +98,14 @@ def test_with_no_seed_a_buffer_follows_numpys(kind):
 def test_the_keys_of_a_state_are_those_that_the_manual_states(kind):
     lines = (ROOT / "docs/formats.md").read_text(encoding="utf-8").splitlines()
     (row,) = (line for line in lines if line.startswith(f"| {SCRIPTS[kind].Args.algorithm} | `"))
-    assert set(make(kind).state_dict()) == {"version", *re.findall(r"`(\w+)`", row)}
+    assert {key.partition("/")[0] for key in make(kind).state_dict()} == {"version", *re.findall(r"`(\w+)`", row)}
 
 
 @every_kind
 def test_a_missing_or_unknown_key_is_refused(kind):
     saved, rb = fill(kind, make(kind), range(9)).state_dict(), make(kind)
     for key in saved.keys() - {"version"}:
-        with pytest.raises(UserError, match=f"lacks '{key}'"):
+        with pytest.raises(UserError, match="lacks 'observations'" if key == "pictures" else f"lacks '{key}'"):
             rb.load_state_dict({name: value for name, value in saved.items() if name != key})
     with pytest.raises(UserError, match="unknown key 'extra'"):
         rb.load_state_dict(saved | {"extra": 1})

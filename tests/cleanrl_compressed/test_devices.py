@@ -25,9 +25,10 @@ RUNS = {
     "il": ("--total-timesteps 4 --compression tiles", 2),
     "cql": ("--total-timesteps 18 --compression tiles", 12),
     "drqv2": ("--total-timesteps 52 --learning-starts 12 --compression tiles", 32),
+    "rlpd": ("--total-timesteps 40 --learning-starts 12 --cloning-steps 6 --cloning-weight 1", 28),
     "rnnsac": ("--total-timesteps 56 --learning-starts 40 --sequence-length 4 --burn-in 2", 48),
 }
-NOISY = ["rainbow", "ddpg", "drqv2"]  # These draw noise with the device's own generator.
+NOISY = ["rainbow", "ddpg", "drqv2", "rlpd"]  # These draw noise with the device's own generator.
 CAPTURED = scripts_with("cudagraphs")
 
 
@@ -73,16 +74,19 @@ def test_the_devices_own_generator_resumes(name):
 @pytest.mark.parametrize(
     ("name", "flags", "steps", "waits", "copies"),
     [
-        # 12 steps, 3 updates. Tiles take one copy for the frames' ids and one for the other columns.
+        # 12 steps, 3 updates. A batch takes one copy for its frames, or their ids, and one for the other columns.
         ("dqn", "--start-e 0 --end-e 0", (24, 36), 12, 12 + 2 * 3),
-        ("dqn", "--start-e 0 --end-e 0 --compression zstd-3", (24, 36), 12, 12 + 3),
+        ("dqn", "--start-e 0 --end-e 0 --compression zstd-3", (24, 36), 12, 12 + 2 * 3),
         ("rainbow", "", (24, 36), 12 + 3, 12 + 2 * 3),
         # One rollout of 4 steps with no time limit in it, its last values, and 2 epochs of 2 updates.
         ("ppo", "--update-epochs 2", (24, 32), 4 + 1, 2 * 4 + 1 + 2 * 4),
         ("ppo", "--update-epochs 2 --target-kl 99", (24, 32), 4 + 1 + 2, 2 * 4 + 1 + 2 * 4),
         ("ddpg", "", (34, 40), 6, 6 + 6),
         ("drqv2", "--compression residuals", (24, 36), 12, 12 + 2 * 6),
-        ("cql", "--compression zstd-3", (2, 6), 0, 4),
+        ("cql", "--compression zstd-3", (2, 6), 0, 2 * 4),
+        ("il", "--compression zstd-3", (2, 6), 0, 2 * 4),
+        # An update has two halves, each with a copy for the camera, the joints (two in the buffer) and the rest.
+        ("rlpd", "--compression residuals", (24, 30), 6, 6 + 6 * 2 * 7),
         ("rnnsac", "", (44, 52), 2, 2 + 2),
     ],
 )
@@ -107,7 +111,7 @@ def check_graphs(device, name):
         replays, replay = [], fake_device._Graph.replay
         fake_device._Graph.replay = lambda graph: replays.append(graph) or replay(graph)
     captured = weights(run(name, *flags, run_dir="captured"))
-    assert device != "fake" or len(set(replays)) == {"ddpg": 3, "cql": 1}.get(name, 2)
+    assert device != "fake" or len(set(replays)) == {"ddpg": 3, "cql": 1, "rlpd": 3}.get(name, 2)
     # A real GPU hands out random numbers differently inside a graph.
     exact = device == "fake" or name not in NOISY
     torch.testing.assert_close(captured, plain, rtol=0, atol=2e-6 if device == "fake" else 1e-4 if exact else 1e-2)
@@ -131,7 +135,7 @@ def test_the_compiled_update_is_one_graph_and_gives_the_plain_weights(name, toy_
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
     compiled = weights(run(name, "--compile", run_dir="compiled"))
-    assert len(graphs) == (2 if name in ("ddpg", "drqv2") else 1)  # A break or a recompilation would add one.
+    assert len(graphs) == (2 if name in ("ddpg", "drqv2", "rlpd") else 1)  # A break or a recompilation would add one.
     torch.testing.assert_close(compiled, weights(run(name)), rtol=0, atol=2e-6)
 
 
@@ -143,7 +147,7 @@ def test_nothing_is_compiled_within_a_capture(name, flags, toy_pixels, monkeypat
     compile = torch.compile
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend="eager", **options))
-    monkeypatch.setattr(hardware, "_on_host", lambda array, plain=hardware._on_host: as_view(plain(array)))
+    monkeypatch.setattr(hardware, "send", lambda *arguments, send=hardware.send: list(map(as_view, send(*arguments))))
     fake_device.lend_graphs_to_the_cpu(monkeypatch)
     run(name, *flags.split(), "--compile", "--cudagraphs")
     assert fake_device._in_inference_mode == [False] * (3 if name == "ppo" else 2)

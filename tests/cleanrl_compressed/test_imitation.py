@@ -182,13 +182,13 @@ def test_a_saved_state_restores_the_draws_and_the_split_or_is_refused(capsys):
         (dataset(SOURCES[1], gamma=0.5), saved, "gamma 0.99, and this one has 0.5"),
         (dataset(SOURCES[1], holdout_fraction=0.1), saved, "holdout_fraction"),
         (data, saved | {"extra": 1}, "unknown key 'extra'"),
-        (data, {key: saved[key] for key in saved.keys() - {"_rng"}}, "lacks '_rng'"),
+        (data, {key: saved[key] for key in saved.keys() - {"rng"}}, "lacks 'rng'"),
     ]:
         with pytest.raises(UserError, match=cause):
             target.load_state_dict(state)
 
-    content = [checksums["sample"] for checksums in saved["_rows"]]
-    data.load_state_dict({"rng": saved["_rng"], "content": 2 * content})  # as version 1 saved a glob
+    content = [checksums["sample"] for checksums in saved["rows"]]
+    data.load_state_dict({"rng": saved["rng"], "content": 2 * content})  # as version 1 saved a glob
     assert np.array_equal(data.sample(200).indices, expected) and "counted twice" in capsys.readouterr().err
 
 
@@ -255,7 +255,8 @@ def test_an_sb3_expert_plays_on_sb3s_frames():
 def test_a_recording_with_only_the_settings_of_version_1_is_reused(capsys):
     origin = datasets.Origin(PONG, 6, None, "reset", True, 4, False, recipe="one")
     packed = datasets.pack(datasets.read(PONG_DATA))
-    datasets.Packed(packed.path, origin, packed.clips, packed.columns).save("a.clips")
+    packed.origin = origin
+    packed.save("a.clips")
     datasets.record_policy(il.make_env, PONG, None, 5, "a.clips", recipe="one")
     assert "is reused" in capsys.readouterr().err
 

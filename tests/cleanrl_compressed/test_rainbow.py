@@ -147,7 +147,7 @@ def test_windows_and_drawable_transitions_against_lists(n_envs, n_step, size, co
             assert batch.rewards[b].item() == pytest.approx(sum(0.9**k * r[2] for k, r in enumerate(window)), abs=1e-5)
             assert batch.discounts[b].item() == pytest.approx(0.9 ** len(window))
             assert batch.dones[b] == window[-1][3]
-            assert (rb._tree.leaves[number % size] > 0) == (len(window) == n_step or window[-1][4])
+            assert (rb.tree.leaves[number % size] > 0) == (len(window) == n_step or window[-1][4])
 
 
 @pytest.mark.parametrize(("size", "added"), [(1, 3), (13, 5), (13, 13), (13, 200), (16, 40), (7, 99)])
@@ -176,14 +176,14 @@ def test_sums_do_not_drift_and_no_point_finds_an_empty_slot():
 def test_a_repeated_slot_an_overwritten_slot_and_a_new_transition():
     rb = fill(buffer(4, n_step=1, alpha=1, eps=0.5), 4)
     rb.update_priorities([2, 3, 2], torch.tensor([9.5, 0, 3.5]))
-    assert rb._tree.leaves.tolist() == [1, 1, 4, 0.5] and rb._tree.total == 6.5
+    assert rb.tree.leaves.tolist() == [1, 1, 4, 0.5] and rb.tree.total == 6.5
     fill(rb, 1, start=4)  # overwrites number 0, and gets the largest priority so far
     rb.update_priorities([0, 1], [99, 1.5])
-    assert rb._tree.leaves.tolist() == [10, 2, 4, 0.5]
+    assert rb.tree.leaves.tolist() == [10, 2, 4, 0.5]
     for bad in (np.nan, np.inf, -1):
         with pytest.raises(UserError, match="negative or not finite"):
             rb.update_priorities([1, 2], [7, bad])
-    assert rb._tree.leaves.tolist() == [10, 2, 4, 0.5]
+    assert rb.tree.leaves.tolist() == [10, 2, 4, 0.5]
 
 
 def test_nothing_is_drawn_before_a_window_is_complete():

@@ -185,7 +185,7 @@ def test_memory_is_flat_over_laps_and_survives_a_file():
     checkpoint.save("buffer.zip", rb.state_dict())
     loaded = counter(500)
     loaded.load_state_dict(checkpoint.load("buffer.zip"))
-    assert loaded.sample(50).observations.equal(rb.sample(50).observations)
+    assert loaded.get(range(500)).observations.equal(rb.get(range(500)).observations)
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def test_values_as_people_type_them(words, name, value):
         (
             dqn,
             "--compression zip",
-            "unknown compression 'zip'; choose from tiles, residuals, auto, none, delta, zstd (-100..22)",
+            "unknown compression 'zip'; choose from auto, tiles, residuals, none, delta, zstd (-100..22)",
         ),
         (dqn, "--compression zstd99", "zstd has no level 99"),
         (dqn, "--env-id PongNoFrameSkip-v4", "did you mean PongNoFrameskip-v4"),
@@ -146,7 +146,7 @@ def test_a_full_ring_is_not_measured_at_every_step_though_it_can_be_reset(toy_pi
 
         @property
         def uncompressed_nbytes(self):
-            measured_at.append(self._added)
+            measured_at.append(self.added)
             return super().uncompressed_nbytes
 
     monkeypatch.setattr(dqn, "CompressedReplayBuffer", Ring)

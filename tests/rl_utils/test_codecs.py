@@ -48,7 +48,7 @@ def test_the_level_reaches_the_library():
 
 @pytest.mark.parametrize("name", ["zip", "", "zstd23", "zstd-101", "gzip-1", "igzip4", "lz4-block/17", "rle3", "none1"])
 def test_bad_names_list_the_choices(name):
-    with pytest.raises(UserError, match=r"choose from none, delta, zstd \(-100\.\.22\)"):
+    with pytest.raises(UserError, match=r"choose from auto, tiles, residuals, none, delta, zstd \(-100\.\.22\)"):
         Codec(name)
 
 
@@ -63,5 +63,5 @@ def test_run_length_format():
 
 @pytest.mark.parametrize("name", FAMILIES[2:])
 def test_data_cannot_grow_past_the_limit(name):
-    with pytest.raises(UserError, match="damaged"):
+    with pytest.raises(ValueError, match="damaged"):
         Codec(name).decompress(Codec(name).compress(bytes(100_000)), limit=1000)

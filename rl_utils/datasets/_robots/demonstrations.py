@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from typing import Any
 
@@ -10,12 +10,14 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
+from rl_utils.compressed_array import send_stacks
 from rl_utils.datasets._find import read_all
 from rl_utils.datasets._robots.dataset import RobotDataset
 from rl_utils.datasets._robots.file import RobotFile, writing_to
 from rl_utils.errors import UserError, notice
 from rl_utils.observations import as_input, as_planes, input_space, is_picture, shrink
 
+_FILE_BITS = 40
 _ROUNDING = 1e-6  # of an action's range: a bound in float64 may lie just inside the same action in float32
 
 
@@ -53,7 +55,10 @@ class Demonstrations:
         self._files = [
             self._in_place(part, list(names.values())) for part, names in zip(parts, self._names, strict=True)
         ]
-        self._first_rows = np.cumsum([0, *map(len, self._files)])
+        # An observation's number is that of its file, and then its own within that file.
+        owners = np.arange(len(self._files)).repeat([len(file) for file in self._files]) << _FILE_BITS
+        self._numbers, successors = owners + self._column("observations"), self._column("next_observations")
+        self._next_numbers = np.where(successors >= 0, owners + successors, self._numbers)
 
         if len({file.numbers["actions"].shape[1] for file in self._files}) > 1:
             raise UserError("the datasets' actions have different sizes")
@@ -63,7 +68,7 @@ class Demonstrations:
         self.terminated = self._column("terminations")
         self.episodes = self._column("episode_starts").cumsum() - 1
         """for each step, the number of its episode"""
-        self.transitions = np.flatnonzero((self._column("next_observations") >= 0) | self.terminated)
+        self.transitions = np.flatnonzero((successors >= 0) | self.terminated)
         """the steps that a critic can learn from: the others end an episode whose last observation is unknown"""
         if needs_rewards and len(self.transitions) < len(self):
             notice(f"{len(self) - len(self.transitions):,} recorded steps have no successor, so no critic sees them")
@@ -78,7 +83,7 @@ class Demonstrations:
                 raise UserError(f"the data's {key} has values that are not finite")
 
     def __len__(self) -> int:
-        return int(self._first_rows[-1])
+        return len(self._numbers)
 
     @property
     def nbytes(self) -> int:
@@ -87,11 +92,12 @@ class Demonstrations:
 
     def observations(self, rows: np.ndarray, keys: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """Each part at these steps, as a fresh array."""
-        return self._take(rows, keys, is_next=False)
+        return {key: parts[places[0]] for key, parts, places in self._take(rows, keys, [False])}
 
-    def next_observations(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Where the successor was not recorded, the observation stands in for it."""
-        return self._take(rows, None, is_next=True)
+    def tensors(self, rows: np.ndarray, device: Any = "cpu") -> tuple[dict[str, Any], dict[str, Any]]:
+        """The observations and the next ones. Where no successor was recorded, the observation stands in for it."""
+        both = {key: send_stacks(device, parts, places) for key, parts, places in self._take(rows, None, [False, True])}
+        return {key: pair[0] for key, pair in both.items()}, {key: pair[1] for key, pair in both.items()}
 
     def hold_out(self, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The steps to train on, and those of a random `fraction` of the episodes: at least one, and never all."""
@@ -137,30 +143,26 @@ class Demonstrations:
             raise UserError(f"cannot convert {part.path} in {tempfile.gettempdir()}: {error.strerror}") from error
         return RobotFile(part.path, file)
 
-    def _take(self, rows: np.ndarray, keys: Sequence[str] | None, is_next: bool) -> dict[str, np.ndarray]:
+    def _take(self, rows: np.ndarray, keys: Sequence[str] | None, are_next: list[bool]) -> Iterator[tuple[Any, ...]]:
+        """For each key: its distinct pictures or vectors, and their places as (len(are_next), batch[, frames])."""
         rows = np.asarray(rows)
         if ((rows < 0) | (rows >= len(self))).any():
             raise IndexError(f"rows must be below {len(self)}, and not negative")
-        spaces: Any = self.single_observation_space
-        batch = {key: np.empty((len(rows), *spaces[key].shape), spaces[key].dtype) for key in keys or spaces}
         # A stack's older frames are those of the steps before. At an episode's start, its first frame repeats.
-        history = rows[:, None] + np.arange(1 - self._frame_stack, 1) + is_next
-        history = history.clip(self._episode_firsts[rows][:, None], rows[:, None])  # (batch, frames)
-        owners = self._first_rows.searchsorted(rows, side="right") - 1
-        for owner in np.unique(owners):
-            file, chosen, first_row = self._files[owner], owners == owner, self._first_rows[owner]
-            numbers = file.numbers["observations"][history[chosen] - first_row]
-            if is_next:
-                successors = file.numbers["next_observations"][rows[chosen] - first_row]
-                numbers[:, -1] = np.where(successors >= 0, successors, numbers[:, -1])
-            for key, out in batch.items():
-                name = self._names[owner][key]
-                if out.ndim == 2:
-                    out[chosen] = file.take(name, numbers[:, -1]).reshape(len(numbers), -1)
-                else:
-                    planes = as_planes(file.take(name, numbers.ravel()), leading=1)
-                    out[chosen] = planes.reshape(*numbers.shape, *planes.shape[1:])
-        return batch
+        history = rows[:, None] + np.arange(1 - self._frame_stack, 1) + np.reshape(are_next, (-1, 1, 1))
+        stacks = self._numbers[history.clip(self._episode_firsts[rows][:, None], rows[:, None])]
+        stacks[are_next, :, -1] = self._next_numbers[rows]
+        spaces: Any = self.single_observation_space
+        for key in keys or spaces:
+            is_stacked = is_picture(spaces[key])
+            wanted = stacks if is_stacked else stacks[..., -1]
+            numbers, places = np.unique(wanted, return_inverse=True)
+            parts = np.empty((len(numbers), *spaces[key].shape[is_stacked:]), spaces[key].dtype)
+            for owner in np.unique(numbers >> _FILE_BITS):
+                chosen = slice(*numbers.searchsorted([owner << _FILE_BITS, (owner + 1) << _FILE_BITS]))
+                stored = self._files[owner].take(self._names[owner][key], numbers[chosen] - (owner << _FILE_BITS))
+                parts[chosen] = as_planes(stored, leading=1) if is_stacked else stored.reshape(len(stored), -1)
+            yield key, parts, places.reshape(wanted.shape)
 
 
 def read_robot_data(paths: Sequence[str | PathLike[str]]) -> list[RobotDataset]:

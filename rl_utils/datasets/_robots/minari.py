@@ -41,7 +41,7 @@ class MinariRobot(RobotDataset):
         shape = tuple(space.get("shape", ()))
         for rows in self._storage.observations(episode, place):
             for row in rows:
-                # A JPEG picture is a string of bytes. The metadata's flag for that is missing or wrong in some versions.
+                # A JPEG picture is a string of bytes. The metadata's flag for that is wrong in some versions.
                 if len(shape) > 1 and (isinstance(row, bytes) or (row.ndim == 1 and row.size != np.prod(shape))):
                     image = import_extra("PIL.Image", "datasets", "reading JPEG frames")
                     row = image.open(io.BytesIO(bytes(row)), formats=["JPEG"])

@@ -123,8 +123,8 @@ def test_the_options():
     assert type(compressed(buffers.ReplayBuffer)(9, VECTOR, ACTIONS).observations) is np.ndarray
     with pytest.raises(UserError, match="'camra', but the data has only camera, map, objects"):
         kinds(space, pictures="camra")
-    with pytest.raises(UserError, match="codec must be"):
-        compressed(buffers.ReplayBuffer, codec="zstd")
+    with pytest.raises(UserError, match="unknown compression"):
+        compressed(buffers.ReplayBuffer, codec="zip")
     with pytest.raises(UserError, match="takes SB3's ReplayBuffer"):
         compressed(dict)
 

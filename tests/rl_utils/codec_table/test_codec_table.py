@@ -29,7 +29,7 @@ def test_stacks_of_noise_cost_about_a_frame_a_step_in_either_layout(axis, found,
     np.savez("run.npz", obs=np.stack([frames[k : k + 400] for k in range(4)], axis), rewards=np.zeros(400))
     head, sizes, verdict = table(capsys, "--frames", "run.npz", "--key", "obs", "--methods", "none", "zstd3", "tiles")
     assert head.startswith("400 observations") and head.endswith(f"stack_axis={found}")
-    assert 1600 < sizes["none"] < 1750 and sizes["none"] < min(sizes["zstd3"], sizes["tiles"]) < 3200
+    assert 1600 < sizes["none"] < 1800 and 1600 < sizes["zstd3"] < 1900 < sizes["tiles"] < 3200
     assert verdict.startswith("Pick --compression ")
 
 
@@ -52,7 +52,7 @@ def test_a_dataset_a_vector_env_and_an_env_of_ones_own(capsys):
 
 def test_a_method_that_changes_an_observation_is_caught(monkeypatch, capsys):
     read = ClipPool.read
-    monkeypatch.setattr(ClipPool, "read", lambda *arguments: read(*arguments) | 1)
+    monkeypatch.setattr(ClipPool, "read", lambda *arguments, **options: read(*arguments, **options) | 1)
     np.save("frames.npy", np.zeros((20, 9, 9), np.uint8))
     assert "none did not give observation 0 back" in refusal(capsys, _main, ["--frames", "frames.npy"])
 

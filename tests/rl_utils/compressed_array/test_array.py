@@ -152,7 +152,7 @@ def test_a_write_to_what_would_be_a_view_is_not_lost_in_silence():
         ({"frame_axes": (0, 1)}, "other than the first"),
         ({"frame_axes": (2, -1)}, "two axes"),
         ({"frame_axes": (1, 3)}, "two axes"),
-        ({"codec": "zstd"}, "one of auto, tiles, residuals"),
+        ({"codec": "zip"}, "choose from auto, tiles, residuals, none"),
         ({"codec": "residuals", "share": CompressedArray((4, 9, 9), codec="tiles")}, "whose codec is 'tiles'"),
         ({"share": CompressedArray((4, 9, 10))}, "differ in size"),
     ],

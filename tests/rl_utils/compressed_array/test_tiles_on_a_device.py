@@ -77,8 +77,25 @@ def test_an_update_sends_one_small_message_and_never_waits(shape):
             picked = rng.integers(step + 1, size=(2, 32))
             with fake_device.counting() as traffic:
                 batch = read_together((array, picked[0]), (array, picked[1]), device=torch.device("fake"))
-            assert is_exact(batch, np.array(stacks)[picked], "fake") and traffic.waits == 0
+            assert is_exact(torch.stack(batch), np.array(stacks)[picked], "fake") and traffic.waits == 0
             assert step == 100 or (traffic.copies == 1 and traffic.bytes_sent < 5000)
     array.clear()
     array[0] = stacks[0][::-1]
     assert is_exact(array.tensor(0, "fake"), stacks[0][::-1], "fake")
+
+
+@pytest.mark.slow
+@fake_device.isolated
+def test_each_distinct_frame_is_sent_once_and_without_a_wait():
+    frames = np.random.default_rng(0).integers(256, size=(23, 3, 32, 32), dtype=np.uint8)
+    stacks = frames[np.arange(21)[:, None] + np.arange(3)]
+    for codec in ("residuals", "zstd-3", "none"):
+        array = CompressedArray(stacks.shape, codec=codec)
+        for row, stack in enumerate(stacks):
+            array[row] = stack
+        with fake_device.counting() as traffic:
+            batch = read_together((array, [3, 9, 9]), (array, [4, 10, 10]), device="fake")
+            corner = array.tensor(np.s_[3, 0, 0, :2, :2], "fake")
+        assert (traffic.waits, traffic.copies) == (0, 2) and 8 < traffic.bytes_sent / frames[0].nbytes < 8.3
+        assert is_exact(torch.stack(batch), stacks[[[3, 9, 9], [4, 10, 10]]], "fake")
+        assert is_exact(corner, stacks[3, 0, 0, :2, :2], "fake")

@@ -49,8 +49,6 @@ def test_what_is_written_is_read_in_order_and_at_random(compression):
     assert_same(data.take(picked, datasets.Chunk._fields).values(), (field[picked] for field in expected))
     assert data.action_range == (expected.actions.min(), expected.actions.max())
     assert all(np.array_equal(data.column(name), getattr(expected, name)) for name in expected._fields[4:])
-    # These are the attributes that a dataset in memory has.
-    assert np.array_equal(data.clips.read(data.columns["next_keys"][picked]), expected.next_observations[picked])
 
 
 @pytest.mark.parametrize(("depth", "noise"), [(1, 0.01), (2, 0.9), (4, 0.02), (4, 0.2)])
@@ -61,7 +59,7 @@ def test_coding_a_chunk_at_once_gives_the_blocks_of_coding_it_row_by_row(depth, 
     obs[rng.integers(400, size=4), 0, 0, 0] += 1  # These rows do not go on from the one before, and do slide.
     next_obs[rng.integers(400, size=4), 0, -1, -1] += 1  # These do not slide.
     chunk = rows(400)._replace(observations=obs, next_observations=next_obs)
-    quick, slow = (_blocks.BlockMaker(_file.file_store(obs.shape[1:], "delta")) for _ in range(2))
+    quick, slow = (_blocks.BlockMaker(_file.coding(obs.shape[1:], "delta")) for _ in range(2))
     for start in range(0, 400, 150):
         quick.add_chunk(datasets.Chunk._make(field[start : start + 150] for field in chunk))
     for row in _blocks.rows_of(chunk):

@@ -121,6 +121,9 @@ def test_a_stored_run_that_counted_its_shards_twice_goes_on(monkeypatch, capsys)
         patch.setattr(datasets._find, "find_repeats", lambda parts: {})
         patch.setattr(datasets.PackedSet, "state_dict", lambda rows: [part.fingerprint for part in rows.parts])
         train(cql, "--dataset", "data", "--holdout-fraction", 0.5)
+    saved = checkpoint.load("run/checkpoint.zip")
+    del saved["state"]["script"]["buffer"]["version"]  # Release 0.3 wrote none.
+    checkpoint.save("run/checkpoint.zip", saved)
     shutil.copytree("run", "other")
     main(cql, "--resume", "run")
     assert "counted twice" in capsys.readouterr().err and checkpoint.load("run/checkpoint.zip")["step"] == 8

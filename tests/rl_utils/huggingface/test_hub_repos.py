@@ -16,7 +16,7 @@ from helpers import DATA, PONG, dqn, main, rainbow, train
 from rl_utils import cli
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.flags import RunArgs
+from rl_utils.flags import ForEnv, RunArgs
 from rl_utils.huggingface import client, pull_from_hub, push_to_hub
 
 REPO = "user/repo"
@@ -31,10 +31,8 @@ FOREIGN = {
 
 @dataclass
 class Args(RunArgs):
-    env_flags = ("frame_stack",)
-
     env_id: str = "Pong-v4"
-    frame_stack: int = 4
+    frame_stack: ForEnv[int] = 4
     learning_rate: float = 1e-4
     eval_epsilon: float = 0.01
 

@@ -116,11 +116,11 @@ def test_a_preset_splits_nothing_and_stands_for_its_flags_in_a_name(report):
 
 def test_a_run_that_lacks_a_flag_has_its_default(report):
     run("old", [1])
-    script = "raise SystemExit\nclass Args:\n    novelty: float = 1.0\n    other: int = f()\n"
-    (run("changed", [1], seed=2, novelty=0.5) / FIRST_RELEASE["script"]).write_text(script)
+    (run("changed", [1], seed=2, novelty=0.5) / FIRST_RELEASE["script"]).write_text("raise SystemExit")
+    Path("runs/old", FIRST_RELEASE["script"]).write_text("raise SystemExit  # before the edit")
     report()
-    assert seeds_by_group() == {"DQN novelty=0.5": 1, "DQN novelty=1": 1}
-    run("default", [1], seed=3, novelty=1.0)
+    assert seeds_by_group() == {"DQN novelty=0.5": 1, "DQN novelty=unrecorded": 1}
+    run("default", [1], seed=3, novelty=1.0, defaults={"plain": {"novelty": 1.0}})
     report()
     assert seeds_by_group() == {"DQN novelty=0.5": 1, "DQN novelty=1": 2}
 

@@ -252,11 +252,17 @@ def test_a_fork_resumes_its_own_state_by_adding_entries():
     def fork():
         args = ddpg.Args(env_id="Pendulum-v1", total_timesteps=10, eval_episodes=0, run_dir="run")
         state = {"tree": np.zeros(3), "seen": [], "count": 0}
-        with Run(args, ddpg.make_env, ddpg.evaluate) as run:
-            for (step,) in run.loop(state, torch.nn.Linear(1, 1)):
-                state["tree"] += step
+        with Run(args) as run:
+            run.resume(state, model=torch.nn.Linear(1, 1))
+            while True:
+                if run.checkpoint_due:
+                    run.save()
+                if run.done:
+                    break
+                state["tree"] += run.step + 1
                 state["seen"].append(np.random.random())
                 state["count"] += 1
+                run.advance()
         return state
 
     with interrupted_at(4):

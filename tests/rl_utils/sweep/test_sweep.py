@@ -46,7 +46,7 @@ def train(args):
 """
 
 # A script in the form of the first release, with no `env_maker`. Its score is its --quality.
-RELEASED_FORM = """
+OWN_SCRIPT = """
 from dataclasses import dataclass
 
 import gymnasium as gym
@@ -63,16 +63,21 @@ class Args(RunArgs):
 def make_env(env_id, render_mode=None):
     return gym.make(env_id)
 
-def evaluate(model_path, make_env, env_id, eval_episodes, *, quality, **options):
-    return [quality]
-
 def train(args):
     print("this is no message to the worker")
     if args.quality < 0:
         raise KeyError("no such quality")
-    with Run(args, make_env, evaluate) as run:
-        for _ in run.loop({}, model=torch.nn.Linear(1, 1)):
-            pass
+    with Run(args, script=__file__) as run:
+        run.resume({}, model=torch.nn.Linear(1, 1))
+        while True:
+            if run.evaluation_due:
+                with run.evaluation_games(make_env):
+                    run.record([args.quality])
+            if run.checkpoint_due:
+                run.save()
+            if run.done:
+                break
+            run.advance()
 """
 
 
@@ -193,7 +198,7 @@ def test_asha_prunes_a_score_stops_and_a_failure_is_named_on_a_disk_without_floc
     """Trials run one at a time, so what should happen to each is known."""
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(NO_FLOCK)
-    Path("mine.py").write_text(RELEASED_FORM)
+    Path("mine.py").write_text(OWN_SCRIPT)
     rules = "--asha", "--grace-steps", 80, "--stop-return", 9, "--max-failures", 0, "--cpus", os.cpu_count()
     flags = "--total-timesteps", 240, "--eval-frequency", 80
     words = "mine.py", "--grid", "quality=5,1,9,-1", *rules, "--sweep-dir", "sweep", "--", *flags

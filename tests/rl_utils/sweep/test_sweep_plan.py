@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,17 +72,16 @@ def test_odd_numbers_are_refused_by_name(name, capsys):
         assert flag_name(name).removesuffix("s") in message
 
 
-def test_a_script_passes_its_own_flags_or_else_gets_them_by_name():
+def test_the_env_is_tried_as_the_script_makes_it():
     made = []
 
     def make_env(env_id, render_mode=None, gamma="unset"):
         made.append(gamma)
         return rnnsac.make_env(env_id)
 
-    released = SimpleNamespace(Args=rnnsac.Args, make_env=make_env)
-    plan(SweepArgs(""), released, ["--gamma", "0.5"])
-    plan(SweepArgs(""), SimpleNamespace(**vars(released), env_maker=lambda args: make_env), ["--gamma", "0.5"])
-    assert made == [0.5, "unset"]
+    script = SimpleNamespace(Args=rnnsac.Args, env_maker=lambda args: partial(make_env, gamma=args.gamma))
+    plan(SweepArgs(""), script, ["--gamma", "0.5"])
+    assert made == [0.5]
 
 
 def test_the_grid_wins_over_a_preset():
