@@ -56,8 +56,6 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
     """the Gymnasium id of the env"""
     num_envs: flags.EnvCount = 8
     """how many envs step together"""
-    async_envs: flags.AutoSwitch = None
-    """step each env in a process of its own; None does so if there are more cores than envs"""
     frame_skip: flags.FrameSkip = 4
     """how many emulator frames make one step, whatever the env id's own skip is"""
     frame_stack: flags.ForEnv[flags.FrameStack] = 4

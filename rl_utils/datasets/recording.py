@@ -38,7 +38,7 @@ def record_policy(
     compression: str = FILE_COMPRESSION,
     seed: int = 0,
     num_envs: int = 1,
-    asynchronous: bool | None = False,
+    asynchronous: bool | int | None = None,
     recipe: str | None = None,
     episodes: int | None = None,
 ) -> None:

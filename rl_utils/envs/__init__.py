@@ -1,17 +1,21 @@
 """The training envs: stepped together, reset as they end, and restored in mid-episode."""
 
+import multiprocessing
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import batch_space, iterate
 
-from rl_utils.envs.vectors import batch, make_vector
-from rl_utils.errors import UserError, notice
-from rl_utils.hardware import machine
+from rl_utils.envs._restoring import Replayable
+from rl_utils.envs.guard import build_env
+from rl_utils.envs.workers import Job, Workers, batch, survives_pickling
+from rl_utils.errors import notice
 
 __all__ = ["Envs"]
 
@@ -27,11 +31,13 @@ def success_rate(successes: Sequence[bool | None]) -> float | None:
 
 
 class Envs:
-    """A Gymnasium vector env with same-step autoreset, arranged so that transitions are hard to get wrong.
+    """Envs that step together and reset as they end, arranged so that transitions are hard to get wrong.
 
     Act on `observations`. `step` returns each env's true next observation, also when its episode
     ended; the first observation of the new episode is then in `observations`, and marked in `episode_starts`.
-    With `asynchronous` each env runs in a process of its own. None means so if there are more cores than envs.
+
+    `asynchronous` is how many processes share the envs, which changes no result. False is this one alone, and True
+    gives each env its own. None takes the cores that this process may use, where that is faster.
 
     Observations have a row for each env. Those of a Dict or Tuple space are dicts or tuples of such arrays.
     """
@@ -40,16 +46,18 @@ class Envs:
     episode_starts: np.ndarray
 
     def __init__(
-        self, make_env: Callable[..., gym.Env], env_id: str, num_envs: int, seed: int, asynchronous: bool | None = False
+        self,
+        make_env: Callable[..., gym.Env],
+        env_id: str,
+        num_envs: int,
+        seed: int,
+        asynchronous: bool | int | None = None,
     ) -> None:
-        if asynchronous is None:
-            asynchronous = 1 < num_envs < machine.usable_cores()
-        self._env_id = env_id
-        self._vector = make_vector(make_env, env_id, num_envs, asynchronous)
+        self._workers = Workers([partial(_make_one, make_env, env_id)] * num_envs, env_id, asynchronous)
         self.num_envs = num_envs
-        self.single_observation_space: Any = self._vector.single_observation_space
-        self.single_action_space: Any = self._vector.single_action_space
-        self.action_space: Any = self._vector.action_space
+        self.single_observation_space: Any = self._workers.observation_space
+        self.single_action_space: Any = self._workers.action_space
+        self.action_space: Any = batch_space(self.single_action_space, num_envs)
         self._finished: list[tuple[float, int]] = []  # the score and length of episodes that are not yet logged
         self._successes: deque[bool | None] = deque(maxlen=_RECENT_EPISODES)
         # The envs are not seeded with seed + i, since runs seeded 1 and 2 would then share most of their envs.
@@ -64,21 +72,20 @@ class Envs:
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """Returns next observations, rewards, terminations, truncations and infos, batched by env."""
-        self.observations, rewards, terminations, truncations, infos = self._ask(self._vector.step, actions)
-        self.episode_starts = terminations | truncations
-        next_observations = self.observations
-        if "final_obs" in infos:
-            of_each_env = list(iterate(self._vector.observation_space, self.observations))
-            for env in np.flatnonzero(self.episode_starts):
-                of_each_env[env] = infos["final_obs"][env]
-            next_observations = batch(self.single_observation_space, of_each_env)
-            # An Atari game can also end within the reset after a lost life. Its score is then in `infos` itself.
-            for info in (infos.get("final_info", {}), infos):
-                for env in np.flatnonzero(info.get("_episode", ())):
-                    self._finished.append((float(info["episode"]["r"][env]), int(info["episode"]["l"][env])))
-                    is_told = "success" in info["episode"] and info["episode"]["_success"][env]
-                    self._successes.append(bool(info["episode"]["success"][env]) if is_told else None)
-        return next_observations, rewards, terminations, truncations, infos
+        observations, outcomes = self._run(_step, iterate(self.action_space, actions))
+        rewards, terminations, truncations, infos = zip(*outcomes, strict=True)
+        terminated, truncated = np.array(terminations), np.array(truncations)
+        self.observations = next_observations = batch(self.single_observation_space, observations)
+        self.episode_starts = terminated | truncated
+        if self.episode_starts.any():
+            finals = [info.get("final_obs", obs) for info, obs in zip(infos, observations, strict=True)]
+            next_observations = batch(self.single_observation_space, finals)
+        for info in infos:
+            # An Atari game can also end within the reset after a lost life. Its score is then in the reset's info.
+            for episode in filter(None, (info.get("final_info", {}).get("episode"), info.get("episode"))):
+                self._finished.append((float(episode["r"]), int(episode["l"])))
+                self._successes.append(episode.get("success"))
+        return next_observations, np.array(rewards, np.float64), terminated, truncated, _Infos(self.num_envs).of(infos)
 
     def pop_finished_games(self) -> list[tuple[float, int]]:
         """The score and length of each whole episode that ended since the last call."""
@@ -92,7 +99,7 @@ class Envs:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "histories": self._ask(self._vector.call, "history"),
+            "histories": self._run(_history, [None] * self.num_envs)[1],
             "observations": self.observations,
             "episode_starts": self.episode_starts,
             "generators": [generator.bit_generator.state for generator in self._generators()],
@@ -105,7 +112,7 @@ class Envs:
         self._successes = deque(state.get("successes", ()), maxlen=_RECENT_EPISODES)  # Older checkpoints have none.
         self.observations = state["observations"]
         self.episode_starts = state["episode_starts"]
-        replayed = self._ask(self._vector.call, "replay", state["histories"])
+        replayed, _ = self._run(_replay, state["histories"])
         is_restored = all(observation is not None for observation in replayed) and data_equivalence(
             batch(self.single_observation_space, list(replayed)), self.observations, exact=True
         )
@@ -117,25 +124,77 @@ class Envs:
             self._restart()
 
     def close(self) -> None:
-        self._vector.close()
+        """End the envs and their processes."""
+        self._workers.close()
 
-    def _ask(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        try:
-            return method(*arguments, **options)
-        except (EOFError, ConnectionError) as error:
-            workers = getattr(self._vector, "processes", [])
-            for worker in workers:
-                worker.join(0.5 / len(workers))  # A pipe closes a moment before the exit code is known.
-            codes = [worker.exitcode for worker in workers if worker.exitcode]
-            if not codes:
-                raise
-            cause = f"was killed by signal {-codes[0]}" if codes[0] < 0 else f"exited with code {codes[0]}"
-            raise UserError(f"a worker process of {self._env_id} {cause}; the last checkpoint is untouched") from error
+    def _run(self, job: Job, arguments: Any) -> tuple[Any, ...]:
+        """Each env's observation, and what else each gave."""
+        results = self._workers.run(job, dict(zip(range(self.num_envs), arguments, strict=True)))
+        return tuple(zip(*(results[index] for index in range(self.num_envs)), strict=True))
 
     def _generators(self) -> list[np.random.Generator]:
         return [self._rng, self.single_action_space.np_random, self.action_space.np_random]
 
     def _restart(self) -> None:
         seeds = self._rng.integers(2**31, size=self.num_envs).tolist()
-        self.observations, _ = self._ask(self._vector.reset, seed=seeds)
+        self.observations = batch(self.single_observation_space, self._run(_reset, seeds)[0])
         self.episode_starts = np.ones(self.num_envs, bool)
+
+
+class _Infos(gym.vector.VectorEnv):
+    """Batches the envs' infos as Gymnasium's vector envs do."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.num_envs = num_envs
+
+    def of(self, infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        batched: dict[str, Any] = {}
+        for index, info in enumerate(infos):
+            self._add_info(batched, info, index)
+        return batched
+
+    def _add_info(self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int) -> dict[str, Any]:
+        """Gymnasium batches each key in one array, which fails if two envs disagree on a value's type or shape."""
+        try:
+            return super()._add_info(vector_infos, env_info, env_num)
+        except Exception:
+            for key, value in env_info.items():
+                with suppress(Exception):
+                    super()._add_info(vector_infos, {key: value}, env_num)
+            return vector_infos
+
+
+# ---- These run in the process that holds the env. ----
+
+
+def _make_one(make_env: Callable[..., gym.Env], env_id: str) -> Replayable:
+    return Replayable(build_env(make_env, env_id))
+
+
+def _reset(env: Replayable, seed: int) -> tuple[Any, None]:
+    return env.reset(seed=seed)[0], None
+
+
+def _step(env: Replayable, action: Any) -> tuple[Any, Any]:
+    observation, reward, terminated, truncated, info = env.step(action)
+    info = _sendable(env, info)
+    if terminated or truncated:
+        final = {"final_obs": observation, "final_info": info}
+        observation, info = env.reset()
+        info = final | _sendable(env, info)
+    return observation, (reward, terminated, truncated, info)
+
+
+def _sendable(env: Replayable, info: dict[str, Any]) -> dict[str, Any]:
+    """A worker pickles each `info`. What cannot be pickled, such as a lock or a lambda, is left out."""
+    if env.guarded.has_users_layers and multiprocessing.current_process().daemon:
+        return {key: value for key, value in info.items() if survives_pickling(value)}
+    return info
+
+
+def _history(env: Replayable, _: None) -> tuple[None, Any]:
+    return None, env.history()
+
+
+def _replay(env: Replayable, history: Any) -> tuple[Any, None]:
+    return env.replay(history), None

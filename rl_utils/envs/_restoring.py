@@ -33,9 +33,8 @@ class _Episode:
 class Replayable(gym.Wrapper):
     """Goes around a guarded env, and can bring a new copy of it to the same point."""
 
-    def __init__(self, env: Guarded, index: int) -> None:
+    def __init__(self, env: Guarded) -> None:
         super().__init__(env)
-        self._index = index
         self.guarded = env
         self._episode_over = True
         self._episode: _Episode | None = None
@@ -76,9 +75,8 @@ class Replayable(gym.Wrapper):
             history["previous"] = self._previous.saved()
         return history
 
-    def replay(self, histories: list[dict[str, Any] | None]) -> Any:
-        """Play this env's entry of `histories` again. Returns the last observation, or None if the env strays."""
-        history = histories[self._index]
+    def replay(self, history: dict[str, Any] | None) -> Any:
+        """Play what `history` gave again. Returns the last observation, or None if the env strays."""
         if history is None:
             return None
         self._episode = None

@@ -5,10 +5,11 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from rl_utils.errors import UserError
 
@@ -46,6 +47,18 @@ def mujoco_backend() -> Iterator[None]:
     if not backends:
         raise UserError(MUJOCO_ADVICE)
     with _setting("MUJOCO_GL", backends[0]):
+        yield
+
+
+@contextmanager
+def on_gpu_of(device: torch.device) -> Iterator[None]:
+    """Have MuJoCo's EGL draw on a run's own GPU, unless the user chose one. Otherwise every run takes the first."""
+    number = ""
+    if device.type == "cuda" and "MUJOCO_EGL_DEVICE_ID" not in os.environ:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # CUDA counts only these, and EGL counts all.
+        number = visible.split(",")[index].strip() if visible else str(index)
+    with _setting("MUJOCO_EGL_DEVICE_ID", number) if number.isdecimal() else nullcontext():
         yield
 
 

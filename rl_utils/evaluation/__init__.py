@@ -3,15 +3,16 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 
 from rl_utils.envs import success_rate
 from rl_utils.envs.guard import CannotRender, build_env
-from rl_utils.envs.vectors import batch
+from rl_utils.envs.workers import Workers, batch
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import videos
 
@@ -40,6 +41,7 @@ class Games:
     A game is cut at `max_steps`, in case the env has no limit of its own (Atari's is 27,000).
     `make_env` is a script's, or one in CleanRL's form, which takes `idx` and returns a function that makes the env.
     With `save_dataset`, `play` first records `dataset_steps` transitions of its policy to that file.
+    `asynchronous` is as for `Envs`, and changes no score.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Games:
         max_steps: int = 30_000,
         save_dataset: str | Path | None = None,
         dataset_steps: int = 100_000,
+        asynchronous: bool | int | None = None,
     ) -> None:
         if episodes < 0 or num_envs < 1:
             raise UserError(f"cannot play {episodes} episodes on {num_envs} envs")
@@ -73,26 +76,24 @@ class Games:
         self._max_steps = max_steps
         self._make_env, self._env_id, self._seed = make_env, env_id, seed
         self._save_dataset, self._dataset_steps = save_dataset, dataset_steps
-        self._lengths = [0] * self.num_envs  # of the game that each env is playing
+        makers = [partial(build_env, make_env, env_id)] * self.num_envs
+        is_cleanrls = "idx" in inspect.signature(make_env).parameters  # Such a make_env records its own video.
+        if is_cleanrls:
+            known = {"capture_video": capture_video, "run_name": run_name}
+            of_each = ({"seed": seed + index, "idx": index, **known} for index in range(self.num_envs))
+            makers = [partial(_build_as_cleanrl_does, make_env, env_id, arguments) for arguments in of_each]
+        elif watch or capture_video:
+            makers[0] = partial(_build_to_render, make_env, env_id, watch)
         with ExitStack() as stack:
-            self._envs: list[gym.Env] = []
-            for index in range(self.num_envs):
-                if "idx" in inspect.signature(make_env).parameters:
-                    known = {"seed": seed + index, "idx": index, "capture_video": capture_video, "run_name": run_name}
-                    env = _build_as_cleanrl_does(make_env, env_id, known)
-                elif index == 0 and (watch or capture_video):
-                    env = _build_to_render(make_env, env_id, watch)
-                else:
-                    env = build_env(make_env, env_id)
-                self._envs.append(stack.enter_context(env))
+            self._workers = Workers(makers, env_id, False if is_cleanrls else asynchronous, watch or capture_video)
+            stack.callback(self._workers.close)
             self._recorder = None
-            # A make_env of CleanRL's records its own video.
-            if capture_video and "idx" not in inspect.signature(make_env).parameters and self._can_render():
+            if capture_video and not is_cleanrls and self._can_render():
                 self._recorder = videos.Recorder(video_path or Path("videos", run_name, "replay.mp4"))
                 stack.callback(self._recorder.close)
             self._cleanup = stack.pop_all()
-        self.single_observation_space: Any = self._envs[0].observation_space
-        self.single_action_space: Any = self._envs[0].action_space
+        self.single_observation_space: Any = self._workers.observation_space
+        self.single_action_space: Any = self._workers.action_space
 
     def __enter__(self) -> Self:
         return self
@@ -106,25 +107,30 @@ class Games:
             self._record(policy, self._save_dataset)
         if not self._seeds:
             return Scores()
-        scores = [0.0] * len(self._seeds)
-        successes = []
-        playing = {index: index for index in range(self.num_envs)}  # env -> game
-        observations = [env.reset(seed=seed)[0] for env, seed in zip(self._envs, self._seeds, strict=False)]
-        self.episode_starts[:] = True
-        self._lengths = [0] * self.num_envs
+        scores, lengths, successes = [0.0] * len(self._seeds), [0] * len(self._seeds), []
+        observations: list[Any] = [None] * self.num_envs
+        playing = starting = {index: index for index in range(self.num_envs)}  # env -> game
         while playing:
+            seeds = {index: self._seeds[game] for index, game in starting.items()}
+            for index, (observation, _) in self._workers.run(_begin, seeds).items():
+                observations[index], self.episode_starts[index] = observation, True
             actions = policy(batch(self.single_observation_space, observations))
+            if self._recorder and playing.get(0) == 0:
+                self._recorder.add_frame(self._workers.local[0])
+            moves = {index: (actions[index], lengths[game] + 1 >= self._max_steps) for index, game in playing.items()}
+            results, starting = self._workers.run(_move, moves), {}
             for index, game in list(playing.items()):
-                observations[index], score = self._step(index, actions[index], record=game == 0)
-                if score is not None:
-                    scores[game], success = score
-                    successes.append(success)
-                    self._lengths[index] = 0
-                    del playing[index]
-                    if (following := game + self.num_envs) < len(scores):
-                        playing[index] = following
-                        observations[index], _ = self._envs[index].reset(seed=self._seeds[following])
-                        self.episode_starts[index] = True
+                observations[index], (self.episode_starts[index], outcome) = results[index]
+                lengths[game] += 1
+                if outcome is None:
+                    continue
+                if outcome.was_cut:
+                    notice(f"warning: an evaluation game was cut after {self._max_steps:,} steps")
+                scores[game] = outcome.score
+                successes.append(outcome.success)
+                del playing[index]
+                if game + self.num_envs < len(scores):
+                    playing[index] = starting[index] = game + self.num_envs
         return Scores(scores, success_rate(successes))
 
     def _record(self, policy: _Policy, path: str | Path) -> None:
@@ -136,29 +142,39 @@ class Games:
         self.rng.bit_generator.state = state
 
     def _can_render(self) -> bool:
-        if self._envs[0].render_mode is None:
+        if self._workers.local[0].render_mode is None:
             notice("warning: no video was recorded, since the env has no render_mode")
-        return self._envs[0].render_mode is not None
+        return self._workers.local[0].render_mode is not None
 
-    def _step(self, index: int, action: Any, record: bool) -> tuple[Any, tuple[float, bool | None] | None]:
-        """The env's next observation, and its score if the game is over."""
-        env = self._envs[index]
-        if record and self._recorder:
-            self._recorder.add_frame(env)
-        observation, _, terminated, truncated, info = env.step(action)
-        self.episode_starts[index] = terminated or truncated
-        if (terminated or truncated) and "episode" not in info:  # only a life was lost
-            observation, info = env.reset()
-        if "episode" in info:
-            return observation, (float(info["episode"]["r"]), info["episode"].get("success"))
-        self._lengths[index] += 1
-        if self._lengths[index] >= self._max_steps:
-            notice(f"warning: an evaluation game was cut after {self._max_steps:,} steps")
-            # SB3's Monitor keeps the scores of all its games under this name, and those of this game in `rewards`.
-            score = env.get_wrapper_attr("episode_returns")
-            score = sum(env.get_wrapper_attr("rewards")) if isinstance(score, list) else score
-            return observation, (float(score), env.get_wrapper_attr("pop_success")())
-        return observation, None
+
+# ---- These run in the process that holds the env. ----
+
+
+class _Outcome(NamedTuple):
+    score: float
+    success: bool | None
+    was_cut: bool
+
+
+def _begin(env: gym.Env, seed: int) -> tuple[Any, None]:
+    return env.reset(seed=seed)[0], None
+
+
+def _move(env: gym.Env, move: tuple[Any, bool]) -> tuple[Any, tuple[bool, _Outcome | None]]:
+    """The next observation, whether an episode ended, and the outcome if the whole game did."""
+    action, is_last = move
+    observation, _, terminated, truncated, info = env.step(action)
+    outcome = None
+    if (terminated or truncated) and "episode" not in info:  # only a life was lost
+        observation, info = env.reset()
+    if "episode" in info:
+        outcome = _Outcome(float(info["episode"]["r"]), info["episode"].get("success"), was_cut=False)
+    elif is_last:
+        # SB3's Monitor keeps the scores of all its games under this name, and those of this game in `rewards`.
+        score = env.get_wrapper_attr("episode_returns")
+        score = sum(env.get_wrapper_attr("rewards")) if isinstance(score, list) else score
+        outcome = _Outcome(float(score), env.get_wrapper_attr("pop_success")(), was_cut=True)
+    return observation, (terminated or truncated, outcome)
 
 
 def _build_to_render(make_env: Callable[..., gym.Env], env_id: str, watch: bool) -> gym.Env:

@@ -74,6 +74,7 @@ AtomCount = Annotated[int, Rule("2 or more", lambda value: value >= 2), at_most(
 BufferSize = Annotated[PositiveInt, at_most(1_000_000_000)]
 BatchSize = Annotated[PositiveInt, at_most(65_536)]
 EnvCount = Annotated[PositiveInt, at_most(4096)]
+Processes = Annotated[bool | EnvCount | None, Switch("True", "False")]
 EpisodeCount = Annotated[NonNegativeInt, at_most(1_000_000)]
 FrameStack = Annotated[PositiveInt, at_most(128)]
 ImageSize = Annotated[PositiveInt, at_most(1024)]
@@ -111,8 +112,8 @@ class RunArgs(presets.WithPresets):
     """how many steps to train for; a larger value on resume extends the run"""
     num_envs: EnvCount = 1
     """how many envs step together"""
-    async_envs: _Action[AutoSwitch] = False
-    """step each env in a process of its own; None does so if there are more cores than envs"""
+    async_envs: _Action[Processes] = None
+    """how many processes share the envs; if typed bare, one for each env; by default the cores, if that is faster"""
     device: _Action[str] = "auto"
     """auto (CUDA, else MPS, else CPU) or a torch device"""
     cuda: _Action[bool] = True
@@ -234,7 +235,7 @@ class RunArgs(presets.WithPresets):
 
     def game_options(self) -> dict[str, Any]:
         """The options of `Games` that flags give."""
-        return {"num_envs": self.eval_num_envs, "seed": self.seed}
+        return {"num_envs": self.eval_num_envs, "seed": self.seed, "asynchronous": self.async_envs}
 
 
 @dataclass(kw_only=True)

@@ -1,11 +1,12 @@
 """The machine that a run is on: its device, cores and memory."""
 
 import ctypes
+import math
 import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rl_utils._version import VERSION
 from rl_utils.errors import UserError, one_line
 
 _CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+share_of_cores = math.inf  # A sweep sets this for each trial, which shares its node with others.
 
 
 def pick_device(name: str, cuda: bool) -> torch.device:
@@ -43,7 +45,7 @@ def tuned(deterministic: bool) -> Iterator[None]:
     """Set the process up for a run. All that can change a result is put back afterwards."""
     cudnn = torch.backends.cudnn
     before = cudnn.deterministic, cudnn.benchmark
-    was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0  # Torch can set this, but cannot tell it.
+    was_flushing = flushes_denormals()
     cudnn.deterministic, cudnn.benchmark = deterministic, not deterministic
     # NumPy 1 works out a type's limits when it is first asked, and warns if denormals are flushed by then.
     np.finfo(np.float32), np.finfo(np.float64)
@@ -55,6 +57,11 @@ def tuned(deterministic: bool) -> Iterator[None]:
     finally:
         cudnn.deterministic, cudnn.benchmark = before
         _flush_denormals(was_flushing)
+
+
+def flushes_denormals() -> bool:
+    """Torch can set this, but cannot tell it."""
+    return (torch.tensor(1e-30) * 1e-10).item() == 0
 
 
 def _flush_denormals(flush: bool) -> None:
@@ -84,27 +91,32 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may keep busy, under its affinity, its container's quota, and `share_of_cores`."""
+    cores: list[float] = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder, is_v2 in _cgroups("cpu"):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            names = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            cores += [quota / period] if quota > 0 else []
+    return max(int(min(*cores, share_of_cores)), 1)
 
 
 def available_memory() -> int:
     """Bytes this process may still take, under the limits of its container or cluster job too."""
     room = [psutil.virtual_memory().available]
+    for folder, is_v2 in _cgroups("memory"):
+        names = ("memory.max", "memory.current") if is_v2 else ("memory.limit_in_bytes", "memory.usage_in_bytes")
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limit, used = (int((folder / name).read_text()) for name in names)
+            stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+            room.append(limit - used + int(stats.get("inactive_file" if is_v2 else "total_inactive_file", 0)))
+    return min(room)
+
+
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders whose limits bind this process, which are its own and their ancestors, and which are of version 2."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if controllers == "":  # cgroup v2
-            root, files, cache = _CGROUP_ROOT, ("memory.max", "memory.current"), "inactive_file"
-        elif "memory" in controllers.split(","):
-            files = ("memory.limit_in_bytes", "memory.usage_in_bytes")
-            root, cache = _CGROUP_ROOT / "memory", "total_inactive_file"
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):  # a limit on any ancestor binds
-            try:
-                limit, used = (int((root / folder / name).read_text()) for name in files)
-                stats = dict(row.split() for row in (root / folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # no such file, or "max"
-                continue
-            room.append(limit - used + int(stats.get(cache, 0)))
-    return min(room)
+        if controllers == "" or controller in controllers.split(","):
+            root, own = _CGROUP_ROOT / (controller if controllers else ""), Path(group.lstrip("/"))
+            yield from ((root / folder, controllers == "") for folder in (own, *own.parents))

@@ -15,7 +15,7 @@ import torch
 from rl_utils._display.terminal import command, output_that_cannot_fail
 from rl_utils._files.run_folder import CHECKPOINT
 from rl_utils.cuda_graph import CudaGraph
-from rl_utils.envs import Envs
+from rl_utils.envs import Envs, rendering
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games, Scores
 from rl_utils.flags import RunArgs, SpeedArgs, saved_args, settling
@@ -113,6 +113,7 @@ class Run:
         if self.finished:
             notice(f"the run in {self.dir} is finished; a larger --total-timesteps extends it")
         self._cleanup.enter_context(machine.tuned(self._args.torch_deterministic))
+        self._cleanup.enter_context(rendering.on_gpu_of(self.device))
         self._generators.seed(self._args.seed)
         return self
 
@@ -235,7 +236,7 @@ class Run:
         A signal abandons it, saves and exits.
         """
         args = self._args
-        options: dict[str, Any] = {"num_envs": args.eval_num_envs, "seed": args.seed}
+        options: dict[str, Any] = RunArgs.game_options(args)
         with (
             self._evaluation() as output,
             Games(make_env, args.env_id, args.eval_episodes, **options, **output) as games,

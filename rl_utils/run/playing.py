@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rl_utils._display.terminal import command, describe
+from rl_utils.envs import rendering
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import videos
 from rl_utils.flags import RunArgs, saved_args, settling
@@ -55,7 +56,7 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
     video = None
     if args.capture_video:
         video = (model.path.parent if in_run_folder else Path()) / "videos" / f"{model.path.stem}.mp4"
-    with machine.tuned(args.torch_deterministic):
+    with machine.tuned(args.torch_deterministic), rendering.on_gpu_of(device):
         if args.upload_model:
             repo_id = repo_to_push_to(args)
             if args.watch:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_utils.errors import UserError, one_line
+from rl_utils.hardware import machine
 from rl_utils.sweep import _heartbeat
 
 _TIME_TO_SAVE = 120  # seconds, after which a process that has lost its worker ends even if it hangs
@@ -79,8 +80,7 @@ def _train(order: dict[str, Any], worker: _Worker) -> None:
                 worker.report(*evaluations[-1])
 
     args = cli.parse(TrialArgs, [*order["argv"], "--run-dir", order["folder"]])
-    if args.async_envs is None:  # Count the trial's cores, not the node's.
-        args.async_envs = 1 < args.num_envs < order["cpus"]
+    machine.share_of_cores = order["cpus"]
     if args.device == "auto" and not order["gpus"]:  # No environment variable hides a Mac's GPU.
         args.cuda = False
     script.train(args)

@@ -200,7 +200,7 @@ def test_data_that_is_named_twice_trains_as_if_named_once():
 
 def played_env(monkeypatch, model):
     made = []
-    monkeypatch.setattr(il.Games, "play", lambda games, policy: made.append(games._envs[0]) or [0.0])
+    monkeypatch.setattr(il.Games, "play", lambda games, policy: made.append(games._workers.local[0]) or [0.0])
     main(il, "--evaluate", model, "--eval-episodes", 1)
     return made[0]
 
