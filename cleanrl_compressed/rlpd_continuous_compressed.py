@@ -31,7 +31,7 @@ from rl_utils.buffer_state import SavedBuffer
 from rl_utils.compressed_array import CompressedArray, read_together
 from rl_utils.datasets import Demonstrations
 from rl_utils.envs import Envs
-from rl_utils.errors import notice
+from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, to_device_together, to_numpy
 from rl_utils.models import load_model
@@ -51,8 +51,8 @@ SAC = {"critics": 2, "layer_norm": False, "actor_follows": "min", "gradient_step
 
 # For sparse rewards on one CPU core. These settings are ours, and were tuned on Meta-World.
 CPU = {
-    "total_timesteps": 15_000,
-    "image_size": 48,
+    "total_timesteps": 10_000,
+    "image_size": 32,
     "channels": (16, 32, 32),
     "critics": 4,
     "hidden_size": 128,
@@ -60,7 +60,8 @@ CPU = {
     "gamma": 0.97,
     "learning_rate": 1e-3,
     "learning_starts": 500,
-    "gradient_steps": 2,
+    "gradient_steps": 1,
+    "cloning_weight": 1.0,
     "tau": 0.01,
     "alpha": 0.01,
     "entropy_in_target": False,
@@ -142,7 +143,7 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     target_entropy: flags.FiniteFloat = -0.5
     """the entropy that the temperature steers towards, for each number of an action"""
     cloning_weight: flags.NonNegativeFloat = 0.0
-    """the weight of the cloning loss within the actor's; the paper has none"""
+    """the weight of the cloning loss beside the other losses; the paper has none"""
     max_shift: flags.NonNegativeInt = 4
     """how many pixels a picture may be shifted in each direction; 0 turns the augmentation off"""
 
@@ -159,7 +160,10 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     def check(self) -> None:
         super().check()
         self.require_at_most("num_envs", "buffer_size")
+        self.require_at_most("batch_size", "buffer_size")
         self.require_at_most("critics_in_target", "critics")
+        if self.dataset and self.batch_size < 2:
+            raise UserError("--batch-size must be 2 or more, since half of a batch is demonstrations")
         if self.total_timesteps:
             self.warn_unless_reached("learning_starts")
 
@@ -499,6 +503,14 @@ def cloning_loss(agent: Agent, features: list[torch.Tensor], actions: torch.Tens
     return F.mse_loss(mean.tanh(), agent.unit_actions(actions))
 
 
+def cloning_term(agent: Agent, features: list[torch.Tensor], actions: torch.Tensor, args: Args) -> Any:
+    """Ours, and off by default: the encoder and the actor go on imitating the demonstrations, a batch's second half."""
+    if not (args.dataset and args.cloning_weight):
+        return 0
+    half = args.batch_size - args.batch_size // 2
+    return args.cloning_weight * cloning_loss(agent, [each[half:] for each in features], actions[half:])
+
+
 def critic_loss(
     agent: Agent, target: Agent, batch: Batch, args: Args
 ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
@@ -519,10 +531,11 @@ def critic_loss(
         targets = batch.rewards + args.gamma * (1 - batch.dones) * next_values
     features = agent.encoder(batch.observations, args.max_shift)
     values = agent.critics(features, agent.unit_actions(batch.actions))
-    return (values - targets).square().mean(), values.detach(), [each.detach() for each in features]
+    loss = (values - targets).square().mean() + cloning_term(agent, features, batch.actions, args)
+    return loss, values.detach(), [each.detach() for each in features]
 
 
-def actor_loss(agent: Agent, features: list[torch.Tensor], args: Args) -> tuple[torch.Tensor, ...]:
+def actor_loss(agent: Agent, features: list[torch.Tensor], taken: torch.Tensor, args: Args) -> tuple[torch.Tensor, ...]:
     """The losses of the actor and of the temperature, and the entropy.
 
     L = mean of alpha log pi(a | s) - mean over all critics of Q_i(s, a), where a is drawn from pi(. | s)
@@ -533,7 +546,8 @@ def actor_loss(agent: Agent, features: list[torch.Tensor], args: Args) -> tuple[
     value = values.mean(dim=0) if args.actor_follows == "mean" else values.amin(dim=0)
     entropy = -log_probs.detach().mean()
     alpha_loss = agent.log_alpha * (entropy - args.target_entropy * actions.shape[1])
-    return (agent.log_alpha.detach().exp() * log_probs - value).mean(), alpha_loss, entropy
+    loss = (agent.log_alpha.detach().exp() * log_probs - value).mean()
+    return loss + cloning_term(agent, features, taken, args), alpha_loss, entropy
 
 
 def held_out_error(agent: Agent, demos: Demonstrations, rows: np.ndarray, device: torch.device) -> float:
@@ -593,17 +607,14 @@ def train(args: Args) -> Path:
         def critic_step(batch: Batch) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
             loss, values, features = critic_loss_function(agent, target, batch, args)
             critic_optimizer.zero_grad()
-            loss.backward()
+            loss.backward(inputs=critic_weights)
             critic_optimizer.step()
             with torch.no_grad():  # The target follows slowly, which keeps y steady: Q' = tau Q + (1 - tau) Q'.
                 torch._foreach_lerp_(target_weights, critic_weights, args.tau)
             return {"losses/qf_loss": loss, "losses/qf1_values": values[0].mean()}, features
 
         def actor_step(features: list[torch.Tensor], actions: torch.Tensor) -> dict[str, torch.Tensor]:
-            loss, alpha_loss, entropy = actor_loss_function(agent, features, args)
-            if demos and args.cloning_weight:  # The demonstrations are the batch's second half.
-                half = args.batch_size - args.batch_size // 2
-                loss = loss + args.cloning_weight * cloning_loss(agent, [f[half:] for f in features], actions[half:])
+            loss, alpha_loss, entropy = actor_loss_function(agent, features, actions, args)
             actor_optimizer.zero_grad()
             (loss + alpha_loss).backward(inputs=actor_weights)  # It passes through the critics without training them.
             actor_optimizer.step()

@@ -17,6 +17,7 @@ from ._sending import send
 
 _WARN_BYTES = 256_000_000  # decoded at once
 _PIECE_BYTES = 2**24  # that are converted at a time
+_LARGE_WRITE = 2**17  # pixels; for fewer, NumPy's own change of layout is not worth a kernel
 _UINT8 = np.dtype(np.uint8)
 
 
@@ -331,7 +332,12 @@ class CompressedArray:
         if 0 in pictures.strides:  # Encode a picture once, however often it is broadcast.
             pictures = _indexing.unbroadcast(pictures, keep=self.frame_axes)
             ids_shape = with_picture(pictures.shape, self.frame_axes, (1, 1))
-        planes = np.ascontiguousarray(self._planes_last(pictures))
+        planes = self._planes_last(pictures)
+        if planes.ndim > 2 and planes.size > _LARGE_WRITE and not planes.flags.c_contiguous:
+            from ._interleaving import as_planes
+
+            planes = as_planes(planes)
+        planes = np.ascontiguousarray(planes)
         frames = np.ndarray((math.prod(ids_shape), self._pool.height, self._pool.width), np.uint8, planes)
         # The planes along the last axis outside the picture may be colours, or a stack's frames.
         depth = planes.shape[-3] if planes.ndim > 2 and (self._has_stacks or len(self.shape) > 3) else 1

@@ -15,11 +15,12 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from ._memory import address_of, load_byte, load_word, store_byte, store_word
+from ._memory import address_of, load_byte, load_int32, load_word, move_bytes, store_byte, store_int32, store_word
 from .compiling import helper
 
 MAX_BITS = 12  # in a code word
 _LANES = 4
+_GAP = 16  # bytes between the lanes while they are decoded
 
 
 def _residual_weights(scale: int, power: int) -> list[int]:
@@ -77,6 +78,21 @@ def tables() -> tuple[np.ndarray, np.ndarray]:
     return encoding, decoding
 
 
+@functools.cache
+def lookup_tables() -> np.ndarray:
+    """For each code and any next MAX_BITS bits, the up to three symbols that lie whole within them.
+
+    An entry is `symbols << 8 | their number << 6 | their bits`, with the first symbol lowest.
+    """
+    decoding = tables()[1].astype(np.uint32)
+    window, entries = np.arange(1 << MAX_BITS, dtype=np.uint32), np.zeros(decoding.shape, np.uint32)
+    for place in range(3):
+        found = np.take_along_axis(decoding, window >> (entries & 63), axis=1)
+        fits = ((entries & 63) + (found & 255) <= MAX_BITS) & (entries >> 6 & 3 == place)
+        entries += fits * ((found >> 8 << 8 * (place + 1)) + (1 << 6) + (found & 255))
+    return np.vstack([entries, entries[-1:]])[:-1]  # The last entry is read with one byte beyond it.
+
+
 def worst_case(symbols: int) -> int:
     """The most bytes that `encode` writes. One of the codes takes 8 bits for every symbol, and the best is chosen."""
     return symbols + math.ceil(_LANES * 7 / 8) + 5 * (_LANES + 1) + 1 + 8
@@ -113,76 +129,104 @@ def _lane_length(count: int) -> int:
 
 
 @helper
+def _put_word(words: np.ndarray, symbol: int, waiting: int, bits: int) -> tuple[int, int]:
+    entry = words[np.uint64(load_byte(symbol))]
+    return waiting | np.int64(entry >> 8) << bits, bits + (entry & 255)
+
+
+@helper
 def encode(encoding: np.ndarray, histogram: np.ndarray, symbols: int, count: int, out: int) -> int:
-    """Code the `count` bytes at `symbols`, and return the address after them. `histogram` is scratch: 256 int64."""
+    """Code the `count` bytes at `symbols`, and return the address after them. `histogram` is scratch: (5, 256)."""
     out = _put_number(out, count)
     if count == 0:
         return out
+    length = _lane_length(count)
     histogram[:] = 0
-    for at in range(symbols, symbols + count):
-        histogram[load_byte(at)] += 1
-    best, fewest_bits = 0, MAX_BITS * count + 1
-    for code in range(len(encoding)):
-        bits = 0
+    for at in range(length):
+        for lane in range(_LANES):
+            if lane * length + at < count:
+                histogram[lane, np.uint64(load_byte(symbols + lane * length + at))] += 1
+    for lane in range(_LANES):
         for symbol in range(256):
-            bits += histogram[symbol] * (encoding[code, symbol] & 255)
+            histogram[_LANES, symbol] += histogram[lane, symbol]
+    best, fewest_bits = len(encoding) - 1, 8 * count + 1  # The last code takes 8 bits for every symbol.
+    for code in range(len(encoding) if MAX_BITS * count < 2**31 else 0):
+        bits = np.int32(0)  # Sums of 32 bits take half the time.
+        for symbol in range(256):
+            bits = np.int32(bits + np.int32(histogram[_LANES, symbol] * (encoding[code, symbol] & 255)))
         if bits < fewest_bits:
-            best, fewest_bits = code, bits
-    words, length = encoding[best], _lane_length(count)
+            best, fewest_bits = code, int(bits)
+    words = encoding[best]
 
     out = _put_number(out, best)
     for lane in range(_LANES):
-        bits = 0
-        for at in range(symbols + lane * length, symbols + min((lane + 1) * length, count)):
-            bits += words[load_byte(at)] & 255
-        out = _put_number(out, (bits + 7) // 8)
+        out = _put_number(out, (_bits(histogram[lane], words) + 7) // 8)
     for lane in range(_LANES):
-        waiting, bits = 0, 0  # the bits that do not fill a byte yet, and how many they are
-        for at in range(symbols + lane * length, symbols + min((lane + 1) * length, count)):
-            entry = words[load_byte(at)]
-            waiting |= (entry >> 8) << bits
-            bits += entry & 255
+        waiting, used = 0, 0  # the bits that do not fill a byte yet, and how many they are
+        at, end = symbols + lane * length, symbols + min((lane + 1) * length, count)
+        while at < end:
+            step = 4 if at + 4 <= end else 1  # Four code words fit beside the waiting bits.
+            waiting, used = _put_word(words, at, waiting, used)
+            if step == 4:
+                for later in range(1, 4):
+                    waiting, used = _put_word(words, at + later, waiting, used)
             store_word(out, np.uint64(waiting))
-            out += bits >> 3
-            waiting >>= bits & ~7
-            bits &= 7
-        out += bits > 0
+            at, out = at + step, out + (used >> 3)
+            waiting, used = waiting >> (used & ~7), used & 7
+        out += used > 0
     return out
 
 
 @helper
-def _decode_four(table: int, start: int, bit: int, last: int, out: int) -> int:
-    """Decode four symbols from a bit position after the address `start`, and return the position after them."""
-    window = load_word(min(start + (bit >> 3), last)) >> np.uint64(bit & 7)
-    for symbol in range(4):
-        entry = table + 2 * np.int64(window & np.uint64((1 << MAX_BITS) - 1))
-        length = load_byte(entry)
-        store_byte(out + symbol, load_byte(entry + 1))
-        window >>= np.uint64(length)
-        bit += length
-    return bit
+def _bits(counts: np.ndarray, words: np.ndarray) -> int:
+    total = 0
+    for symbol in range(256):
+        total += counts[symbol] * (words[symbol] & 255)
+    return total
 
 
 @helper
-def decode(decoding: np.ndarray, at: int, last: int, out: int, limit: int) -> int:
+def _decode_some(table: int, start: int, bit: int, last: int, out: int, end: int) -> tuple[int, int]:
+    """Look up four times, from a bit position after the address `start`. Returns the new position and the new `out`.
+
+    Each lookup stores four bytes. A lane that has reached its `end` goes on writing there, within _GAP bytes.
+    """
+    window, total = load_word(min(start + (bit >> 3), last)) >> np.uint64(bit & 7), 0
+    for _ in range(4):
+        entry = table + 4 * np.int64(window & np.uint64((1 << MAX_BITS) - 1))
+        sizes = load_byte(entry)
+        store_int32(out, load_int32(entry + 1))
+        window >>= np.uint64(sizes & 63)
+        total += sizes
+        out += sizes >> 6
+    return bit + (total & 63), min(out, end)
+
+
+@helper
+def decode(lookup: np.ndarray, at: int, last: int, out: int, limit: int) -> int:
     """Decode the stream at `at` to `out`, and return the address after it.
 
-    Damaged data can give wrong bytes, but no word past the address `last` is read, and `out` needs only `limit` + 16.
+    Damaged data can give wrong bytes, but no word past the address `last` is read, and `out` needs only `limit` + 80.
     """
     count, at = _get_number(at, last)
     if count == 0:
         return at
     code, at = _get_number(at, last)
-    table = address_of(decoding) + (2 << MAX_BITS) * min(code, len(decoding) - 1)
+    table = address_of(lookup) + (4 << MAX_BITS) * min(code, len(lookup) - 1)
     size_a, at = _get_number(at, last)
     size_b, at = _get_number(at, last)
     size_c, at = _get_number(at, last)
     size_d, at = _get_number(at, last)
     a, b, c, d = 0, 8 * size_a, 8 * (size_a + size_b), 8 * (size_a + size_b + size_c)
     length = _lane_length(min(count, limit))
-    for target in range(out, out + length, 4):
-        a = _decode_four(table, at, a, last, target)
-        b = _decode_four(table, at, b, last, target + length)
-        c = _decode_four(table, at, c, last, target + 2 * length)
-        d = _decode_four(table, at, d, last, target + 3 * length)
+    step = length + _GAP
+    out_a, out_b, out_c, out_d = out, out + step, out + 2 * step, out + 3 * step
+    end_a, end_b, end_c, end_d = out_a + length, out_b + length, out_c + length, out_d + length
+    while out_a + out_b + out_c + out_d < end_a + end_b + end_c + end_d:
+        a, out_a = _decode_some(table, at, a, last, out_a, end_a)
+        b, out_b = _decode_some(table, at, b, last, out_b, end_b)
+        c, out_c = _decode_some(table, at, c, last, out_c, end_c)
+        d, out_d = _decode_some(table, at, d, last, out_d, end_d)
+    for lane in range(1, _LANES):
+        move_bytes(out + lane * length, out + lane * step, length)
     return at + size_a + size_b + size_c + size_d

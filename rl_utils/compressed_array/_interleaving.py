@@ -66,3 +66,26 @@ def _interleave(planes: np.ndarray, out: np.ndarray, rows: np.ndarray, channels:
         for at in range(plane_bytes - plane_bytes % _STEP, plane_bytes, size):
             for channel in range(count):
                 copy_bytes(target + at * count + channel * size, source + channel * plane_bytes + at, size)
+
+
+def as_planes(pictures: np.ndarray) -> np.ndarray:
+    """The reverse, as a contiguous copy of (..., channels, height, width), if that is a view of colour pixels."""
+    pixels = np.moveaxis(pictures, -3, -1)
+    if pictures.itemsize > 1 or not 1 < pixels.shape[-1] <= 4 or not pixels.flags.c_contiguous:
+        return np.ascontiguousarray(pictures)
+    planes, source = np.empty(pictures.shape, pictures.dtype), pixels.view(np.uint8).reshape(-1)
+    source.setflags(write=False)  # Numba would compile once for read-only pixels, and again for writable ones.
+    plane_bytes = pictures.shape[-2] * pictures.shape[-1]
+    _separate(source, planes.view(np.uint8).reshape(-1, plane_bytes), (0,) * pixels.shape[-1])
+    return planes
+
+
+@threaded_kernel
+def _separate(pixels: np.ndarray, planes: np.ndarray, channels: tuple) -> None:
+    count, size = len(channels), planes.shape[1]
+    for first in range(0, len(planes), count):
+        source = pixels[first * size : (first + count) * size]
+        for channel in range(count):
+            plane = planes[first + channel]
+            for at in range(size):  # With a constant count and unsigned indices, the compiler makes this shuffles.
+                plane[at] = source[np.uint64(at * count + channel)]

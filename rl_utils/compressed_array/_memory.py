@@ -94,6 +94,12 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     cgutils.raw_memcpy(builder, _pointer(builder, target, _BYTE), _pointer(builder, source, _BYTE), count, 1)
 
 
+@_instruction(void(int64, int64, int64))
+def move_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """`copy_bytes`, for ranges that may overlap."""
+    cgutils.raw_memmove(builder, _pointer(builder, target, _BYTE), _pointer(builder, source, _BYTE), count, 1)
+
+
 @_instruction(void(int64))
 def prefetch(builder: Any, address: Any) -> None:
     """Have the processor start to fetch that byte, without waiting for it. A wrong address does no harm."""
@@ -103,25 +109,28 @@ def prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])  # for reading, into all caches, as data
 
 
-@_instruction(uint64(uint64, uint64))
-def add_bytes(builder: Any, first: Any, second: Any) -> Any:
-    """Eight sums at once, each modulo 256."""
-    total = builder.add(builder.bitcast(first, _EIGHT_BYTES), builder.bitcast(second, _EIGHT_BYTES))
-    return builder.bitcast(total, _WORD)
-
-
-@_instruction(uint64(uint64, uint64))
-def subtract_bytes(builder: Any, first: Any, second: Any) -> Any:
-    """Eight differences at once, each modulo 256."""
-    difference = builder.sub(builder.bitcast(first, _EIGHT_BYTES), builder.bitcast(second, _EIGHT_BYTES))
-    return builder.bitcast(difference, _WORD)
-
-
 @_instruction(int64(uint64))
 def nonzero_bytes(builder: Any, word: Any) -> Any:
     """A mask whose bit i tells whether byte i is not zero."""
     differs = builder.icmp_unsigned("!=", builder.bitcast(word, _EIGHT_BYTES), _EIGHT_BYTES(None))
     return builder.zext(builder.bitcast(differs, _BYTE), _WORD)
+
+
+@_instruction(void(int64, int64, int64))
+def pick_bytes(builder: Any, target: Any, source: Any, choices: Any) -> None:
+    """target[i] = source[choices[i]] for 16 bytes, where a choice of 8 gives 0. It compiles to one shuffle."""
+    words, sixteen = ir.VectorType(_WORD, 2), ir.VectorType(_BYTE, 16)
+
+    def widened(address: Any) -> Any:
+        word = builder.load(_pointer(builder, address, _WORD), align=1)
+        return builder.bitcast(builder.insert_element(words(None), word, _INT32(0)), sixteen)
+
+    values, places = widened(source), builder.load(_pointer(builder, choices, sixteen), align=1)
+    picked = sixteen(None)
+    for at in map(_INT32, range(16)):
+        value = builder.extract_element(values, builder.extract_element(places, at))
+        picked = builder.insert_element(picked, value, at)
+    builder.store(picked, _pointer(builder, target, sixteen), align=1)
 
 
 @_instruction(int64(uint64))
@@ -136,6 +145,12 @@ def combine_spans(builder: Any, target: Any, first: Any, second: Any, third: Any
     builder.store(builder.add(builder.sub(builder.add(a, c), d), b), _pointer(builder, target, _SPAN), align=1)
 
 
+@_instruction(void(int64, int64, int64))
+def add_spans(builder: Any, target: Any, first: Any, second: Any) -> None:
+    a, b = (builder.load(_pointer(builder, at, _SPAN), align=1) for at in (first, second))
+    builder.store(builder.add(a, b), _pointer(builder, target, _SPAN), align=1)
+
+
 @_instruction(int64(int64, int64))
 def accumulate_span(builder: Any, address: Any, start: Any) -> Any:
     """Replace each of SPAN bytes by the sum of `start`, itself and those before it, modulo 256. Returns the last."""
@@ -147,6 +162,26 @@ def accumulate_span(builder: Any, address: Any, start: Any) -> Any:
     starts = builder.insert_element(_SPAN(None), builder.trunc(start, _BYTE), _INT32(0))
     builder.store(builder.add(sums, builder.shuffle_vector(starts, starts, indices(None))), pointer, align=1)
     return builder.add(start, builder.zext(builder.extract_element(sums, _INT32(SPAN - 1)), _WORD))
+
+
+@_instruction(int64(int64, int64))
+def differentiate_span(builder: Any, address: Any, before: Any) -> Any:
+    """Subtract from each of SPAN bytes the one to its left, and from the first `before`. Returns the old last one."""
+    pointer = _pointer(builder, address, _SPAN)
+    span = builder.load(pointer, align=1)
+    first = builder.insert_element(_SPAN(None), builder.trunc(before, _BYTE), _INT32(0))
+    left = builder.shuffle_vector(span, first, ir.VectorType(_INT32, SPAN)([SPAN, *range(SPAN - 1)]))
+    builder.store(builder.sub(span, left), pointer, align=1)
+    return builder.zext(builder.extract_element(span, _INT32(SPAN - 1)), _WORD)
+
+
+@_instruction(int64(int64, int64))
+def count_in_span(builder: Any, address: Any, length: Any) -> Any:
+    """How many of the first `length` bytes, and of at most SPAN, are not zero."""
+    differs = builder.icmp_unsigned("!=", builder.load(_pointer(builder, address, _SPAN), align=1), _SPAN(None))
+    length = builder.select(builder.icmp_signed("<", length, _WORD(SPAN)), length, _WORD(SPAN))
+    mask = builder.zext(builder.bitcast(differs, _INT32), _WORD)
+    return builder.ctpop(builder.shl(mask, builder.sub(_WORD(64), length)))
 
 
 @_instruction(int64(int64, int64))

@@ -125,12 +125,18 @@ class Pool(FramePool):
         out = np.empty((ids.size, self.height, self.width), np.uint8)
         ids = ids.ravel()
         threads = self._threads_for(ids) if out.nbytes > _BYTES_FOR_A_THREAD["residuals"] else 1
-        if threads == 1:
-            self._decode(ids, out)
-        elif self._has_residuals(ids):
+        if out.nbytes > _PIECE_BYTES and self._has_residuals(ids):
             colours = _colours(channels) if ids.size % _colours(channels) == 0 else 1
-            pictures = out.reshape(-1, colours, self.height * self.width)
-            self._read_in_pieces(ids.reshape(-1, colours), pictures.__setitem__)
+            if ids.max() >= 0:
+                self._tiles.decode(ids, out)
+
+            def read_piece(pictures: np.ndarray) -> None:
+                rows = (pictures[:, None] * colours + np.arange(colours)).ravel()
+                self._residuals.decode(-ids[rows], out, rows)
+
+            for_each(read_piece, self._pieces(ids.reshape(-1, colours), 4 * _PIECE_BYTES), threads)
+        elif threads == 1:
+            self._decode(ids, out)
         else:
             parts = [slice(len(ids) * part // threads, len(ids) * (part + 1) // threads) for part in range(threads)]
             for_each(lambda part: self._tiles.decode(ids[part], out[part]), parts, threads)
@@ -218,16 +224,22 @@ class Pool(FramePool):
         enough = _BYTES_FOR_A_THREAD["residuals" if self._has_residuals(ids) else "tiles"]
         return max(min(get_num_threads(), ids.size * self.height * self.width // enough), 1)
 
-    def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
+    def _pieces(self, pictures: np.ndarray, size: int) -> list[np.ndarray]:
+        """The numbers of these rows of ids. Equal ones mostly fall into one piece, where they are decoded once."""
         count, channels = pictures.shape
-        length = max(_PIECE_BYTES // (channels * self.height * self.width), 1)
-        # In this order, stacks that have frames in common mostly fall into one piece, where those are decoded once.
-        order = pictures[:, -1].argsort() if count > length else np.arange(count)
+        length = max(size // (channels * self.height * self.width), 1)
+        if count <= length:
+            return [np.arange(count)] if count else []
+        order = pictures[:, -1].argsort()
+        lasts = pictures[order, -1]
+        # A piece ends where the pictures change, unless that makes it far too long.
+        ends = np.maximum(lasts.searchsorted(lasts[length::length]), np.arange(0, count - length, length) + 1)
+        return np.split(order, np.unique(ends))
 
-        def read_piece(start: int) -> None:
-            rows = order[start : start + length]
-            planes = np.empty((len(rows) * channels, self.height, self.width), np.uint8)
+    def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
+        def read_piece(rows: np.ndarray) -> None:
+            planes = np.empty((len(rows) * pictures.shape[1], self.height, self.width), np.uint8)
             self._decode(pictures[rows].reshape(-1), planes)
-            put(rows, planes.reshape(len(rows), channels, -1))
+            put(rows, planes.reshape(len(rows), pictures.shape[1], -1))
 
-        for_each(read_piece, range(0, count, length), self._threads_for(pictures))
+        for_each(read_piece, self._pieces(pictures, _PIECE_BYTES), self._threads_for(pictures))

@@ -20,23 +20,27 @@ from . import _huffman
 from ._memory import (
     SPAN,
     accumulate_span,
-    add_bytes,
+    add_spans,
+    address_of,
     bits_between,
     combine_spans,
     copy_bytes,
     count_bits,
+    count_in_span,
+    differentiate_span,
     load_byte,
     load_word,
     nonzero_bytes,
+    pick_bytes,
     store_byte,
     store_word,
-    subtract_bytes,
 )
 from .compiling import helper
 
 _REFERENCE, _ABOVE, _LEFT, _BLANK = 1, 2, 4, 8
 _CHANGE_OF_FILTER = 4  # about how many bits that costs
-_NONE, _ALL = np.uint64(0), np.uint64(2**64 - 1)
+_ROWS_FOR_A_FILTER = 4  # at most, and fewer where the residuals grow
+_NONE = np.uint64(0)
 
 Layout = tuple[int, int, int]  # a frame's height, its width in pixels, and its layers
 
@@ -48,7 +52,7 @@ def sheet_bytes(height: int, width: int, layers: int) -> int:
 
 def streams_bytes(height: int, width: int, layers: int) -> int:
     """The scratch that `encode` and `decode` need: for a layer's three streams, for its residuals, and for trials."""
-    return 4 * (height + 1) * (width + SPAN) + 4 * (width + 3 * SPAN)
+    return 4 * (height + 3) * (width + SPAN) + 4 * (width + 3 * SPAN)
 
 
 def worst_case(height: int, width: int, layers: int) -> int:
@@ -57,35 +61,17 @@ def worst_case(height: int, width: int, layers: int) -> int:
     return layers * sum(map(_huffman.worst_case, (height, words, 8 * words))) + 8
 
 
-def _spreading_steps() -> np.ndarray:
-    """For each mask, how to move packed bytes to the places of its set bits.
-
-    The k-th byte must move up by 0 to 7 places. It does so in steps of 4, 2 and 1, as the bits of that distance say,
-    and no two bytes meet on the way. A row has the bytes that arrive in each of the three steps, then those to keep.
-    """
-    steps = [[0, 0, 0, 0] for _ in range(256)]
+def _shuffles() -> np.ndarray:
+    """For each mask, the choices of `pick_bytes` that pack the bytes at its set bits, and that spread them again."""
+    choices = np.full((2, 256, 16), 8, np.uint8)
     for mask in range(256):
-        targets = [bit for bit in range(8) if mask >> bit & 1]
-        for place, target in enumerate(targets):
-            for column, step in enumerate((4, 2, 1)):
-                if target - place >= step:
-                    place += step
-                    steps[mask][column] |= 255 << 8 * place
-            steps[mask][3] |= 255 << 8 * target
-    return np.array(steps, np.uint64)
+        places = [bit for bit in range(8) if mask >> bit & 1]
+        choices[0, mask, : len(places)] = places
+        choices[1, mask, places] = range(len(places))
+    return choices
 
 
-_STEPS = _spreading_steps()
-
-
-@helper
-def _spread(packed: np.uint64, mask: int) -> np.uint64:
-    """The word that has the first bytes of `packed` where the mask has a bit, and zeros elsewhere."""
-    steps = _STEPS[np.uint64(mask)]
-    packed ^= (packed ^ (packed << np.uint64(32))) & steps[0]
-    packed ^= (packed ^ (packed << np.uint64(16))) & steps[1]
-    packed ^= (packed ^ (packed << np.uint64(8))) & steps[2]
-    return packed & steps[3]
+_PACKING, _SPREADING = _shuffles()
 
 
 @helper
@@ -96,7 +82,7 @@ def _stride(layout: Layout) -> int:
 @helper
 def _streams(layout: Layout, start: int) -> tuple[int, int, int, int]:
     """The addresses of the filters, the masks, the values and the residuals in the scratch."""
-    size = (layout[0] + 1) * (layout[1] + SPAN)
+    size = (layout[0] + 3) * (layout[1] + SPAN)
     return start, start + size, start + 2 * size, start + 3 * size
 
 
@@ -115,43 +101,21 @@ def to_sheet(layout: Layout, frame: int, sheet: int) -> None:
 
 
 @helper
-def from_sheet(layout: Layout, sheet: int, frame: int) -> None:
-    height, width, layers = layout
-    for row in range(height):
-        target = frame + row * width * layers
-        for layer in range(layers):
-            source = sheet + (1 + layer * height + row) * _stride(layout)
-            if layers == 1:
-                copy_bytes(target, source, width)
-            else:
-                for pixel in range(width):
-                    store_byte(target + pixel * layers + layer, load_byte(source + pixel))
-
-
-@helper
-def _predicted(filter_: int, pixels: int, reference: int, stride: int) -> np.uint64:
-    """What REFERENCE and ABOVE predict for a word, given its addresses in the sheet and in the reference."""
-    uses_reference = _ALL if filter_ & _REFERENCE else _NONE
-    uses_above = _ALL if filter_ & _ABOVE else _NONE
-    above = subtract_bytes(load_word(pixels - stride), load_word(reference - stride) & uses_reference)
-    return add_bytes(load_word(reference) & uses_reference, above & uses_above)
-
-
-@helper
-def _filter_row(layout: Layout, filter_: int, pixels: int, reference: int, out: int) -> bool:
-    """Write a row's residuals to `out`, and return whether they are all zero."""
-    stride, any_bits, before = _stride(layout), _NONE, _NONE
-    for at in range(0, stride, 8):
-        left_over = subtract_bytes(load_word(pixels + at), _predicted(filter_, pixels + at, reference + at, stride))
-        residuals = left_over
+def _filter_row(layout: Layout, filter_: int, pixels: int, reference: int, zeros: int, scratch: int, out: int) -> int:
+    """Write a row's residuals to `out`, with zeros after them, and return how many are not zero."""
+    width, stride = layout[1], _stride(layout)
+    above = pixels - stride if filter_ & _ABOVE else zeros
+    same = reference if filter_ & _REFERENCE else zeros
+    same_above = reference - stride if filter_ & _REFERENCE and filter_ & _ABOVE else zeros
+    count, left = 0, 0
+    for at in range(0, width, SPAN):
+        combine_spans(scratch, above + at, same + at, zeros, same_above + at)
+        combine_spans(out + at, pixels + at, zeros, zeros, scratch)
         if filter_ & _LEFT:
-            residuals = subtract_bytes(left_over, (left_over << np.uint64(8)) | (before >> np.uint64(56)))
-        before = left_over
-        if at + 8 == stride:  # The padding may decode to anything.
-            residuals &= _ALL >> np.uint64(8 * (stride - layout[1]))
-        store_word(out + at, residuals)
-        any_bits |= residuals
-    return any_bits == 0
+            left = differentiate_span(out + at, left)
+        count += count_in_span(out + at, width - at)
+    store_word(out + width, _NONE)  # The padding may decode to anything.
+    return count
 
 
 @helper
@@ -196,43 +160,54 @@ def encode(
     height, _, layers = layout
     stride = _stride(layout)
     filters, masks, values, residuals = _streams(layout, streams)
-    all_filters = 0
+    all_filters, packing, trials = 0, address_of(_PACKING), residuals + stride + SPAN
     for layer in range(layers):
-        next_mask, next_value, last_filter = masks, values, 0
+        next_mask, next_value, last_filter, count = masks, values, 0, 0
         for row in range(height):
             offset = (1 + layer * height + row) * stride
-            filter_ = _best_filter(layout, last_filter & ~_BLANK, sheet + offset, reference + offset, zeros, residuals)
-            if _filter_row(layout, filter_, sheet + offset, reference + offset, residuals):
+            pixels, same, filter_ = sheet + offset, reference + offset, last_filter & ~_BLANK
+            count_above, count = count, _filter_row(layout, filter_, pixels, same, zeros, trials, residuals)
+            # Choosing takes far longer than filtering, and a row mostly wants the filter of the one above.
+            if count and (row % _ROWS_FOR_A_FILTER == 1 or 8 * count > 9 * count_above + 32):
+                best = _best_filter(layout, filter_, pixels, same, zeros, trials)
+                if best != filter_:
+                    filter_, count = best, _filter_row(layout, best, pixels, same, zeros, trials, residuals)
+            if count == 0:
                 filter_ |= _BLANK
             else:
                 for at in range(residuals, residuals + stride, 8):
-                    store_byte(next_mask, nonzero_bytes(load_word(at)))
-                    next_mask += 1
-                for at in range(residuals, residuals + stride):
-                    value = load_byte(at)
-                    store_byte(next_value, value)
-                    next_value += value != 0
+                    mask = nonzero_bytes(load_word(at))
+                    store_byte(next_mask, mask)
+                    pick_bytes(next_value, at, packing + 16 * mask)
+                    next_mask, next_value = next_mask + 1, next_value + count_bits(np.uint64(mask))
             store_byte(filters + row, filter_ ^ last_filter)  # This is 0 while the filter stays the same.
             last_filter = filter_
             all_filters |= filter_
-        for start, count in ((filters, height), (masks, next_mask - masks), (values, next_value - values)):
-            out = _huffman.encode(encoding, histogram, start, count, out)
+        for start, symbols in ((filters, height), (masks, next_mask - masks), (values, next_value - values)):
+            out = _huffman.encode(encoding, histogram, start, symbols, out)
     store_word(out, _NONE)  # The decoder reads whole words, and so needs some bytes after the last bit.
     return out + 7, all_filters & _REFERENCE != 0
 
 
 @helper
 def decode(
-    layout: Layout, decoding: np.ndarray, code: int, size: int, reference: int, zeros: int, streams: int, sheet: int
+    layout: Layout, lookup: np.ndarray, code: int, size: int, terms: tuple[int, int, int], streams: int, out: int
 ) -> None:
-    """The reverse of `encode`. `zeros` is a sheet of them, the top row of `sheet` is too, and `size` is at least 8."""
+    """The reverse of `encode`, into the frame at `out`. `size` is at least 8.
+
+    `terms` are the addresses of the reference sheet, of a sheet of zeros, and of a frame to add, which may be that too.
+    """
     height, width, layers = layout
+    reference, zeros, base = terms
     stride, last = _stride(layout), code + size - 8
-    spans = (width + SPAN - 1) // SPAN
+    pitch = (width + SPAN - 1) // SPAN * SPAN
     filters, masks, values, residuals = _streams(layout, streams)
+    line = residuals + (height + 1) * pitch  # the latest row, before the base is added
+    copy_bytes(line, zeros, pitch)
+    spreading = address_of(_SPREADING)
     for layer in range(layers):
         for stream in (filters, masks, values):
-            code = _huffman.decode(decoding, code, last, stream, height * stride)
+            code = _huffman.decode(lookup, code, last, stream, height * stride)
 
         # First put the residuals of all rows in their places. Reading a span just after writing its words would stall.
         next_mask, next_value, filter_ = masks, values, 0
@@ -242,19 +217,26 @@ def decode(
             if not filter_ & _BLANK:
                 for word in range(stride // 8):
                     mask = load_byte(next_mask + word)
-                    store_word(residuals + row * spans * SPAN + 8 * word, _spread(load_word(next_value), mask))
+                    pick_bytes(residuals + row * pitch + 8 * word, next_value, spreading + 16 * mask)
                     next_value += count_bits(np.uint64(mask))
                 next_mask += stride // 8
 
         # pixel = residual + above + reference - reference above. A filter leaves out a term by reading it from zeros.
         for row in range(height):
-            filter_, start = load_byte(filters + row), (1 + layer * height + row) * stride
-            own = zeros if filter_ & _BLANK else residuals + row * spans * SPAN
-            above = sheet + start - stride if filter_ & _ABOVE else zeros
-            same = reference + start if filter_ & _REFERENCE else zeros
+            filter_, start = load_byte(filters + row), row * width * layers + layer
+            own = zeros if filter_ & _BLANK else residuals + row * pitch
+            above = line if filter_ & _ABOVE else zeros
+            same = reference + (1 + layer * height + row) * stride if filter_ & _REFERENCE else zeros
             same_above = same - stride if filter_ & _REFERENCE and filter_ & _ABOVE else zeros
             undoes_left, total = filter_ & (_LEFT | _BLANK) == _LEFT, 0
+            # A row's last span reaches into the next rows, which come later, but must not reach beyond the frame.
+            takes_spans = layers == 1 and start + pitch <= height * width
             for at in range(0, width, SPAN):
                 if undoes_left:
                     total = accumulate_span(own + at, total)
-                combine_spans(sheet + start + at, own + at, above + at, same + at, same_above + at)
+                combine_spans(line + at, own + at, above + at, same + at, same_above + at)
+                if takes_spans:
+                    add_spans(out + start + at, line + at, base + start + at)
+            for pixel in range(0 if takes_spans else width):
+                at = start + pixel * layers
+                store_byte(out + at, load_byte(line + pixel) + load_byte(base + at))

@@ -20,8 +20,6 @@ from ._memory import (
     load_word,
     prefetch,
     store_byte,
-    store_word,
-    subtract_bytes,
 )
 from ._prediction import Layout
 from ._table import (
@@ -32,7 +30,6 @@ from ._table import (
     insert,
     mix,
     next_in_bucket,
-    next_place,
     remove,
     set_count,
     zero_counts,
@@ -45,7 +42,7 @@ REFERENCE = 5  # the place of the reference sheet that the frame is coded agains
 BASE = 6  # the place of the frame that was subtracted from this one first, or 0
 IS_REFERENCE = 7  # 1 if the bytes are a reference sheet, and not a frame
 
-_SAMPLED_SPANS = 100  # that are compared to choose a reference
+_SAMPLED_SPANS = 64  # that are compared to choose a reference
 
 
 def scratch_bytes(layout: Layout) -> int:
@@ -104,64 +101,60 @@ def _hash(table: np.ndarray, pixels: int, size: int) -> np.uint64:
 
 
 @helper
-def _decode_alone(
-    table: np.ndarray, layout: Layout, decoding: np.ndarray, scratch: np.ndarray, place: int, out: int
+def _decode_one(
+    table: np.ndarray, layout: Layout, lookup: np.ndarray, scratch: np.ndarray, place: int, base: int, out: int
 ) -> None:
-    """Decode an entry's own bytes. Its base, if it has one, is still to be added."""
-    sheet, zeros, _, streams = _parts(layout, scratch)
+    """Decode an entry, and add the frame at the address `base`."""
+    _, zeros, _, streams = _parts(layout, scratch)
     code, size, reference = _bytes_of(table, place), _field(table, place, SIZE), _field(table, place, REFERENCE)
     for at in range(0, min(size, 4096), 64):  # The lanes are read side by side, so ask for all their bytes at once.
         prefetch(code + at)
-    if size == _frame_bytes(layout):
+    if size == _frame_bytes(layout):  # A plain frame has no base.
         copy_bytes(out, code, size)
     else:
         against = _bytes_of(table, reference) if reference else zeros
-        _prediction.decode(layout, decoding, code, size, against, zeros, streams, sheet)
-        _prediction.from_sheet(layout, sheet, out)
-
-
-@helper
-def _add_base(pixels: int, base: int, zeros: int, size: int) -> None:
-    for at in range(0, size - SPAN + 1, SPAN):
-        combine_spans(pixels + at, pixels + at, base + at, zeros, zeros)
-    for at in range(size - size % SPAN, size):
-        store_byte(pixels + at, load_byte(pixels + at) + load_byte(base + at))
+        _prediction.decode(layout, lookup, code, size, (against, zeros, base), streams, out)
 
 
 @threaded_kernel
 def decode(
-    table: np.ndarray, layout: Layout, decoding: np.ndarray, scratch: np.ndarray, places: np.ndarray, out: np.ndarray
+    table: np.ndarray,
+    layout: Layout,
+    lookup: np.ndarray,
+    scratch: np.ndarray,
+    places: np.ndarray,
+    rows: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    """Fill `out[i]` with the frame at `places[i]`, for each place above 0. A frame that repeats is only copied."""
+    """Fill `out[rows[i]]` with the frame at `places[i]`, for each place above 0. A repeat is only copied."""
     size, frames = _frame_bytes(layout), address_of(out)
     _, zeros, spare, _ = _parts(layout, scratch)
-    latest = np.zeros(1024, np.int64)  # the row in which each place was last decoded, by the place's low bits
+    latest = np.zeros(1024, np.int64)  # where in the list each place was last decoded, by the place's low bits
     # Frames with no base go first, since the others need them.
     for with_base in (False, True):
-        for row in range(len(places)):
-            place, pixels = np.int64(places[row]), frames + row * size
+        for at in range(len(places)):
+            place, pixels = np.int64(places[at]), frames + rows[at] * size
             if place <= 0 or (_field(table, place, BASE) != 0) != with_base:
                 continue
             twin = latest[place & 1023]
-            if twin < row and places[twin] == place:
-                copy_bytes(pixels, frames + twin * size, size)
+            if twin < at and places[twin] == place:
+                copy_bytes(pixels, frames + rows[twin] * size, size)
                 continue
             # The base is most often in this batch too. If it is not, it is decoded to the spare frame.
             base = _field(table, place, BASE)
-            base_row = latest[base & 1023]
-            in_batch = places[base_row] == base
-            for wanted, target in ((0 if in_batch else base, spare), (place, pixels)):
+            base_at = latest[base & 1023]
+            is_here = base == 0 or places[base_at] == base
+            added = zeros if base == 0 else frames + rows[base_at] * size if is_here else spare
+            for wanted, addend, target in ((0 if is_here else base, zeros, spare), (place, added, pixels)):
                 if wanted:
-                    _decode_alone(table, layout, decoding, scratch, wanted, target)
-            if with_base:
-                _add_base(pixels, frames + base_row * size if in_batch else spare, zeros, size)
-            latest[place & 1023] = row
+                    _decode_one(table, layout, lookup, scratch, wanted, addend, target)
+            latest[place & 1023] = at
 
 
 # ---- Writing ----
 
 
-@kernel
+@threaded_kernel
 def look_up(table: np.ndarray, frames: np.ndarray, hashes: np.ndarray, places: np.ndarray) -> None:
     """Fill in each frame's hash, and the place of a frame with that hash, or 0. The caller must confirm the pixels."""
     size = frames.shape[1] * frames.shape[2]
@@ -182,51 +175,89 @@ def _roughness(frame: int, width: int, size: int) -> int:
     return bits
 
 
-@kernel
-def lay_out(layout: Layout, scratch: np.ndarray, frames: np.ndarray, row: int, base_row: int) -> bool:
-    """Make the sheet of a frame, or of its difference from another if that is smoother. Returns whether it is."""
-    sheet, _, difference, _ = _parts(layout, scratch)
-    size, width = _frame_bytes(layout), frames.shape[2]
-    pixels, base = address_of(frames) + row * size, address_of(frames) + base_row * size
+@helper
+def _lay_out(layout: Layout, scratch: np.ndarray, pixels: int, base: int) -> bool:
+    """Make the sheet of a frame, or of its difference from a base if it has one and that is smoother. Returns which."""
+    sheet, zeros, difference, _ = _parts(layout, scratch)
+    size, width = _frame_bytes(layout), layout[1] * layout[2]
     uses_base = False
-    if base_row != row:
-        for at in range(size // 8):
-            store_word(difference + 8 * at, subtract_bytes(load_word(pixels + 8 * at), load_word(base + 8 * at)))
-        for at in range(size & ~7, size):
+    if base:
+        for at in range(0, size - SPAN + 1, SPAN):
+            combine_spans(difference + at, pixels + at, zeros, zeros, base + at)
+        for at in range(size - size % SPAN, size):
             store_byte(difference + at, load_byte(pixels + at) - load_byte(base + at))
         uses_base = _roughness(difference, width, size) < _roughness(pixels, width, size)
     _prediction.to_sheet(layout, difference if uses_base else pixels, sheet)
     return uses_base
 
 
-@kernel
-def nearest(table: np.ndarray, layout: Layout, scratch: np.ndarray, candidates: np.ndarray) -> int:
-    """The place of the candidate that differs least from the sheet, judged on a sample of its spans. 0 if none."""
-    sheet, size = address_of(scratch), _sheet_bytes(*layout)
-    best, fewest_bits = 0, 2**62
-    for place in candidates[::-1]:  # The last was used last, and is often the best again, which cuts the others short.
-        reference, bits = _bytes_of(table, place), 0
-        for at in range(0, size - SPAN + 1, max(size // _SAMPLED_SPANS, SPAN) | 1):
-            bits += bits_between(sheet + at, reference + at)
-            if bits >= fewest_bits:
-                break
+@helper
+def _nearest(layout: Layout, sheet: int, references: np.ndarray) -> int:
+    """The number of the reference that differs least from the sheet, judged on a sample of its spans. -1 if none."""
+    size, best, fewest_bits = _sheet_bytes(*layout), -1, 2**62
+    step = max(size // _SAMPLED_SPANS, SPAN) | 1
+    for number in range(len(references) - 1, -1, -1):  # The last was used last, and often cuts the others short.
+        bits, at = 0, 0
+        while at <= size - SPAN and bits < fewest_bits:
+            bits += bits_between(sheet + at, references[number] + at)
+            at += step
+            # Most references are of another colour or another scene, which shows early.
+            if at == 12 * step and best >= 0 and bits * size > 2 * at * fewest_bits:
+                bits = fewest_bits
         if bits < fewest_bits:
-            best, fewest_bits = place, bits
+            best, fewest_bits = number, bits
     return best
 
 
 @kernel
+def plan(rows: np.ndarray, planes: int) -> np.ndarray:
+    """The jobs of `encode` for these rising rows. A picture's green goes first, and is then the base of its others."""
+    jobs, start = np.full((len(rows), 4), -1, np.int64), 0
+    for at in range(len(rows)):
+        jobs[at, 0] = rows[at]
+        if rows[at] // planes != rows[start] // planes:
+            start = at
+        if rows[at] % planes == 1 and at > start:
+            jobs[start, 0], jobs[at, 0], jobs[at, 1] = rows[at], rows[start], rows[at]
+        elif at > start and jobs[start, 0] % planes == 1:
+            jobs[at, 1] = jobs[start, 0]
+    return jobs
+
+
+@threaded_kernel
 def encode(
-    layout: Layout, encoding: np.ndarray, scratch: np.ndarray, reference: bytes, out: np.ndarray
-) -> tuple[int, bool]:
-    """Code the sheet against a reference, which may be empty. Returns the code's size, and whether it uses that."""
+    layout: Layout,
+    encoding: np.ndarray,
+    scratch: np.ndarray,
+    frames: np.ndarray,
+    references: np.ndarray,
+    jobs: np.ndarray,
+    codes: np.ndarray,
+) -> None:
+    """Code some frames, each against the nearest of the sheets at the addresses `references`. It changes no table.
+
+    A job is a row of four: the frame's row; the row of its base, or -1; and, as results, the size of its code and the
+    number of its reference, or -1. A base that was of no use is set to -1. The last job's sheet stays in the scratch.
+    """
     sheet, zeros, _, streams = _parts(layout, scratch)
-    against = address_of(np.frombuffer(reference, np.uint8)) if len(reference) else zeros
-    histogram = np.empty(256, np.int64)
-    end, uses_reference = _prediction.encode(
-        layout, encoding, histogram, sheet, against, zeros, streams, address_of(out)
-    )
-    return end - address_of(out), uses_reference
+    histogram, size = np.empty((5, 256), np.int32), _frame_bytes(layout)
+    for job in range(len(jobs)):
+        pixels, base = address_of(frames) + jobs[job, 0] * size, address_of(frames) + jobs[job, 1] * size
+        if not _lay_out(layout, scratch, pixels, base if jobs[job, 1] >= 0 else 0):
+            jobs[job, 1] = -1
+        number = _nearest(layout, sheet, references)
+        out, against = address_of(codes) + job * codes.shape[1], references[number] if number >= 0 else zeros
+        end, is_used = _prediction.encode(layout, encoding, histogram, sheet, against, zeros, streams, out)
+        jobs[job, 2], jobs[job, 3] = end - out, number if is_used else -1
+
+
+@kernel
+def addresses(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Of the bytes at these places."""
+    found = np.empty(len(places), np.int64)
+    for at in range(len(places)):
+        found[at] = _bytes_of(table, places[at])
+    return found
 
 
 # ---- Entries, and the references to them ----
@@ -239,35 +270,27 @@ def _retain(table: np.ndarray, place: int) -> None:
 
 
 @kernel
-def free_place(table: np.ndarray) -> int:
-    return next_place(table)
+def find_or_add(table: np.ndarray, entries: np.ndarray, places: np.ndarray) -> None:
+    """Fill in the place of each entry, which is a row of 8 int32. A new one has a count of 0. The table must have room.
 
-
-@kernel
-def find_or_add(
-    table: np.ndarray, entry: np.ndarray, data: bytes, hash_: int, reference: int, base: int, is_reference: int
-) -> int:
-    """The place of the entry with these very fields and bytes. A new one takes the `free_place`, with a count of 0.
-
-    The caller must keep `data` alive from then on. `entry` is scratch: 8 int32.
+    A base of -n stands for the entry n rows further up. The caller must keep the bytes of new entries alive.
     """
-    new, address = address_of(entry), address_of(np.frombuffer(data, np.uint8))
-    store_word(new, np.uint64(hash_))
-    store_word(new + 8, np.uint64(address))
-    entry[SIZE], entry[REFERENCE], entry[BASE], entry[IS_REFERENCE] = len(data), reference, base, is_reference
-    place = first_in_bucket(table, new)
-    while place:
-        old = entry_at(table, place, WORDS)
-        if (
-            _equal(old, new, 8)
-            and _equal(old + 16, new + 16, 16)
-            and _equal(_bytes_of(table, place), address, len(data))
-        ):
-            return place
-        place = next_in_bucket(table, place)
-    _retain(table, reference)
-    _retain(table, base)
-    return insert(table, new)
+    for row in range(len(entries)):
+        entry, new = entries[row], address_of(entries) + 8 * WORDS * row
+        if entry[BASE] < 0:
+            entry[BASE] = places[row + entry[BASE]]
+        place = first_in_bucket(table, new)
+        while place:
+            old = entry_at(table, place, WORDS)
+            is_alike = _equal(old, new, 8) and _equal(old + 16, new + 16, 16)
+            if is_alike and _equal(_bytes_of(table, place), np.int64(load_word(new + 8)), entry[SIZE]):
+                break
+            place = next_in_bucket(table, place)
+        if not place:
+            _retain(table, entry[REFERENCE])
+            _retain(table, entry[BASE])
+            place = insert(table, new)
+        places[row] = place
 
 
 @kernel

@@ -21,16 +21,18 @@ import numpy as np
 
 from . import _huffman, _prediction
 from . import _residual_kernels as kernels
-from ._memory import lazy_zeros
-from ._residual_kernels import BASE, IS_REFERENCE, REFERENCE
+from ._residual_kernels import BASE, IS_REFERENCE, REFERENCE, SIZE
 from ._table import Table
+from ._threads import for_each, get_num_threads
 
-_OVERHEAD = sys.getsizeof(b"") + 16  # of a bytes object: its header, and malloc's
+_HEADER = sys.getsizeof(b"") - 1  # A bytes object's content begins this far after its `id`, and ends with a zero.
+_OVERHEAD = sys.getsizeof(b"") + 16  # of a bytes object: that header, and malloc's
 
 # References cost their whole size, so they must be earned. Beyond the first few, this share of all that is written goes
 # into new ones. That goes on for ever, so the references follow a scene that changes.
 _FIRST_CANDIDATES, _MAX_CANDIDATES = 6, 64
 _REFERENCE_SHARE = 0.04
+_PIECE_BYTES = 200_000  # of the frames that a thread codes at a time
 _FUTILE_FRAMES = 32  # in a row, after which there is a warning
 
 
@@ -46,9 +48,6 @@ class ResidualPool:
         self._layout = height, width // itemsize, itemsize
         self._sheet_bytes = _prediction.sheet_bytes(*self._layout)
         self._table = Table(kernels.WORDS, key_words=1)
-        self._scratch = lazy_zeros((kernels.scratch_bytes(self._layout),), np.uint8)
-        self._code = lazy_zeros((_prediction.worst_case(*self._layout),), np.uint8)
-        self._entry = np.zeros(2 * kernels.WORDS, np.int32)
         # The bytes at each place. Reading uses their addresses in the table, and never touches these objects,
         # so a forked process goes on sharing their pages.
         self._data: list[bytes] = [b""]
@@ -68,21 +67,22 @@ class ResidualPool:
     def add(self, frames: np.ndarray, planes: int) -> np.ndarray:
         """The places of contiguous uint8 frames. Each `planes` of them in turn may be the colours of one picture."""
         hashes, places = self._find(frames)
-        new_rows = np.flatnonzero(places == 0).tolist()
-        if new_rows:
-            added: dict[int, int] = {}  # the row of each hash that was added here, since a frame may come twice
-            bases: set[int] = set()
-            for row in sorted(new_rows, key=lambda row: (row // planes, row % planes != 1)):  # Green goes first.
-                twin = added.setdefault(hashes.item(row), row)
-                if twin != row and np.array_equal(frames[twin], frames[row]):
-                    places[row] = places[twin]
-                    continue
-                green = row - row % planes + 1
-                if not kernels.lay_out(self._layout, self._scratch, frames, row, green if green in bases else row):
-                    green = row
-                    if row % planes == 1:
-                        bases.add(row)
-                places[row] = self._add_sheet(frames[row], hashes.item(row), base=places.item(green))
+        new = np.flatnonzero(places == 0)
+        firsts: dict[int, int] = {}  # the first row of each new hash, since a frame may come twice
+        twins = {}
+        for row, hash_ in zip(new.tolist(), hashes[new].tolist(), strict=True):
+            if (first := firsts.setdefault(hash_, row)) != row and np.array_equal(frames[row], frames[first]):
+                twins[row] = first
+        jobs = kernels.plan(np.setdiff1d(new, list(twins)) if twins else new, planes)
+        while len(jobs):
+            # Frames that are coded together cannot be each other's references, so the very first go a few at a time.
+            count = len(jobs)
+            if len(self._candidates) < _FIRST_CANDIDATES:
+                count = np.count_nonzero(jobs[:, 0] // planes <= 2 * (jobs.item(0) // planes))
+            self._add_frames(frames, hashes, jobs[:count], places)
+            jobs = jobs[count:]
+        for row, first in twins.items():
+            places[row] = places[first]
         self.retain(places)
         return places
 
@@ -107,10 +107,10 @@ class ResidualPool:
         self._data_bytes = sum(len(data) + _OVERHEAD for data in self._data if data)
         self._candidates = {place: None for place in self._candidates if in_use[place]}
 
-    def decode(self, places: np.ndarray, out: np.ndarray) -> None:
-        """Fill the contiguous `out[i]` with the frame at `places[i]`. A row whose place is below 1 is left alone."""
-        scratch = np.zeros(len(self._scratch), np.uint8)  # Each reader needs its own.
-        kernels.decode(self._table.state, self._layout, _huffman.tables()[1], scratch, places, out)
+    def decode(self, places: np.ndarray, out: np.ndarray, rows: np.ndarray | None = None) -> None:
+        """Fill these `rows` of the contiguous `out`, by default all, with frames. A place below 1 is left out."""
+        rows = np.arange(len(places)) if rows is None else rows
+        kernels.decode(self._table.state, self._layout, _huffman.lookup_tables(), self._scratch(), places, rows, out)
 
     def save(self, places: np.ndarray) -> dict[str, Any]:
         """A snapshot of these frames. It shares their bytes with the pool, and so costs little memory."""
@@ -137,14 +137,10 @@ class ResidualPool:
         new_places = np.zeros(len(bases), np.int32)
         # References go first, and then the frames with no base, so that an entry comes after those that it names.
         for chosen in (is_reference, ~is_reference & (bases == 0), bases != 0):
-            for saved in (np.flatnonzero(chosen[1:]) + 1).tolist():
-                new_places[saved] = self._find_or_add(
-                    state["data"][saved],
-                    state["hashes"].item(saved),
-                    reference=new_places.item(references[saved]),
-                    base=new_places.item(bases[saved]),
-                    is_reference=is_reference.item(saved),
-                )
+            saved = np.flatnonzero(chosen[1:]) + 1
+            data = [state["data"][entry] for entry in saved.tolist()]
+            fields = new_places[references[saved]], new_places[bases[saved]], is_reference[saved]
+            new_places[saved] = self._find_or_add(data, state["hashes"][saved], *fields)
         places = new_places[state["places"]]
         self.retain(places)
         for place in new_places[is_reference].tolist():
@@ -188,51 +184,83 @@ class ResidualPool:
     def _find(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The frames' hashes, and the places of those that are here already, with 0 for the others."""
         hashes, places = np.empty(len(frames), np.uint64), np.empty(len(frames), np.int32)
-        kernels.look_up(self._table.state, frames, hashes, places)
+        length = max(8 * _PIECE_BYTES // frames[0].size, 1)
+
+        def look_up(start: int) -> None:
+            piece = slice(start, start + length)
+            kernels.look_up(self._table.state, frames[piece], hashes[piece], places[piece])
+
+        for_each(look_up, range(0, len(frames), length), get_num_threads())
         found = np.flatnonzero(places)
-        held = np.empty((len(found), *self._frame_shape), np.uint8)
-        self.decode(places[found], held)
-        places[found[(held != frames[found]).any(axis=(1, 2))]] = 0
+        if len(found):
+            held = np.empty((len(found), *self._frame_shape), np.uint8)
+            self.decode(places[found], held)
+            places[found[(held != frames[found]).any(axis=(1, 2))]] = 0
         return hashes.view(np.int64), places
 
-    def _add_sheet(self, frame: np.ndarray, hash_: int, base: int) -> int:
-        """Store the frame whose sheet is laid out in the scratch, and return its place."""
-        candidates = np.array(list(self._candidates), np.int64)
-        code, reference = self._encode(kernels.nearest(self._table.state, self._layout, self._scratch, candidates))
-        self._watch_for_vectors(len(code) > 0.95 * frame.size)
-        if self._earns_a_reference(len(code), frame.size):
-            new = self._find_or_add(self._scratch[: self._sheet_bytes].tobytes(), hash_, is_reference=True)
-            code, reference = self._encode(new)[0], new
-        if len(code) >= frame.size:
-            return self._find_or_add(frame.tobytes(), hash_)
-        if reference:
-            self._offer(reference)
-        return self._find_or_add(code.tobytes(), hash_, reference, base)
+    def _scratch(self) -> np.ndarray:
+        """Each thread needs its own."""
+        return np.zeros(kernels.scratch_bytes(self._layout), np.uint8)
 
-    def _encode(self, reference: int) -> tuple[np.ndarray, int]:
-        """The sheet's code, and the reference that it needs: the one given, or 0 if that was of no use."""
-        encoding, against = _huffman.tables()[0], self._data[reference]
-        size, is_used = kernels.encode(self._layout, encoding, self._scratch, against, self._code)
-        return self._code[:size], reference if is_used else 0
+    def _add_frames(self, frames: np.ndarray, hashes: np.ndarray, jobs: np.ndarray, places: np.ndarray) -> None:
+        """Code the frames on all cores, and then enter them in order. So no result depends on the number of threads."""
+        candidates, size = list(self._candidates), frames[0].size
+        codes = self._encode(frames, jobs, candidates)
+        rows, base_rows, lengths, numbers = jobs.T
+        references = np.array([*candidates, 0])[numbers]
+        self._watch_for_vectors(lengths > 0.95 * size)
+        for at in self._earning_references(lengths, size):
+            job, scratch = jobs[at : at + 1], self._scratch()
+            self._encode(frames, job, [], scratch)  # This lays the sheet out again.
+            references[at] = self._find_or_add([scratch[: self._sheet_bytes].tobytes()], hashes[rows[at]], 0, 0, 1)[0]
+            codes[at] = self._encode(frames, job, [references.item(at)])[0]
+        is_coded = lengths < size
+        data = [
+            codes[at, :length].tobytes() if length < size else frames[row].tobytes()
+            for at, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True))
+        ]
+        places[rows] = np.arange(len(jobs))  # For now, so that a base's job can be found.
+        bases = np.where(is_coded & (base_rows >= 0), places[base_rows] - places[rows], 0)
+        places[rows] = self._find_or_add(data, hashes[rows], references * is_coded, bases, 0)
+        for reference in reversed(dict.fromkeys((references * is_coded)[::-1].tolist())):
+            if reference:
+                self._offer(reference)
 
-    def _watch_for_vectors(self, gained_nothing: bool) -> None:
+    def _encode(self, frames: np.ndarray, jobs: np.ndarray, candidates: list[int], scratch: Any = None) -> np.ndarray:
+        """A row of code for each job, whose results are filled in."""
+        codes = np.empty((len(jobs), _prediction.worst_case(*self._layout)), np.uint8)
+        references = kernels.addresses(self._table.state, np.array(candidates, np.int64))
+        sheets = [self._data[place] for place in candidates]
+        length = max(_PIECE_BYTES // frames[0].size, 1)
+
+        def encode_piece(start: int, _: object = sheets) -> None:  # A thread that outlives an interrupt keeps them.
+            own, piece = self._scratch() if scratch is None else scratch, slice(start, start + length)
+            kernels.encode(self._layout, _huffman.tables()[0], own, frames, references, jobs[piece], codes[piece])
+
+        for_each(encode_piece, range(0, len(jobs), length), get_num_threads())
+        return codes
+
+    def _watch_for_vectors(self, gained_nothing: np.ndarray) -> None:
         """The states of many envs, (envs, features), can have a picture's shape. They show by not compressing."""
-        self._futile_frames = self._futile_frames + 1 if gained_nothing else 0
-        if self._futile_frames == _FUTILE_FRAMES and self._layout[2] > 1:
+        before = self._futile_frames
+        self._futile_frames = before + len(gained_nothing) if gained_nothing.all() else 0
+        if before < _FUTILE_FRAMES <= self._futile_frames and self._layout[2] > 1:
             warnings.warn(
                 f"these pictures of {self._layout[0]}x{self._layout[1]} do not compress. If they are vectors, as in "
                 "(steps, envs, features), keep them in an ndarray: here they take more memory than that.",
                 stacklevel=1,
             )
 
-    def _earns_a_reference(self, code_bytes: int, frame_bytes: int) -> bool:
-        if 50 * code_bytes < frame_bytes or frame_bytes < 256 * self._layout[2]:  # It is too small to gain much.
-            return False
-        self._credit += _REFERENCE_SHARE * code_bytes
-        if self._credit < self._sheet_bytes and len(self._candidates) >= _FIRST_CANDIDATES:
-            return False
-        self._credit = 0
-        return True
+    def _earning_references(self, code_bytes: np.ndarray, frame_bytes: int) -> list[int]:
+        """Which of the frames with codes of these sizes become references."""
+        earning: list[int] = []
+        for at, size in enumerate(code_bytes.tolist() if frame_bytes >= 256 * self._layout[2] else ()):
+            if 50 * size >= frame_bytes:  # A smaller code, or a small frame, has little to gain.
+                self._credit += _REFERENCE_SHARE * size
+                if self._credit >= self._sheet_bytes or len(self._candidates) + len(earning) < _FIRST_CANDIDATES:
+                    self._credit = 0
+                    earning.append(at)
+        return earning
 
     def _offer(self, reference: int) -> None:
         """Make a reference the most recently used candidate. One that is no longer offered goes with its last frame."""
@@ -244,18 +272,23 @@ class ResidualPool:
             del self._candidates[next(iter(self._candidates))]
 
     def _find_or_add(
-        self, data: bytes, hash_: int, reference: int = 0, base: int = 0, is_reference: bool = False
-    ) -> int:
-        # The bytes get their owner before the table gets their address, so that an interrupt cannot leave it dangling.
-        self._table.make_room(1)
-        free = kernels.free_place(self._table.state)
-        self._data[free : free + 1] = [data]
-        place = kernels.find_or_add(self._table.state, self._entry, data, hash_, reference, base, int(is_reference))
-        if place == free:
-            self._data_bytes += len(data) + _OVERHEAD
-        else:
-            self._data[free] = b""
-        return place
+        self, data: list[bytes], hashes: Any, references: Any, bases: Any, is_reference: Any
+    ) -> np.ndarray:
+        """The places of the entries with these bytes and fields. A base of -n is the entry n further up the list."""
+        entries, places = np.empty((len(data), 2 * kernels.WORDS), np.int32), np.empty(len(data), np.int32)
+        words = entries.view(np.int64)
+        words[:, 0], words[:, 1] = hashes, [id(each) + _HEADER for each in data]
+        entries[:, SIZE], entries[:, REFERENCE] = list(map(len, data)), references
+        entries[:, BASE], entries[:, IS_REFERENCE] = bases, is_reference
+        self._table.make_room(len(data))
+        # An interrupt may leave bytes without an owner. Their entry then has no count, and `recount` frees it unread.
+        self._data += [b""] * (len(self._table) + len(data) - len(self._data))
+        kernels.find_or_add(self._table.state, entries, places)
+        for place, each in zip(places.tolist(), data, strict=True):
+            if not self._data[place]:
+                self._data[place] = each
+                self._data_bytes += len(each) + _OVERHEAD
+        return places
 
     def _recode(self, state: dict[str, Any]) -> np.ndarray:
         """`restore`, for frames that were saved beside an array with pixels of another size."""

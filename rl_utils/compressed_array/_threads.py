@@ -1,4 +1,4 @@
-"""Sharing a large read among the processor's cores."""
+"""Sharing a large read or write among the processor's cores."""
 
 import os
 import threading
@@ -22,12 +22,12 @@ _threads = _default_threads()
 
 
 def get_num_threads() -> int:
-    """How many threads one large read may use."""
+    """How many threads one large read or write may use."""
     return _threads
 
 
 def set_num_threads(count: int) -> None:
-    """Let one large read use this many threads. With 1, every read stays on the thread that asks for it."""
+    """Let one large read or write use this many threads. With 1, each stays on the thread that asks for it."""
     global _threads
     if not isinstance(count, int) or count < 1:
         raise ValueError(f"the number of threads must be a whole number from 1 up, not {count!r}")

@@ -34,9 +34,7 @@ def plan_for(makers: Sequence[Callable[[], gym.Env]], env_id: str, asynchronous:
     """`Workers` explains the arguments."""
     count, is_automatic = len(makers), asynchronous is None
     if is_automatic:
-        processes = (
-            1 if multiprocessing.current_process().daemon else machine.usable_cores()
-        )  # It may start none.
+        processes = 1 if multiprocessing.current_process().daemon else machine.usable_cores()  # It may start none.
     else:
         processes = count if asynchronous is True else asynchronous or 1
     if processes < 1:

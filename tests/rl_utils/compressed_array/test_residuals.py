@@ -12,7 +12,7 @@ from helpers import DATA, dqn
 from make_format_samples import mixed_pictures
 
 from rl_utils import checkpoint, compressed_array
-from rl_utils.compressed_array import CompressedArray, _choice, _huffman, _pool, _residuals
+from rl_utils.compressed_array import CompressedArray, _choice, _huffman, _pool, _residuals, _threads
 from rl_utils.compressed_array._residual_kernels import BASE, IS_REFERENCE
 
 
@@ -247,3 +247,20 @@ def test_nonsense_with_a_good_checksum_cannot_harm_other_frames():
         array.load_state_dict(signed(state, data=[data if keep else other for data, keep, other in pairs]))
         assert array[:].shape == array.shape
     assert same(pickle.loads(pickle.dumps(beside)), shaded(9, seed=1))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_large_write_gives_the_same_ids_and_bytes_on_any_number_of_threads(channels_last, monkeypatch):
+    pictures = shaded(120, 64).reshape(3, 40, 3, 64, 64)
+    pictures[1, 5] = pictures[1, 30] = pictures[0, 7]  # Some come twice in one write, and were here before.
+    pictures[2, 9] = pictures[2, 8]
+    pictures = np.ascontiguousarray(np.moveaxis(pictures, 2, -1)) if channels_last else pictures
+    states = []
+    for threads in (1, 3):
+        monkeypatch.setattr(_threads, "_threads", threads)
+        array = CompressedArray(pictures.shape, codec="residuals")
+        for step, batch in enumerate(pictures):
+            array[step] = batch
+        assert same(array, pictures) and len(np.unique(array._ids)) == 3 * 117 and array.nbytes < pictures.nbytes / 2
+        states.append((array._ids.tolist(), array.state_dict()["residuals"]["data"]))
+    assert states[0] == states[1]
