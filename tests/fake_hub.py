@@ -75,6 +75,10 @@ class Handler(BaseHTTPRequestHandler):
             [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.repos[repo].items()]
         )
 
+    def dataset(self, hub, repo):
+        files = [{"rfilename": name} for name in hub.repos[repo]]
+        self.reply({"id": repo, "sha": f"{hub.commits:040}", "siblings": files})
+
     def preupload(self, hub, repo):
         names = [file["path"] for file in json.loads(self.body)["files"]]
         modes = {name: "lfs" if name.endswith((".mp4", "_model", ".zip")) else "regular" for name in names}
@@ -119,9 +123,11 @@ ROUTES = {
     "/api/validate-yaml": Handler.validate,
     f"/api/models/{REPO}": lambda handler, hub, repo: handler.reply({"id": repo, "private": repo in hub.private}),
     f"/api/models/{REPO}/tree/main": Handler.tree,
+    rf"/api/datasets/{REPO}(?:/revision/\w+)?": Handler.dataset,
+    rf"/api/datasets/{REPO}/tree/\w+": Handler.tree,
     f"/api/models/{REPO}/preupload/main": Handler.preupload,
     f"/api/models/{REPO}/commit/main": Handler.commit,
     rf"/{REPO}\.git/info/lfs/objects/batch": Handler.batch,
     r"/blob/(\w+)": Handler.blob,
-    rf"/{REPO}/resolve/\w+/(.+)": Handler.resolve,
+    rf"(?:/datasets)?/{REPO}/resolve/\w+/(.+)": Handler.resolve,
 }

@@ -102,6 +102,7 @@ class TileStore:
         return key // (16 * self._depth) in self._open
 
     def read(self, keys: np.ndarray) -> np.ndarray:
+        keys = np.asarray(keys)
         clips, places = np.divmod(keys.reshape(-1, 1), 16 * self._depth)
         stacks = self._frames[self._firsts[clips] + places + np.arange(self._depth)].reshape(-1, *self._planar)
         return (np.moveaxis(stacks, -3, -1) if self._channels_last else stacks).reshape(*keys.shape, *self.shape)

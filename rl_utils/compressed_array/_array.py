@@ -85,7 +85,7 @@ class CompressedArray:
         if share is not None and codec_name(codec) not in ("auto", share.codec):
             raise ValueError(f"an array with codec {codec!r} cannot share with one whose codec is {share.codec!r}")
         self._start(Family(*frame, dtype.str, codec) if share is None else share._family, shape, dtype, frame_axes)
-        if min(rows, columns) < 6 or (dtype.itemsize > 1 and math.prod(frame) < 4096):
+        if min(rows, columns) < 6 or (dtype.itemsize > 1 and math.prod(frame) < 4096 and len(shape) < 5):
             warnings.warn(
                 f"{self!r} has pictures of only {rows}x{columns}. If these are vectors, as in (steps, envs, features), "
                 "keep them in an ndarray: here they can take several times its memory.",

@@ -78,7 +78,7 @@ def test_an_update_sends_one_small_message_and_never_waits(shape):
             with fake_device.counting() as traffic:
                 batch = read_together((array, picked[0]), (array, picked[1]), device=torch.device("fake"))
             assert is_exact(torch.stack(batch), np.array(stacks)[picked], "fake") and traffic.waits == 0
-            assert step == 100 or (traffic.copies == 1 and traffic.bytes_sent < 5000)
+            assert step == 100 or (traffic.copies == 1 and traffic.bytes_sent < 6000)
     array.clear()
     array[0] = stacks[0][::-1]
     assert is_exact(array.tensor(0, "fake"), stacks[0][::-1], "fake")

@@ -1,0 +1,209 @@
+import copy
+import json
+import re
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    ARM_DATA,
+    DATA,
+    drqv2,
+    interrupted_at,
+    main,
+    record_arm,
+    refusal,
+    rlpd,
+    scalars,
+    spaces,
+    train,
+    weights,
+)
+from robot_samples import write_maniskill
+from stable_baselines3 import SAC
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+
+from rl_utils import datasets
+from rl_utils.metaworld import MetaWorld
+from rl_utils.metaworld.__main__ import _main as record_expert
+
+CAMERA = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+NESTED = gym.spaces.Dict(
+    eyes=gym.spaces.Dict(rgb=CAMERA, depth=gym.spaces.Box(0, 9, (32, 32))), joints=gym.spaces.Box(0, 1, (2,))
+)
+
+
+def agent_for(env_id="Arm-v0", **flags):
+    args, env = rlpd.Args(hidden_size=16, channels=(4,), **flags), rlpd.make_env(env_id)
+    return rlpd.Agent(spaces(env.observation_space, env.action_space), args), args
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("compression", ["auto", "none", "zstd-3"])
+def test_the_buffer_gives_back_what_a_list_holds(compression):
+    rb, held = rlpd.CompressedReplayBuffer(7, NESTED, CAMERA, n_envs=2, compression=compression, seed=0), {}
+    both = gym.vector.utils.batch_space(NESTED, 2)
+    both.seed(0)
+    for step in range(0, 12, 2):
+        obs, next_obs = both.sample(), both.sample()
+        rb.add(obs, next_obs, obs["eyes"]["rgb"], [step, step + 1], [True, False], truncations=[False, True])
+        held |= {step + env: [rlpd.flatten(obs), rlpd.flatten(next_obs), env] for env in range(2)}
+    with pytest.raises(ValueError, match="expected observations of shape"):
+        rb.add(obs, next_obs | {"joints": np.zeros((2, 3))}, obs["eyes"]["rgb"], [0, 0], [0, 0])
+    batch = rb.sample(60)
+    assert set(batch.rewards.flatten().tolist()) == set(range(5, 12))
+    for row, number in enumerate(batch.rewards.flatten().tolist()):
+        obs, next_obs, env = held[number]
+        assert batch.dones[row] == (env == 0) and np.array_equal(batch.actions[row], obs["eyes/rgb"][env].ravel())
+        assert all(np.array_equal(batch.observations[key][row], obs[key][env]) for key in obs)
+        assert all(np.array_equal(batch.next_observations[key][row], next_obs[key][env]) for key in obs)
+
+
+def test_half_of_each_batch_is_demonstrations():
+    env, demos = rlpd.make_env("Arm-v0"), datasets.Demonstrations([ARM_DATA], needs_rewards=True)
+    rb = rlpd.CompressedReplayBuffer(9, env.observation_space, env.action_space, seed=0)
+    obs = {key: part[None] for key, part in env.reset(seed=0)[0].items()}
+    rb.add(obs, obs, [[12]], [-1], [False])
+    batch = rlpd.sample_both(rb, demos, 200)
+    assert (batch.rewards[:100] == -1).all() and batch.rewards[100:].equal(batch.dones[100:]) and batch.dones.any()
+    moves = batch.next_observations["joints"] - batch.observations["joints"]
+    torch.testing.assert_close(moves, (batch.actions - 12) / 2)
+
+
+def test_the_batched_critics_are_separate_networks():
+    agent, _ = agent_for("Pendulum-v1", critics=3)
+    for weight in agent.critics.parameters():
+        weight.data.normal_()
+    states, actions = torch.randn(5, 3), torch.randn(5, 1)
+    values = agent.critics([states], actions)
+    for number in range(3):
+        x = torch.cat((states, actions), dim=1)
+        for layer in agent.critics.layers:
+            x = x @ layer["weight"][number] + layer["bias"][number]
+            if "gain" in layer:
+                x = torch.layer_norm(x, (16,), layer["gain"][number, 0], layer["shift"][number, 0]).relu()
+        torch.testing.assert_close(values[number], x, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(agent.critics([states], actions, torch.tensor([2, 0])), values[[2, 0]])
+
+
+def test_the_losses_of_the_sac_preset_are_sb3s(monkeypatch):
+    torch.manual_seed(0)
+    agent, args = agent_for("Pendulum-v1", preset="sac", alpha=0.3)
+    target = agent_for("Pendulum-v1", preset="sac")[0]
+    model = SAC("MlpPolicy", "Pendulum-v1", 0.0, ent_coef="auto_0.3", policy_kwargs={"net_arch": [16, 16]})
+    model.actor.latent_pi.load_state_dict(agent.actor.hidden.state_dict())
+    for head, weight, bias in zip((model.actor.mu, model.actor.log_std), *agent.actor.head.parameters(), strict=True):
+        head.load_state_dict({"weight": weight[None], "bias": bias[None]})
+    for ours, theirs in ((agent, model.critic), (target, model.critic_target)):
+        for number, network in enumerate(theirs.q_networks):
+            for layer, linear in zip(ours.critics.layers, network[::2], strict=True):
+                linear.load_state_dict({"weight": layer["weight"][number].T, "bias": layer["bias"][number, 0]})
+
+    obs, next_obs, actions, rewards, noise = (torch.rand(32, width) * 2 - 1 for width in (3, 3, 1, 1, 1))
+    dones = (rewards > 0.5).float()
+    monkeypatch.setattr(torch, "randn_like", lambda _: noise)
+    monkeypatch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: noise)
+    model.replay_buffer.sample = lambda *_, **__: ReplayBufferSamples(obs, actions, next_obs, dones, rewards)
+    model.set_logger(Logger(None, []))
+    model.train(1, 32)
+
+    batch = rlpd.Batch({"observation": obs}, 2 * actions, {"observation": next_obs}, dones, rewards)
+    loss, _, features = rlpd.critic_loss(agent, target, batch, args)
+    ours = [loss, *rlpd.actor_loss(agent, features, batch.actions, args)[:2]]
+    theirs = [model.logger.name_to_value[f"train/{name}_loss"] for name in ("critic", "actor", "ent_coef")]
+    assert [value.item() for value in ours] == pytest.approx(theirs, rel=1e-4)
+
+
+def test_only_the_critics_train_the_encoder_and_the_target_takes_some_of_them():
+    agent, args = agent_for(critics=3, critics_in_target=1, entropy_in_target=False, gamma=1)
+    target, demos = copy.deepcopy(agent), datasets.Demonstrations([ARM_DATA])
+    for critics, biases in ((agent.critics, [0, 0, 0]), (target.critics, [1, 2, 3])):
+        critics.layers[-1]["bias"].data[:, 0, 0] = torch.tensor(biases)
+    target.critics.layers[-1]["weight"].data.zero_()
+    obs, next_obs = demos.tensors(np.arange(4))
+    batch = rlpd.Batch(obs, torch.full((4, 1), 12.0), next_obs, torch.zeros(4, 1), torch.zeros(4, 1))
+    loss, _, features = rlpd.critic_loss(agent, target, batch, args)
+    rlpd.actor_loss(agent, features, batch.actions, args)[0].backward()
+    assert all(weight.grad is None for weight in agent.encoder.parameters())
+    loss.backward()
+    assert all(weight.grad.any() for weight in agent.encoder.parameters())
+    agent.critics.layers[-1]["weight"].data.zero_()
+    assert {rlpd.critic_loss(agent, target, batch, args)[0].item() for _ in range(40)} == {1, 4, 9}
+
+
+def test_a_cameras_colours_and_depth_get_one_shift():
+    depth = torch.arange(64.0).view(1, 1, 8, 8).repeat(200, 1, 1, 1)
+    colours, shifted = rlpd.random_shift([depth.byte().repeat(1, 3, 1, 1), depth], 1)
+    padded = np.pad(depth[0, 0], 1, "edge")
+    crops = {padded[y : y + 8, x : x + 8].tobytes() for y in range(3) for x in range(3)}
+    assert (colours == shifted).all() and {each.numpy().tobytes() for each in shifted} == crops
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--total-timesteps 500", "--total-timesteps 0 --cloning-steps 200"])
+def test_it_learns_from_a_camera(flags):
+    record_arm("arm.demos", 10)
+    small = "--preset cpu --dataset arm.demos --batch-size 32 --hidden-size 32 --channels 8 --learning-starts 50"
+    main(rlpd, *small.split(), *flags.split(), "--run-dir", "run")
+    assert scalars("run", "eval/success_rate")[-1][1] == 1
+
+
+@pytest.mark.slow
+def test_compression_changes_no_weight_and_cloning_resumes_exactly():
+    flags = "--cloning-steps", 5, "--cloning-weight", 1, "--frame-stack", 2
+    expected = weights(train(rlpd, *flags, "--compression", "none", run_dir="plain"))
+    with interrupted_at(0):
+        train(rlpd, *flags)
+    assert weights(train(rlpd, *flags)).equal(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["lerobot", "maniskill"])
+def test_plain_cloning_needs_no_env_and_no_rewards(source, capsys):
+    data = DATA / "datasets/robots/lerobot_v2.1" if source == "lerobot" else write_maniskill("a.h5")
+    flags = "--dataset", data, "--env-id", "", "--cloning-steps", 30, "--image-size", 16, "--eval-episodes", 1
+    run = train(rlpd, *flags, "--total-timesteps", 0)
+    errors = re.findall(r"held-out error is ([\d.]+)", capsys.readouterr().err)
+    assert len(errors) == 10 and json.loads((run / "status.json").read_text())["step"] == 30
+
+    demos, args = datasets.Demonstrations([data], image_size=16), rlpd.Args(channels=(4, 4), hidden_size=8, critics=3)
+    args.feature_size = 4
+    agent = rlpd.load_model(rlpd.Agent(demos, args), run / "rlpd_continuous_compressed.cleanrl_model")
+    rows = demos.hold_out(0.1, seed=1)[1]
+    actions = rlpd.act(agent, demos.observations(rows), "cpu")  # They are in the data's own units, which reach 90.
+    by_hand = np.square((actions - demos.actions[rows]) / (np.ptp(demos.actions, axis=0) / 2)).mean()
+    assert float(errors[-1]) == pytest.approx(by_hand, abs=1e-4) and np.abs(actions).max() > 1
+    assert "give --env-id" in refusal(capsys, train, rlpd, *flags, run_dir="other")
+
+
+@pytest.mark.slow
+def test_a_run_refuses_other_data_and_cloning_does_not_turn_into_training(capsys):
+    with interrupted_at(30):
+        train(rlpd)
+    assert "not the data" in refusal(capsys, train, rlpd, "--dataset", record_arm("other.demos", seed=1))
+    train(rlpd, "--cloning-steps", 2, "--total-timesteps", 0, run_dir="cloned")
+    assert "--init-model" in refusal(capsys, train, rlpd, "--cloning-steps", 2, run_dir="cloned")
+
+
+def test_drqv2_sees_an_envs_own_cameras():
+    obs, _ = drqv2.make_env("Arm-v0", image_size=16).reset(seed=0)
+    assert np.array_equal(obs[-1].transpose(1, 2, 0), gym.make("Arm-v0").reset(seed=0)[0]["pixels"]["front"])
+
+
+@pytest.mark.slow
+def test_metaworlds_expert_succeeds_and_a_run_on_it_resumes_exactly(capsys):
+    record_expert(["metaworld/drawer-open-v3", "a.demos", "--episodes", "2"])
+    first, second = datasets.read("a.demos").episodes()
+    assert first.rewards.tolist() == first.terminations.tolist() == [0] * (len(first.actions) - 1) + [1]
+    assert not np.array_equal(first.actions[:9], second.actions[:9])  # Each reset moves the drawer.
+    flags = "--dataset", "a.demos", "--env-id", "", "--total-timesteps", 240, "--learning-starts", 200
+    with interrupted_at(220):
+        train(rlpd, *flags)
+    main(rlpd, "--resume", "run")
+    assert weights("run").equal(weights(train(rlpd, *flags, run_dir="whole")))
+    assert "metaworld/drawer-open-v3" in Path("run/args.json").read_text() and "warning" not in capsys.readouterr().err
+    with pytest.raises(ValueError, match="did you mean metaworld/drawer-open-v3"):
+        MetaWorld("metaworld/drawer-open")
