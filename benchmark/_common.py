@@ -5,8 +5,10 @@ import gc
 import multiprocessing
 import os
 import platform
+import subprocess
 import threading
 import time
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -16,6 +18,8 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+
+from rl_utils.errors import UserError
 
 
 def resident() -> int:
@@ -67,6 +71,16 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """So that no measurement inherits another's heap or settings."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def check_out(commit: str, folder: Path) -> Path:
+    archive = folder / "release.zip"
+    command = ["git", "archive", "--output", str(archive), "--", commit, "cleanrl_compressed", "rl_utils"]
+    if subprocess.run(command, cwd=Path(__file__).parents[1]).returncode:
+        raise UserError(f"--release {commit} is not a commit of this clone")
+    with zipfile.ZipFile(archive) as files:
+        files.extractall(folder)
+    return folder
 
 
 def hardware() -> str:

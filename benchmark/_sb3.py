@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from stable_baselines3 import DQN, PPO, TD3
+from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack
@@ -56,3 +56,9 @@ def ddpg(args: Any, envs: Any = None) -> TD3:
         policy_kwargs={"net_arch": [256, 256], "n_critics": 1},
         **_same(args, "buffer_size", "batch_size", "learning_starts", "tau"),
     )
+
+
+def rlpd(args: Any) -> Any:
+    """SAC, which is what that script's `--preset sac` is."""
+    names = ("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "seed", "device")
+    return SAC("MlpPolicy", args.env_id, **{name: getattr(args, name) for name in names})

@@ -1,12 +1,15 @@
-"""Rendering dm_control once, so that every contestant is given the same fresh pictures."""
+"""Rendering dm_control and Meta-World once, so that every contestant is given the same fresh pictures."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from tqdm import trange
 
 from benchmark._recording import RECORDINGS
+from rl_utils._files.atomic import replace_atomically
+from rl_utils.metaworld import MetaWorld
 
 SIZE = 84
 _ACTION_REPEAT = 2  # as in DrQ-v2
@@ -45,3 +48,20 @@ def _play(task: str, count: int, depth: bool) -> np.ndarray:
                 env.reset()
                 break
     return np.stack(pictures)
+
+
+def robot_steps(policy: str, count: int) -> dict[str, np.ndarray]:
+    """`count` observations of Meta-World's drawer-open with two cameras, under the "expert" or a "random" policy."""
+    path = RECORDINGS / f"drawer-open-{policy}.npz"
+    if not path.exists() or len(np.load(path)["hand"]) < count:
+        with closing(MetaWorld("metaworld/drawer-open-cameras-v3")) as env:
+            env.action_space.seed(1)
+            observations = [env.reset(seed=1)[0]]
+            for _ in trange(count - 1, desc=f"rendering the {policy} policy", leave=False, disable=None):
+                action = env.expert_action() if policy == "expert" else env.action_space.sample()
+                observation, _, terminated, truncated, _ = env.step(action)
+                observations.append(env.reset()[0] if terminated or truncated else observation)
+        RECORDINGS.mkdir(parents=True, exist_ok=True)
+        with replace_atomically(path) as file:
+            np.savez(file, **{key: np.stack([each[key] for each in observations]) for key in observations[0]})  # type: ignore[arg-type]
+    return {key: rows[:count] for key, rows in np.load(path).items()}

@@ -4,24 +4,23 @@ python -m benchmark.training
 python -m benchmark.training --algorithms dqn --release d3fa99d
 """
 
-import subprocess
 import tempfile
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from benchmark._common import hardware, table
-from benchmark._race import ROOT, Contestant, Course, race, ratio
+from benchmark._common import check_out, hardware, table
+from benchmark._race import Contestant, Course, race, ratio
 from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
-from rl_utils.errors import UserError
 from rl_utils.flags.hints import check_values, flag_name
 
 # Epsilon is where 90% of a DQN run has it.
 _DQN_FLAGS = {"buffer_size": 100_000, "learning_starts": 1000, "start_e": 0.01}
+_SAC_FLAGS = {"preset": "sac", "env_id": "Hopper-v5", "learning_starts": 1000}
+_CAMERA_FLAGS = {"preset": "cpu", "env_id": "metaworld/drawer-open-cameras-v3"}
 COURSES = {
     "dqn": Course("dqn_atari_compressed", _DQN_FLAGS, warm_up=1040, round=400, turn=40),
     "ppo": Course("ppo_atari_compressed", {}, warm_up=1024, round=1024, turn=256),
@@ -29,27 +28,28 @@ COURSES = {
     "rainbow": Course("rainbow_atari_compressed", {"learning_starts": 1000}, warm_up=1040, round=120, turn=120),
     "atari100k": Course("rainbow_atari_compressed", {"preset": "atari100k"}, warm_up=1620, round=100, turn=100),
     "drqv2": Course("drqv2_continuous_compressed", {"preset": "cpu"}, warm_up=1020, round=100, turn=100),
+    "sac": Course("rlpd_continuous_compressed", _SAC_FLAGS, warm_up=1100, round=300, turn=100),
+    "cameras": Course("rlpd_continuous_compressed", _CAMERA_FLAGS, warm_up=520, round=40, turn=20),
     "log": Course("dqn_atari_compressed", _DQN_FLAGS, warm_up=1040, round=400, turn=40),
 }
 # These have no peer in SB3. Each runs beside itself with other flags.
 _VARIANTS: dict[str, dict[str, Any]] = {
-    "rainbow": {"compression": "tiles"},
-    "atari100k": {"compression": "tiles"},
+    "rainbow": {"compression": "zstd-3"},
+    "atari100k": {"compression": "zstd-3"},
+    "cameras": {"compression": "none"},
     "drqv2": {"compression": "none"},
     "log": {"log_dataset": "log"},
 }
+
+_Algorithm = Literal["dqn", "ppo", "ddpg", "sac", "rainbow", "atari100k", "drqv2", "cameras", "log"]
 
 
 @dataclass
 class _Args:
     """Training speed and memory beside Stable-Baselines3. Each run has a process of its own, and they take turns."""
 
-    algorithms: tuple[Literal["dqn", "ppo", "ddpg", "rainbow", "atari100k", "drqv2", "log"], ...] = (
-        "dqn",
-        "ppo",
-        "ddpg",
-    )
-    """which scripts to measure; drqv2 is its CPU preset, and log is DQN with and without --log-dataset"""
+    algorithms: tuple[_Algorithm, ...] = ("dqn", "ppo", "ddpg", "sac")
+    """which to measure; drqv2 and cameras, which is RLPD, use their CPU presets, and log is DQN's --log-dataset"""
     rounds: flags.Length = 5
     """stretches of each run that are timed; the table has the medians"""
     release: str | None = None
@@ -58,21 +58,11 @@ class _Args:
     """a torch device"""
 
 
-def _check_out(commit: str, folder: Path) -> Path:
-    archive = folder / "release.zip"
-    command = ["git", "archive", "--output", str(archive), "--", commit, "cleanrl_compressed", "rl_utils"]
-    if subprocess.run(command, cwd=ROOT).returncode:
-        raise UserError(f"--release {commit} is not a commit of this clone")
-    with zipfile.ZipFile(archive) as files:
-        files.extractall(folder)
-    return folder
-
-
 def _rows(algorithm: str, args: _Args, release: Path | None) -> list[list[str]]:
     device = {"device": args.device}
     contestants = {"ours": Contestant(device)}
     if algorithm not in _VARIANTS:
-        contestants |= {str(args.release): Contestant(device, tree=release)} if release else {}
+        contestants |= {str(args.release): Contestant(device, tree=release)} if release and algorithm != "sac" else {}
         contestants["SB3"] = Contestant(device, sb3=True)
     else:
         ((flag, value),) = _VARIANTS[algorithm].items()
@@ -89,7 +79,7 @@ def _rows(algorithm: str, args: _Args, release: Path | None) -> list[list[str]]:
 def _main(args: _Args) -> None:
     check_values(args)
     with tempfile.TemporaryDirectory() as folder:
-        release = _check_out(args.release, Path(folder)) if args.release else None
+        release = check_out(args.release, Path(folder)) if args.release else None
         rows = [row for algorithm in args.algorithms for row in _rows(algorithm, args, release)]
     header = [
         "Script",

@@ -56,11 +56,8 @@ PAPER = {
 class Args(OfflineArgs, flags.SpeedArgs):
     """Conservative Q-learning on Atari from recorded play. One step is one update."""
 
-    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
-    # (--run-dir, --resume, --save-model), playback (--evaluate, --capture-video, --watch, --dataset-steps), logging
-    # (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs, --compile,
-    # --cudagraphs). They also name the data (--dataset, --dataset-fraction), an expert to record it from (--expert,
-    # --expert-*, --num-envs, --save-dataset) and its env (--env-id, and those in `env_maker`).
+    # The bases add the data (--dataset), an expert to record it from (--expert), their env (--env-id), and the flags
+    # that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""

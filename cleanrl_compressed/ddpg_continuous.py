@@ -38,10 +38,7 @@ from rl_utils.transitions import episode_ends, random_stream
 class Args(flags.SpeedArgs):
     """Deep deterministic policy gradient for continuous actions."""
 
-    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
-    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
-    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs,
-    # --compile, --cudagraphs).
+    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""

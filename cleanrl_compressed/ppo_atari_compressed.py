@@ -37,10 +37,7 @@ from rl_utils.transitions import action_column, as_pictures, picture_layout, ran
 class Args(flags.RecordingArgs, flags.SpeedArgs):
     """Proximal policy optimisation on Atari, with a losslessly compressed rollout."""
 
-    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
-    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
-    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*), recording (--save-dataset, --dataset-steps)
-    # and speed (--async-envs, --eval-num-envs, --compile, --cudagraphs).
+    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""

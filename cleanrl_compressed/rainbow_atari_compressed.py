@@ -76,10 +76,7 @@ ATARI_100K = {
 class Args(flags.LoggingArgs, flags.SpeedArgs):
     """Rainbow on Atari, with a losslessly compressed, prioritised replay buffer."""
 
-    # The bases add the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
-    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
-    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*), recording (--log-dataset, --save-dataset,
-    # --dataset-steps) and speed (--async-envs, --eval-num-envs, --compile, --cudagraphs).
+    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""

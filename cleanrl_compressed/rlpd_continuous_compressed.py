@@ -25,28 +25,28 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from rl_utils import cli, flags, robots
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.compressed_array import CompressedArray, read_together
 from rl_utils.datasets import Demonstrations
 from rl_utils.envs import Envs
-from rl_utils.errors import UserError, notice
+from rl_utils.errors import notice
 from rl_utils.evaluation import Games
-from rl_utils.hardware import fastest_layout, to_device_together, to_numpy
+from rl_utils.hardware import fastest_layout, scale_camera, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.observations import flatten, group_by_camera, is_picture
 from rl_utils.offline import DemonstrationArgs
 from rl_utils.run import Run
-from rl_utils.transitions import action_column, as_pictures, episode_ends, picture_layout, random_stream
+from rl_utils.transitions import action_column, as_pictures, episode_ends, random_stream
 
 Observations = dict[str, torch.Tensor]
 
 # The flags' defaults are the paper's settings for locomotion. It has other ones for its other kinds of task.
 ADROIT = {"entropy_in_target": False, "hidden_layers": 3}
 ANTMAZE = ADROIT | {"critics_in_target": 1}
-PIXELS = {"entropy_in_target": False, "critics_in_target": 1, "gradient_steps": 1, "alpha": 0.1, "image_size": 64}
-PIXELS |= {"frame_stack": 3}
+PIXELS = ANTMAZE | {"hidden_layers": 2, "gradient_steps": 1, "alpha": 0.1, "image_size": 64, "frame_stack": 3}
 SAC = {"critics": 2, "layer_norm": False, "actor_follows": "min", "gradient_steps": 1, "target_entropy": -1.0}
 
 # For sparse rewards on one CPU core. These settings are ours, and were tuned on Meta-World.
@@ -75,8 +75,7 @@ CPU = {
 class Args(DemonstrationArgs, flags.SpeedArgs):
     """RLPD: soft actor-critic that learns from demonstrations too, with a losslessly compressed replay buffer."""
 
-    # The bases add the demonstrations (--dataset, --rename, --observation-keys, --cloning-steps, --holdout-fraction),
-    # and the flags that shape no learning: the device, the folder, playback, logging, the Hub and speed.
+    # The bases add --dataset, --cloning-steps, --image-size, --frame-stack, and the flags that shape no learning.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -94,17 +93,13 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     """the Gymnasium id of the env, or a task of Meta-World or dm_control; by default the one that the data names"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
-    image_size: flags.ForEnv[flags.PictureSide | None] = None
-    """shrink the pictures of the env and of the data, so that no side is longer than this"""
-    frame_stack: flags.ForEnv[flags.FrameStack] = 1
-    """how many pictures of each camera make one observation"""
 
     # The replay buffer
     compression: str = "auto"
     """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
     buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
-    batch_size: flags.BatchSize = 256
+    batch_size: flags.SplitBatchSize = 256
     """transitions in one update, of which half are demonstrations if there are any"""
     gamma: flags.Fraction = 0.99
     """the discount factor"""
@@ -160,24 +155,14 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     def check(self) -> None:
         super().check()
         self.require_at_most("num_envs", "buffer_size")
-        self.require_at_most("batch_size", "buffer_size")
         self.require_at_most("critics_in_target", "critics")
-        if self.dataset and self.batch_size < 2:
-            raise UserError("--batch-size must be 2 or more, since half of a batch is demonstrations")
         if self.total_timesteps:
             self.warn_unless_reached("learning_starts")
 
 
-def make_env(
-    env_id: str,
-    render_mode: str | None = None,
-    image_size: int | None = None,
-    frame_stack: int = 1,
-    observation_keys: tuple[str, ...] = (),
-) -> gym.Env:
+def make_env(env_id: str, render_mode: str | None = None, **settings: Any) -> gym.Env:
     """Training, evaluation and video all use this. It gives a flat dict of vectors, and of stacks of pictures."""
-    env = gym.wrappers.RecordEpisodeStatistics(robots.make(env_id, render_mode))
-    return robots.Inputs(env, image_size, frame_stack, observation_keys)
+    return robots.Inputs(robots.make(env_id, render_mode), **settings)
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
@@ -220,7 +205,7 @@ class CompressedReplayBuffer(SavedBuffer):
         for key, space in flatten(observation_space).items():
             shape = (self.capacity, *space.shape)
             if is_picture(space):  # The two arrays share their frames, so each is kept once.
-                _, dtype, _ = picture_layout(space, stack_axis=None)
+                dtype = np.float32 if space.dtype == np.float64 else space.dtype
                 self.observations[key] = CompressedArray(shape, dtype, codec=compression)
                 self.next_observations[key] = CompressedArray(shape, dtype, share=self.observations[key])
             else:
@@ -293,11 +278,7 @@ def sample_both(rb: CompressedReplayBuffer, demos: Demonstrations, batch_size: i
     dones, rewards = demos.terminated[rows, None].astype(np.float32), demos.rewards[rows, None]
     obs, next_obs = demos.tensors(rows, rb.device)
     offline = as_batch(rb.device, obs, demos.actions[rows], next_obs, dones, rewards)
-
-    def join(one: Any, other: Any) -> Any:
-        return {key: join(one[key], other[key]) for key in one} if isinstance(one, dict) else torch.cat((one, other))
-
-    return Batch(*map(join, online, offline))
+    return tree_map(lambda one, other: torch.cat((one, other)), online, offline)
 
 
 def random_shift(pictures: list[torch.Tensor], max_shift: int) -> list[torch.Tensor]:
@@ -314,19 +295,10 @@ def random_shift(pictures: list[torch.Tensor], max_shift: int) -> list[torch.Ten
     return [each.flatten(2).gather(2, sources.expand(-1, each.shape[1], -1)).view(each.shape) for each in pictures]
 
 
-def as_floats(picture: torch.Tensor) -> torch.Tensor:
-    """Colours go from -0.5 to 0.5, and depth is in metres. Where a depth camera has no reading, that is 0."""
-    picture = picture.contiguous(memory_format=torch.channels_last)  # Convolutions are quickest in this layout.
-    if picture.dtype == torch.uint8:
-        return picture.float().div_(255).sub_(0.5)
-    return picture.nan_to_num(0, 0, 0) if picture.is_floating_point() else picture.float() / 1000
-
-
 class Encoder(nn.Module):
     """Turns observations into features: a vector for each camera, from its own convolutions, and one of all states."""
 
-    state_mean: torch.Tensor
-    state_spread: torch.Tensor
+    state_statistics: torch.Tensor
 
     def __init__(self, spaces: Any, channels: tuple[int, ...]) -> None:
         super().__init__()
@@ -342,28 +314,19 @@ class Encoder(nn.Module):
             self.sizes.append(layers(torch.zeros(1, planes, *spaces[keys[0]].shape[2:])).numel())
         state_size = sum(spaces[key].shape[0] for key in self.state_keys)
         self.sizes += [state_size] if self.state_keys else []
-        self.register_buffer("state_mean", torch.zeros(state_size))
-        self.register_buffer("state_spread", torch.ones(state_size))
-
-    def standardise_by(self, demos: Demonstrations) -> None:
-        """States mix metres, radians and degrees. The floor keeps what hardly moves in the data from being blown up."""
-        if self.state_keys:
-            states = np.hstack(list(demos.observations(np.arange(len(demos)), self.state_keys).values()))
-            self.state_mean.copy_(torch.from_numpy(states.mean(axis=0, dtype=np.float64)))
-            self.state_spread.copy_(torch.from_numpy(states.std(axis=0, dtype=np.float64).clip(min=0.02)))
+        self.register_buffer("state_statistics", torch.stack((torch.zeros(state_size), torch.ones(state_size))))
 
     def forward(self, obs: Observations, max_shift: int = 0) -> list[torch.Tensor]:
         features = []
         for keys, convolutions in zip(self.cameras, self.convolutions, strict=True):
             pictures = [obs[key].flatten(1, 2) for key in keys]  # (batch, frames x channels, height, width)
-            pictures = [picture.int() if picture.dtype == torch.uint16 else picture for picture in pictures]
             pictures = random_shift(pictures, max_shift) if max_shift else pictures
-            floats = torch.cat([as_floats(each) for each in pictures], 1) if keys[1:] else as_floats(pictures[0])
+            floats = scale_camera(pictures)  # Colours go from -0.5 to 0.5, and depth is in metres.
             # The features are listed pixel by pixel, as they lie in memory. Any fixed order would do.
             features.append(convolutions(floats).permute(0, 2, 3, 1).flatten(1))
         if self.state_keys:
-            states = torch.cat([obs[key] for key in self.state_keys], dim=1)
-            features.append((states - self.state_mean) / self.state_spread)
+            mean, spread = self.state_statistics
+            features.append((torch.cat([obs[key] for key in self.state_keys], dim=1) - mean) / spread)
         return features
 
 
@@ -493,7 +456,7 @@ def evaluate(
 
 def play(args: Args, model_path: Path, **output: Any) -> list[float]:
     """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options = args.game_options() | output | {"Model": partial(Agent, args=args)}
+    options: Any = args.game_options() | output | {"Model": partial(Agent, args=args)}
     return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, **options)
 
 
@@ -550,15 +513,6 @@ def actor_loss(agent: Agent, features: list[torch.Tensor], taken: torch.Tensor, 
     return loss + cloning_term(agent, features, taken, args), alpha_loss, entropy
 
 
-def held_out_error(agent: Agent, demos: Demonstrations, rows: np.ndarray, device: torch.device) -> float:
-    """The cloning loss on episodes that it was not trained on."""
-    total = 0.0
-    for piece in np.array_split(rows, math.ceil(len(rows) / 256)):
-        errors = (act(agent, demos.observations(piece), device) - demos.actions[piece]).astype(np.float64)
-        total += np.square(errors / to_numpy(agent.action_radius).clip(min=1e-8)).mean(axis=1).sum()
-    return total / len(rows)
-
-
 def train(args: Args) -> Path:
     """Train, or continue training, and return the run's folder."""
     with Run(args, script=__file__) as run:
@@ -571,17 +525,17 @@ def train(args: Args) -> Path:
         envs: Any = None
         if args.env_id:
             envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
-        demos: Any = args.demonstrations(sources, envs, args.image_size, args.frame_stack) if sources else None
+        demos: Any = args.demonstrations(sources, envs) if sources else None
         spaces = envs or demos
         agent = fastest_layout(Agent(spaces, args), run.device)
         if initial_model:
             load_model(agent, initial_model, run.device)
-        elif demos:
-            agent.encoder.standardise_by(demos)
+        elif demos:  # States mix metres, radians and degrees, so they are standardised by the data's mean and spread.
+            agent.encoder.state_statistics.copy_(torch.from_numpy(demos.state_statistics))
         target = copy.deepcopy(agent)
         actor_weights = [*agent.actor.parameters(), agent.log_alpha]
-        critic_weights = [*agent.encoder.parameters(), *agent.critics.parameters()]
-        target_weights = [*target.encoder.parameters(), *target.critics.parameters()]
+        critic_weights: Any = [*agent.encoder.parameters(), *agent.critics.parameters()]
+        target_weights: Any = [*target.encoder.parameters(), *target.critics.parameters()]
         cloning_weights = [*agent.encoder.parameters(), *agent.actor.parameters()]
         actor_optimizer = torch.optim.Adam(actor_weights, args.learning_rate, fused=True)
         critic_optimizer = torch.optim.Adam(critic_weights, args.learning_rate, fused=True)
@@ -629,10 +583,8 @@ def train(args: Args) -> Path:
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state: dict[str, Any] = {"agent": agent, "target": target, "buffer": rb, "demos": demos, "cloned": 0}
         state |= {"optimizers": {"actor": actor_optimizer, "critic": critic_optimizer, "cloning": cloning_optimizer}}
-        if args.total_timesteps:
-            run.resume(state, model=agent, envs=envs, buffer=rb, updates_after=args.learning_starts)
-        else:  # In plain cloning, a step is one update.
-            run.resume(state, model=agent)
+        in_env = {"envs": envs, "buffer": rb, "updates_after": args.learning_starts} if args.total_timesteps else {}
+        run.resume(state, model=agent, **in_env)
         training_rows, held_out_rows = demos.hold_out(args.holdout_fraction, args.seed) if demos else ((), ())
 
         while True:
@@ -651,15 +603,15 @@ def train(args: Args) -> Path:
             if state["cloned"] < args.cloning_steps:
                 rows = run.rng.choice(training_rows, args.batch_size)
                 obs = to_device_together(run.device, **demos.observations(rows))
-                run.log(clone(obs, to_device_together(run.device, actions=demos.actions[rows])["actions"]))
+                run.log(clone(obs, to_device(demos.actions[rows], run.device)))
                 state["cloned"] += 1
                 if len(held_out_rows) and (args.cloning_steps - state["cloned"]) % (args.cloning_steps // 10 or 1) == 0:
-                    error = held_out_error(agent, demos, held_out_rows, run.device)
+                    error = demos.error_of(lambda obs: act(agent, obs, run.device), held_out_rows)
                     run.log({"charts/held_out_error": error})
                     notice(f"after {state['cloned']:,} updates of cloning, the held-out error is {error:.4f}")
                 if state["cloned"] == args.cloning_steps:
                     target.load_state_dict(agent.state_dict())
-                run.advance(counts=args.total_timesteps == 0)
+                run.advance(counts=args.total_timesteps == 0)  # In plain cloning, a step is one update.
                 continue
 
             # ACT: a is drawn from pi(. | s). An actor that knows nothing yet would explore no better than chance.

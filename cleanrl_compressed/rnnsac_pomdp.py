@@ -41,9 +41,7 @@ _VALUE_GAIN = 10  # see QNetwork
 class Args(flags.RunArgs):
     """Discrete soft actor-critic with LSTMs for partly observed tasks."""
 
-    # The base adds the flags that shape no learning: the device (--device, --cuda, --torch-deterministic), the folder
-    # (--run-dir, --resume, --checkpoint-frequency, --save-model), playback (--evaluate, --capture-video, --watch),
-    # logging (--track, --wandb-*), the Hub (--upload-model, --hf-*) and speed (--async-envs, --eval-num-envs).
+    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""

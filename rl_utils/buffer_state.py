@@ -111,7 +111,7 @@ class SavedBuffer:
 
     def _spread(self, parts: dict[str, Any]) -> dict[str, Any]:
         """The parts, with an entry for each column in place of a dict of them."""
-        spread = {}
+        spread: dict[str, Any] = {}
         for key, part in parts.items():
             if isinstance(part, dict) and part and all(map(self._is_column, part.values())):
                 spread |= {f"{key}/{name}": column for name, column in part.items()}

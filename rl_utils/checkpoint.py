@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from rl_utils._files import archive
-from rl_utils._files.snapshots import restore, snapshot
+from rl_utils._files.snapshots import restore as restore
+from rl_utils._files.snapshots import snapshot as snapshot
 
-__all__ = ["load", "restore", "save", "snapshot"]
+__all__ = ["load", "save"]
 
 _VERSION = 4  # docs/formats.md says how the versions differ.
 

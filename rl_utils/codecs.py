@@ -7,7 +7,7 @@ from typing import Any
 from rl_utils.compressed_array import codec_name
 from rl_utils.errors import UserError
 
-__all__ = ["Codec", "as_user_error", "check_compression"]
+__all__ = ["check_compression"]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 from rl_utils.envs import rendering
 from rl_utils.errors import UserError, import_extra, one_line
 
-__all__ = ["PREFIX", "ControlSuite"]
+__all__ = ["ControlSuite"]
 
 PREFIX = "dm_control/"
 _VIDEO_SIZE = 256

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from tqdm import tqdm
 
-__all__ = ["UserError", "import_extra", "notice", "one_line"]
+__all__ = ["UserError", "notice"]
 
 
 class UserError(ValueError):

@@ -13,7 +13,7 @@ import numpy as np
 
 from rl_utils.compressed_array import find_frame_axes
 
-__all__ = ["BARE_KEY", "flatten", "group_by_camera", "is_picture", "shrink"]
+__all__ = ["flatten", "group_by_camera", "is_picture", "shrink"]
 
 BARE_KEY = "observation"
 """The name of an observation that is one array."""
@@ -32,7 +32,7 @@ def flatten(nested: Any) -> dict[str, Any]:
         nested = {str(number): part for number, part in enumerate(nested)}
     if not isinstance(nested, Mapping):
         return {BARE_KEY: nested}
-    parts = {}
+    parts: dict[str, Any] = {}
     for name, part in nested.items():
         if isinstance(part, Mapping | tuple | gym.spaces.Tuple):
             parts |= {f"{name}/{inner}": leaf for inner, leaf in flatten(part).items()}
@@ -66,6 +66,8 @@ def as_input(part: Any, image_size: int | None) -> np.ndarray:
     if not is_picture(part):
         return part.astype(np.float32).reshape(-1)
     planes = as_planes(shrink(part, image_size))
+    if planes.dtype.kind == "u" and planes.itemsize > 1:  # Torch can hardly compute with these.
+        return planes.astype(np.int32)
     return planes.astype(np.float32) if planes.dtype.kind == "f" else planes
 
 

@@ -103,7 +103,11 @@ class DemonstrationArgs(flags.RunArgs):
     """give keys of the data the env's names for them, as in observation.state=agent_pos"""
     observation_keys: flags.ForEnv[tuple[str, ...]] = ()
     """use only these parts of the observations; a nested one is named like pixels/front"""
-    cloning_steps: flags.FreeOnResume[flags.NonNegativeInt] = 0
+    image_size: flags.ForEnv[flags.PictureSide | None] = None
+    """shrink the pictures of the env and of the data, so that no side is longer than this"""
+    frame_stack: flags.ForEnv[flags.FrameStack] = 1
+    """how many pictures of each camera make one observation"""
+    cloning_steps: flags.NonNegativeInt = 0
     """first train the actor to imitate the demonstrations, for this many updates"""
     holdout_fraction: flags.Fraction = 0.1
     """the share of the episodes that cloning does not train on, and reports its error on"""
@@ -136,12 +140,12 @@ class DemonstrationArgs(flags.RunArgs):
             self.eval_episodes = 0
         return sources
 
-    def demonstrations(self, sources: list[Any], envs: Any, image_size: int | None, frame_stack: int) -> Any:
+    def demonstrations(self, sources: list[Any], envs: Any) -> Any:
         """The data as these flags ask for it, checked against the envs if there are any."""
         return datasets.Demonstrations(
             sources,
-            image_size=image_size,
-            frame_stack=frame_stack,
+            image_size=self.image_size,
+            frame_stack=self.frame_stack,
             rename=self.rename,
             keys=self.observation_keys,
             envs=envs,

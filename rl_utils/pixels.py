@@ -9,9 +9,10 @@ import numpy as np
 from rl_utils import dmc, metaworld
 from rl_utils.envs import rendering
 from rl_utils.errors import UserError, one_line
-from rl_utils.observations import as_planes, flatten, is_picture
+from rl_utils.observations import as_planes, flatten
+from rl_utils.observations import is_picture as is_picture
 
-__all__ = ["ActionRepeat", "Pictures", "UnitActions", "is_picture", "make"]
+__all__ = ["ActionRepeat", "Pictures", "UnitActions", "make"]
 
 _MOST_CHANNELS = 4
 

@@ -32,19 +32,19 @@ class Inputs(gym.Wrapper):
     """Gives the parts of an observation by name, as `observations.flatten` names them. Actions become a vector.
 
     A picture becomes (frames, channels, height, width): the last `frame_stack`, with no side over `image_size`.
-    Anything else becomes a float32 vector. With `keys`, only those parts are kept.
+    Anything else becomes a float32 vector. With `observation_keys`, only those parts are kept.
     """
 
     def __init__(
-        self, env: gym.Env, image_size: int | None = None, frame_stack: int = 1, keys: Sequence[str] = ()
+        self, env: gym.Env, image_size: int | None = None, frame_stack: int = 1, observation_keys: Sequence[str] = ()
     ) -> None:
         super().__init__(env)
         actions, spaces = env.action_space, flatten(env.observation_space)
-        if not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f" and actions.is_bounded()):  # type: ignore[union-attr]
+        if not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f" and actions.is_bounded()):
             raise UserError(f"the env's actions must be continuous and bounded, and are {actions}")
-        if missing := [key for key in keys if key not in spaces]:
+        if missing := [key for key in observation_keys if key not in spaces]:
             raise UserError(f"the env has no observation {', '.join(missing)}, only {', '.join(spaces)}")
-        self._keys, self._image_size = sorted(keys or spaces), image_size
+        self._keys, self._image_size = sorted(observation_keys or spaces), image_size
         for key in self._keys:
             if not isinstance(spaces[key], _NUMERIC_SPACES):
                 raise UserError(f"the observation {key} is {spaces[key]}: leave it out with --observation-keys")

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from helpers import DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rnnsac, train
+from helpers import ARM_DATA, DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rlpd, rnnsac, train
+from torch.utils._pytree import tree_leaves
 
 from rl_utils import checkpoint, datasets
 from rl_utils._files import archive
@@ -24,9 +25,13 @@ from rl_utils.compressed_array import CompressedArray
 from rl_utils.sweep._state import SweepFolder
 from rl_utils.sweep.planning import SweepArgs, plan
 
-FLAGS = {"dqn": ["--env-id", PONG, "--n-step", 2], "ppo": ["--env-id", PONG], "il": ["--dataset", "pong.clips"]}
+FLAGS = {
+    "dqn": ["--env-id", PONG, "--n-step", 2, "--compression", "zstd-3"],
+    "ppo": ["--env-id", PONG],
+    "il": ["--dataset", "pong.clips"],
+}
 FLAGS |= {"ddpg": ["--compression", "zstd3", "--total-timesteps", 1400, "--learning-starts", 1390], "rnnsac": []}
-FLAGS |= {"cql": ["--dataset", "pong.clips"], "drqv2": []}
+FLAGS |= {"cql": ["--dataset", "pong.clips"], "drqv2": [], "rlpd": ["--dataset", "arm.demos"]}
 FLAGS |= {"rainbow": ["--env-id", PONG, "--encoder", "data-efficient", "--hidden-size", 8, "--compression", "tiles"]}
 
 
@@ -38,6 +43,8 @@ def contents(buffer):
     """Everything that a buffer holds, through its public interface."""
     if hasattr(buffer, "reset"):
         return next(buffer.get())
+    if isinstance(buffer, rlpd.CompressedReplayBuffer):
+        return tree_leaves(buffer.sample(500))
     if isinstance(buffer, rnnsac.CompressedSequenceBuffer | rainbow.CompressedReplayBuffer):
         return buffer.sample(500)
     return buffer.get(range(len(buffer)))
@@ -137,8 +144,10 @@ if __name__ == "__main__":
     sweep_folder(Path("sweep")).mark_ended(1)
     Path("sweep/rnnsac_pomdp.py").unlink()
     save_arrays(Path("compressed_arrays.pkl"))
+    shutil.copy(ARM_DATA, "arm.demos")
     expected = {}
     for name, script in SCRIPTS.items():
         shrink(train(script, *FLAGS[name], run_dir=name))
         expected[name] = buffer_checksum(script, Path(name))
+    Path("arm.demos").unlink()
     Path("expected.json").write_text(json.dumps(expected))

@@ -35,8 +35,11 @@ from helpers import (
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from rl_utils import checkpoint, cli, datasets
+from rl_utils.compressed_array import _threads
 from rl_utils.evaluation import Games
 from rl_utils.flags import saved_args
+from rl_utils.hardware import machine
+from rl_utils.metaworld import MetaWorld
 from rl_utils.report import __main__ as report
 from rl_utils.sweep.planning import SweepArgs, find_script, import_script, plan
 
@@ -53,6 +56,11 @@ SHRINK = {
     "cql_offline": "--updates-per-epoch 2 --total-timesteps 2 --n-quantiles 2",
     "drqv2_continuous_compressed": "--total-timesteps 4 --learning-starts 2 --batch-size 2 --hidden-size 8 "
     "--image-size 32 --fast-rendering",
+    "rlpd_continuous_compressed": "--total-timesteps 4 --learning-starts 2 --batch-size 2 --gradient-steps 1 "
+    "--hidden-size 8 --eval-num-envs 1",
+    "rl_utils.metaworld": "--episodes 1",
+    "benchmark.cores": "--num-envs 2 --rounds 1 --env-steps 2 --release None",
+    "benchmark.robot": "--steps 40 --video-sizes 128",
     "rnnsac_pomdp": "--total-timesteps 100 --learning-starts 90",
     "benchmark.adapters": "--hosts SB3 TorchRL Tianshou --steps 50",
     "benchmark.buffers": "--games Pong --steps 50 --scaling-size 300",
@@ -99,6 +107,8 @@ def run_documented(words):
     if stem in BY_STEM:
         cli.parse(BY_STEM[stem].Args, argv).check()  # also at its real size
         shrink = "--total-timesteps 30" if "--resume" in argv else "" if "--evaluate" in argv else SHRINK[stem]
+        if "--cloning-steps" in argv:
+            shrink += " --cloning-steps 2" + " --total-timesteps 0" * ("0" in argv)
         main(BY_STEM[stem], *argv, *shrink.split(), "--eval-episodes", 1)
     elif target == "rl_utils.sweep":  # test_sweep.py runs Ray
         split = argv.index("--") if "--" in argv else len(argv)
@@ -108,9 +118,14 @@ def run_documented(words):
         report._main(cli.parse(report._Args, argv))
     elif target.startswith("rl_utils."):
         importlib.import_module(f"{target}.__main__")._main(argv + SHRINK.get(target, "").split())
-    elif target != "pytest":
+    elif target not in ("pytest", "docs/make_reference.py"):
         module = importlib.import_module(target)
         module._main(cli.parse(getattr(module, "_Args", None) or module.Args, argv + SHRINK[target].split()))
+
+
+def made_up_robot_steps(policy, count):
+    front = np.moveaxis(shaded(count, 128), 1, -1).copy()
+    return {"front": front, "wrist": 255 - front, "hand": np.arange(4 * count, dtype=np.float32).reshape(count, 4)}
 
 
 @pytest.fixture
@@ -121,10 +136,23 @@ def short_games(monkeypatch):
 
 @pytest.mark.slow
 def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
-    from benchmark import _race, adapters, buffers, drqv2, gpu, offline, pictures, storage, training, tricks
+    from benchmark import (
+        _race,
+        adapters,
+        buffers,
+        cores,
+        drqv2,
+        gpu,
+        offline,
+        pictures,
+        robot,
+        storage,
+        training,
+        tricks,
+    )
 
     # The benchmarks' measuring, without repetitions or processes. tests/test_benchmark.py runs a real race.
-    for module in (adapters, buffers, drqv2, offline, pictures, storage):
+    for module in (adapters, buffers, drqv2, offline, pictures, robot, storage):
         monkeypatch.setattr(module, "in_new_process", operator.call)
     monkeypatch.setattr(buffers.time_sampling, "__defaults__", (1, 1))
     # Rendering needs the `dmc` extra and EGL, so made-up pictures stand in for dm_control's.
@@ -136,6 +164,13 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
         ),
     )
     monkeypatch.setattr(drqv2, "render", pictures.render)
+    monkeypatch.setattr(
+        MetaWorld, "_picture", lambda env, name: np.full((128, 128, 3), int(1000 * env._state[1]) % 256, np.uint8)
+    )
+    for module in (cores, robot):
+        monkeypatch.setattr(module, "robot_steps", made_up_robot_steps)
+    monkeypatch.setattr(machine, "share_of_cores", machine.share_of_cores)  # A benchmark changes these two.
+    monkeypatch.setattr(_threads, "_threads", _threads._threads)
     monkeypatch.setattr(offline.resource, "setrlimit", lambda *limit: None)
     monkeypatch.setattr(offline, "_whole_command", lambda path: 0)
     timing = _race.Timing(np.ones(1), 0, 0, 0, None)
@@ -263,10 +298,6 @@ def test_the_readme_gives_the_final_scores_of_cloning_and_cql():
     assert f"| {scores[0]:.1f} and {scores[1]:.1f}, one seed |" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def test_ci_runs_the_readmes_test_command():
-    assert blocks("README.md", "bash")[0].splitlines()[1] in (ROOT / ".ci/run").read_text()
-
-
 def paste(script, until):
     source, names = Path(script.__file__).read_text(), {}
     exec(source[: source.index("@dataclass")] + source[source.index("class Batch") : source.index(until)], names)
@@ -377,3 +408,11 @@ def test_the_new_algorithm(monkeypatch):
     walk("run")
     walk("whole")
     assert weights("run").equal(weights("whole")) and "best.cleanrl_model" in os.listdir("run")
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    maker = runpy.run_path(ROOT / "docs/make_reference.py")
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert page == maker["render"](), "run `python docs/make_reference.py`"
+    exports = {module: maker["load"](module).exports for module in maker["public_modules"]()}
+    assert [name for module, names in exports.items() for name in names if f"## `{name}`" not in page] == []

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from dataset_helpers import assert_same, whole
-from helpers import DATA, PONG_DATA, SCRIPTS, main, rnnsac
+from helpers import ARM_DATA, DATA, PONG_DATA, SCRIPTS, main, rnnsac
 from make_format_samples import buffer_checksum, pictures, sweep_folder
 
 from rl_utils.compressed_array import CompressedArray
@@ -21,6 +21,7 @@ pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").glob("
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_stored_run_resumes_with_its_buffer_and_plays(version, name, monkeypatch, capsys):
     shutil.copy(version / "pong.clips", ".")
+    shutil.copy(ARM_DATA, "arm.demos")
     expected = json.loads((version / "expected.json").read_text()).get(name)
     if expected is None:
         pytest.skip("the script is newer than this version")

@@ -74,7 +74,7 @@ def test_no_package_reaches_into_anothers_private_module():
 def test_ppo_loads_only_what_it_uses():
     program = "import sys, cleanrl_compressed.ppo_atari_compressed; print(*sys.modules)"
     loaded = [name for name in python("-c", program).stdout.split() if name.startswith("rl_utils.")]
-    assert len(loaded) < 75 and not any(re.search("datasets|huggingface|sweep|report", name) for name in loaded)
+    assert len(loaded) < 72 and not any(re.search("datasets|huggingface|sweep|report", name) for name in loaded)
 
 
 def test_no_module_reaches_for_anothers_underscore_name():

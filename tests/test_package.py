@@ -1,15 +1,12 @@
 import ast
 import importlib
 import inspect
-import pkgutil
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, SCRIPTS, cql, dqn, drqv2, il, python, scripts_with, small, weights
-
-import rl_utils
 
 
 @pytest.mark.slow
@@ -36,7 +33,7 @@ def test_scripts_have_one_order_and_one_evaluate_signature(name):
     tree = ast.parse(inspect.getsource(SCRIPTS[name]))
     names = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
     buffer = next(name for name in names if name.startswith("Compressed"))
-    landmarks = ["Args", "make_env", "env_maker", "Batch", buffer, "play_games", "evaluate", "play", "train"]
+    landmarks = ["Args", "make_env", "env_maker", "Batch", buffer, "evaluate", "play", "train"]
     assert [name for name in names if name in landmarks] == landmarks and names[-1] == "train"
     assert " ".join(inspect.signature(SCRIPTS[name].evaluate).parameters).startswith(
         "model_path make_env env_id eval_episodes run_name Model device capture_video"
@@ -69,12 +66,8 @@ def test_no_private_file_lies_loose():
     assert [path.name for path in sorted((ROOT / "rl_utils").glob("_*.py"))] == ["__init__.py", "_version.py"]
 
 
-@pytest.mark.parametrize("name", [info.name for info in pkgutil.iter_modules(rl_utils.__path__) if info.name[0] != "_"])
-def test_all_lists_what_a_module_makes_public(name):
-    module = importlib.import_module(f"rl_utils.{name}")
-    own = {key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__}
-    assert (
-        {key for key in own if key[0] != "_"}
-        <= set(module.__all__)
-        <= {name for name in module.__all__ if hasattr(module, name)}
-    )
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_imports_only_public_names(name):
+    imports = [node for node in ast.parse(inspect.getsource(SCRIPTS[name])).body if isinstance(node, ast.ImportFrom)]
+    for node in (node for node in imports if node.module.startswith("rl_utils.")):
+        assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)

@@ -306,16 +306,16 @@ def _state_of(buffer: Any) -> dict[str, Any]:
 
 
 class CompressedReplayBuffer(_Compressed, data.ReplayBuffer):
-    pass
+    """Tianshou's ReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""
 
 
 class CompressedVectorReplayBuffer(_Compressed, data.VectorReplayBuffer):
-    pass
+    """Tianshou's VectorReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""
 
 
 class CompressedPrioritizedReplayBuffer(_Compressed, data.PrioritizedReplayBuffer):
-    pass
+    """Tianshou's PrioritizedReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""
 
 
 class CompressedPrioritizedVectorReplayBuffer(_Compressed, data.PrioritizedVectorReplayBuffer):
-    pass
+    """Tianshou's PrioritizedVectorReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""

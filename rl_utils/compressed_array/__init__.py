@@ -37,23 +37,7 @@ if TYPE_CHECKING:
     from ._saving import load_together, save_together
     from ._tensor import CompressedTensor
 
-__all__ = [
-    "POOL_CODECS",
-    "CompressedArray",
-    "CompressedTensor",
-    "PosingArray",
-    "TilePool",
-    "codec_name",
-    "distinct",
-    "find_frame_axes",
-    "get_num_threads",
-    "load_together",
-    "read_together",
-    "save_together",
-    "send",
-    "send_stacks",
-    "set_num_threads",
-]
+__all__ = ["CompressedArray", "CompressedTensor", "get_num_threads", "read_together", "set_num_threads"]
 
 # Pickles know these classes by their names here, so that the files behind them are free to change.
 CompressedArray.__module__ = _Family.__module__ = __name__

@@ -148,6 +148,7 @@ class CompressedArray:
 
     @property
     def codec(self) -> str:
+        """The usual spelling of the codec's name."""
         return self._pool.codec
 
     @property
@@ -319,6 +320,7 @@ class CompressedArray:
         return self._family.write_row(ids.ravel(), value.reshape(-1, *self._picture), value.shape[-3])
 
     def fill(self, value: Any) -> None:
+        """As `ndarray.fill`."""
         self[...] = np.reshape(np.asarray(value, self.dtype), ())
 
     def clear(self) -> None:
@@ -393,6 +395,7 @@ class CompressedArray:
         return self._view(self._ids.transpose(order), self._laid_out().transpose(order), frame_axes)
 
     def swapaxes(self, axis1: int, axis2: int) -> Any:
+        """As `ndarray.swapaxes`, and a view where `transpose` gives one."""
         return self.transpose(np.empty(range(self.ndim), np.dtype([])).swapaxes(axis1, axis2).shape)
 
     def copy(self) -> "CompressedArray":

@@ -12,6 +12,7 @@ import functools
 import heapq
 import math
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 
@@ -129,7 +130,7 @@ def _lane_length(count: int) -> int:
 
 
 @helper
-def _put_word(words: np.ndarray, symbol: int, waiting: int, bits: int) -> tuple[int, int]:
+def _put_word(words: np.ndarray, symbol: int, waiting: int, bits: int) -> tuple[Any, int]:
     entry = words[np.uint64(load_byte(symbol))]
     return waiting | np.int64(entry >> 8) << bits, bits + (entry & 255)
 

@@ -78,7 +78,7 @@ class ResidualPool:
             # Frames that are coded together cannot be each other's references, so the very first go a few at a time.
             count = len(jobs)
             if len(self._candidates) < _FIRST_CANDIDATES:
-                count = np.count_nonzero(jobs[:, 0] // planes <= 2 * (jobs.item(0) // planes))
+                count = int((jobs[:, 0] // planes <= 2 * (jobs.item(0) // planes)).sum())
             self._add_frames(frames, hashes, jobs[:count], places)
             jobs = jobs[count:]
         for row, first in twins.items():

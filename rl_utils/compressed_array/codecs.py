@@ -14,8 +14,6 @@ from isal import isal_zlib
 
 from . import _rle as rle
 
-__all__ = ["Codec"]
-
 # One compresses a piece. The other decompresses a list of pieces, none of which may grow past a limit.
 _Functions = tuple[Callable[[bytes], bytes], Callable[[list[bytes], int], list[bytes]]]
 _DAMAGE: Any = (ValueError, RuntimeError, zstandard.ZstdError, zlib.error, isal_zlib.error, lz4.block.LZ4BlockError)

@@ -85,7 +85,7 @@ def _describe_atari(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def _convert(source: str, target: Path, /, env_id: str | None = None, image_size: int | None = None) -> None:
+def convert_file(source: str, target: Path, /, env_id: str | None = None, image_size: int | None = None) -> None:
     """Save any readable dataset in our own format. After an interruption, the same command keeps finished Atari shards.
 
     Args:
@@ -110,7 +110,7 @@ def _convert(source: str, target: Path, /, env_id: str | None = None, image_size
 
 def _main(argv: Sequence[str] | None = None) -> None:
     with short_errors():
-        tyro.extras.subcommand_cli_from_dict({"info": _info, "convert": _convert}, args=argv, description=__doc__)
+        tyro.extras.subcommand_cli_from_dict({"info": _info, "convert": convert_file}, args=argv, description=__doc__)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,9 @@ class Envs:
     """
 
     observations: Any
+    """What each env shows now."""
     episode_starts: np.ndarray
+    """For each env, whether that is the first observation of an episode."""
 
     def __init__(
         self,
@@ -56,8 +58,11 @@ class Envs:
         self._workers = Workers([partial(_make_one, make_env, env_id)] * num_envs, env_id, asynchronous)
         self.num_envs = num_envs
         self.single_observation_space: Any = self._workers.observation_space
+        """That of one env."""
         self.single_action_space: Any = self._workers.action_space
+        """That of one env. Discrete actions count from 0."""
         self.action_space: Any = batch_space(self.single_action_space, num_envs)
+        """That of all envs together. Its `sample` is seeded, and saved with the checkpoint."""
         self._finished: list[tuple[float, int]] = []  # the score and length of episodes that are not yet logged
         self._successes: deque[bool | None] = deque(maxlen=_RECENT_EPISODES)
         # The envs are not seeded with seed + i, since runs seeded 1 and 2 would then share most of their envs.

@@ -70,7 +70,8 @@ def plan_for(makers: Sequence[Callable[[], gym.Env]], env_id: str, asynchronous:
 
 def _seconds_a_step(env: gym.Env) -> float:
     """The median over a few random actions, or 0 if the env will not take those."""
-    actions, seconds = copy.deepcopy(env.action_space), []
+    seconds: list[float] = []
+    actions = copy.deepcopy(env.action_space)
     actions.seed(0)
     try:
         env.reset(seed=0)

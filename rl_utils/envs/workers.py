@@ -60,7 +60,7 @@ class Workers:
         plan = plan_for(makers, env_id, asynchronous, keeps_first)
         try:
             self._start(makers, plan)
-            spaces = self._gather() | {index: _spaces(env) for index, env in enumerate(self.local)}
+            spaces: Any = self._gather() | {index: _spaces(env) for index, env in enumerate(self.local)}
         except BaseException as error:
             self.close()
             if asynchronous is not None or not plan.shares or not isinstance(error, Exception):
@@ -111,7 +111,8 @@ class Workers:
             self.local.append(maker())
 
     def _gather(self) -> dict[int, Any]:
-        results, failures = {}, []
+        results: dict[int, Any] = {}
+        failures = []
         while self._unanswered:
             with self._explaining_deaths():
                 failure, answers = self._unanswered[0].recv()
@@ -153,7 +154,7 @@ def _close(workers: list[Any], unanswered: list[Any], local: list[gym.Env]) -> N
 def _main_hidden(is_hidden: bool) -> Iterator[None]:
     """A process that starts afresh first runs the user's program again, which may not expect that unless it asked."""
     main = vars(sys.modules["__main__"])
-    kept = {name: main[name] for name in ("__file__", "__spec__") if is_hidden and name in main}
+    kept: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if is_hidden and name in main}
     main.update(dict.fromkeys(kept))
     try:
         yield

@@ -76,7 +76,7 @@ class Games:
         self._max_steps = max_steps
         self._make_env, self._env_id, self._seed = make_env, env_id, seed
         self._save_dataset, self._dataset_steps = save_dataset, dataset_steps
-        makers = [partial(build_env, make_env, env_id)] * self.num_envs
+        makers: list[Any] = [partial(build_env, make_env, env_id)] * self.num_envs
         is_cleanrls = "idx" in inspect.signature(make_env).parameters  # Such a make_env records its own video.
         if is_cleanrls:
             known = {"capture_video": capture_video, "run_name": run_name}
@@ -93,7 +93,9 @@ class Games:
                 stack.callback(self._recorder.close)
             self._cleanup = stack.pop_all()
         self.single_observation_space: Any = self._workers.observation_space
+        """As for `Envs`, so that a network can be built from either."""
         self.single_action_space: Any = self._workers.action_space
+        """The same for actions."""
 
     def __enter__(self) -> Self:
         return self

@@ -51,6 +51,7 @@ __all__ = [
     "SmallCount",
     "SmallPositiveFloat",
     "SpeedArgs",
+    "SplitBatchSize",
     "StickyActions",
 ]
 
@@ -73,6 +74,7 @@ StickyActions = Annotated[Fraction | None, Switch("0.25", "0")]
 AtomCount = Annotated[int, Rule("2 or more", lambda value: value >= 2), at_most(1024)]
 BufferSize = Annotated[PositiveInt, at_most(1_000_000_000)]
 BatchSize = Annotated[PositiveInt, at_most(65_536)]
+SplitBatchSize = Annotated[BatchSize, Rule("2 or more", lambda value: value >= 2)]
 EnvCount = Annotated[PositiveInt, at_most(4096)]
 Processes = Annotated[bool | EnvCount | None, Switch("True", "False")]
 EpisodeCount = Annotated[NonNegativeInt, at_most(1_000_000)]
@@ -86,12 +88,18 @@ Length = Annotated[PositiveInt, at_most(100_000)]  # of a window, a rollout or a
 
 # Roles are written around the range, as in `frame_stack: ForEnv[FrameStack] = 4`. A flag with none is fixed for a run.
 _T = TypeVar("_T")
-ForEnv = Annotated[_T, Role.ENV]  # It goes to `make_env`. It follows a saved model, whose card states it.
-ForNetwork = Annotated[_T, Role.NETWORK]  # It shapes the networks, and follows a saved model too.
-CleanRLFrames = Annotated[_T, Role.ENV, Role.CLEANRL_FRAMES]  # It makes frames as CleanRL does, for its models' sake.
-SB3Frames = Annotated[_T, Role.ENV, Role.SB3_FRAMES]  # It makes them as SB3 does. An SB3 model turns it on.
-FrameSkip = Annotated[PositiveInt, at_most(128), Role.ENV, Role.FRAME_SKIP]  # A foreign model may need another.
-FreeOnResume = Annotated[_T, Role.FREE_ON_RESUME]  # It may differ when a run continues. So may any flag `eval_*`.
+ForEnv = Annotated[_T, Role.ENV]
+"""The flag goes to `make_env`. It follows a saved model, whose card states it."""
+ForNetwork = Annotated[_T, Role.NETWORK]
+"""The flag shapes the networks, and follows a saved model too."""
+CleanRLFrames = Annotated[_T, Role.ENV, Role.CLEANRL_FRAMES]
+"""The flag makes frames as CleanRL does, for its models' sake."""
+SB3Frames = Annotated[_T, Role.ENV, Role.SB3_FRAMES]
+"""The flag makes them as SB3 does. An SB3 model turns it on."""
+FrameSkip = Annotated[PositiveInt, at_most(128), Role.ENV, Role.FRAME_SKIP]
+"""A foreign model may need another."""
+FreeOnResume = Annotated[_T, Role.FREE_ON_RESUME]
+"""The flag may differ when a run continues. So may any flag `eval_*`."""
 _Action = Annotated[_T, Role.FREE_ON_RESUME, Role.ACTION]  # It is about this invocation, so --evaluate forgets it.
 _NeverSaved = Annotated[_T, Role.NEVER_SAVED]
 

@@ -12,6 +12,7 @@ from rl_utils.compressed_array.compiling import threaded_kernel
 __all__ = [
     "encode_pixels",
     "fastest_layout",
+    "scale_camera",
     "scale_pixels",
     "to_device",
     "to_device_together",
@@ -83,6 +84,21 @@ def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
     planes = frames.contiguous().numpy().reshape(batch, 4, height * width)
     _interleave_four(planes, out.numpy().reshape(batch, height * width * 4))
     return out.permute(0, 3, 1, 2)
+
+
+def scale_camera(pictures: list[torch.Tensor]) -> torch.Tensor:
+    """Join one camera's (batch, channels, height, width) as floats, laid out as convolutions on their device prefer.
+
+    uint8 goes from -0.5 to 0.5. Any other dtype is depth: whole millimetres become metres, and no reading becomes 0.
+    """
+    floats = []
+    for picture in pictures:
+        if picture.dtype == torch.uint8:
+            floats.append(scale_pixels(picture).sub_(0.5))
+        else:
+            floats.append(picture.nan_to_num(0, 0, 0) if picture.is_floating_point() else picture / 1000)
+    joined = torch.cat(floats, dim=1) if len(floats) > 1 else floats[0]
+    return joined.contiguous(memory_format=_layout(joined.device))
 
 
 def encode_pixels(network: nn.Sequential, frames: torch.Tensor) -> torch.Tensor:

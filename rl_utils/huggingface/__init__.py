@@ -3,4 +3,4 @@
 from rl_utils.huggingface._pull import pull_dataset, pull_from_hub
 from rl_utils.huggingface._push import push_to_hub
 
-__all__ = ["pull_dataset", "pull_from_hub", "push_to_hub"]
+__all__ = ["pull_from_hub", "push_to_hub"]

@@ -16,7 +16,7 @@ import numpy as np
 from rl_utils.envs import rendering
 from rl_utils.errors import UserError, import_extra, one_line
 
-__all__ = ["PREFIX", "MetaWorld"]
+__all__ = ["MetaWorld"]
 
 PREFIX = "metaworld/"
 _CAMERAS = {"front": "corner2", "wrist": "gripperPOV"}  # our names, and Meta-World's
@@ -61,7 +61,7 @@ class MetaWorld(gym.Env):
             raise UserError(f"--env-id {env_id!r} is no task of Meta-World (did you mean {close}?)")
         self._has_cameras = env_id.endswith("-cameras-v3")
         self._simulator = _simulator(tasks[env_id], _CAMERA_SIZE if self._has_cameras else _VIDEO_SIZE)
-        self._expert = ENV_POLICY_MAP[tasks[env_id]]()
+        self._expert = ENV_POLICY_MAP[tasks[env_id]]()  # type: ignore[abstract]
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": self._simulator.metadata["render_fps"]}
         self.action_space = gym.spaces.Box(-1, 1, (4,), np.float32)

@@ -32,12 +32,15 @@ _FORMATS = "a model is a PyTorch state dict, such as a .cleanrl_model file, or a
 
 
 class SavedModel(NamedTuple):
+    """A model's file, the flags that were saved beside it, and whose it is."""
+
     path: Path
     flags: dict[str, Any]  # from the `args.json` of the run that saved it; empty if there is none
     downloaded: bool
 
     @property
     def digest(self) -> str:
+        """A short hash of the file, by which a recording names its expert."""
         return hashlib.sha256(self.path.read_bytes()).hexdigest()[:12]
 
     @property

@@ -84,6 +84,7 @@ class Run:
         self.resumed = self._folder.continued and (self.dir / CHECKPOINT).exists()
         """Whether the loop will begin from a checkpoint."""
         self.device: torch.device = machine.pick_device(args.device, args.cuda)
+        """Where the networks belong, as --device says."""
         if isinstance(args, SpeedArgs) and args.compile:
             machine.check_compiler(self.device)
         playing.check_output(args)
@@ -306,6 +307,7 @@ class Run:
         return self.progress_at(self.step)
 
     def progress_at(self, step: int) -> float:
+        """What `progress` is at another step."""
         return self._schedule.progress_at(step)
 
     @property

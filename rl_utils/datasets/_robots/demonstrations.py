@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from rl_utils.compressed_array import send_stacks
+from rl_utils.datasets._dataset import spans
 from rl_utils.datasets._find import read_all
 from rl_utils.datasets._robots.dataset import RobotDataset
 from rl_utils.datasets._robots.file import RobotFile, writing_to
@@ -18,6 +19,7 @@ from rl_utils.errors import UserError, notice
 from rl_utils.observations import as_input, as_planes, input_space, is_picture, shrink
 
 _FILE_BITS = 40
+_LEAST_SPREAD = 0.02  # Dividing by less would blow up what hardly moves in the data, and does move in the env.
 _ROUNDING = 1e-6  # of an action's range: a bound in float64 may lie just inside the same action in float32
 
 
@@ -78,9 +80,14 @@ class Demonstrations:
         self.single_observation_space = gym.spaces.Dict(spaces)
         self.single_action_space = envs.single_action_space if envs else _range_of(self.actions)
         """the env's, or with no env the range of the recorded actions"""
-        for key in (key for key, space in spaces.items() if not is_picture(space)):
-            if not np.isfinite(self.observations(np.arange(len(self)), [key])[key]).all():
-                raise UserError(f"the data's {key} has values that are not finite")
+        keys = [key for key, space in self.single_observation_space.items() if not is_picture(space)]
+        states = self.observations(np.arange(len(self)), keys)
+        for key in (key for key in keys if not np.isfinite(states[key]).all()):
+            raise UserError(f"the data's {key} has values that are not finite")
+        joined = np.hstack([np.zeros((len(self), 0), np.float32), *states.values()])
+        spread = joined.std(axis=0, dtype=np.float64).clip(min=_LEAST_SPREAD)
+        self.state_statistics = np.stack((joined.mean(axis=0, dtype=np.float64), spread)).astype(np.float32)
+        """(2, size): the mean and the spread of all the vectors, side by side in the order of their names"""
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -105,6 +112,15 @@ class Demonstrations:
         wanted = min(max(round(fraction * count), fraction > 0), count - 1)
         is_held_out = np.isin(self.episodes, np.random.default_rng(seed).permutation(count)[:wanted])
         return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+    def error_of(self, policy: Callable[[dict[str, np.ndarray]], np.ndarray], rows: np.ndarray) -> float:
+        """The mean squared error of a policy's actions at these steps, in halves of each action's range."""
+        bounds, total = self.single_action_space, 0.0
+        radius = np.maximum((bounds.high - bounds.low) / 2, 1e-8)
+        for start, stop in spans(len(rows)):
+            errors = policy(self.observations(rows[start:stop])) - self.actions[rows[start:stop]]
+            total += np.square(errors / radius).mean(axis=1).sum(dtype=np.float64)
+        return total / len(rows)
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint holds no data, only a checksum of all that training reads."""
@@ -153,7 +169,7 @@ class Demonstrations:
         stacks = self._numbers[history.clip(self._episode_firsts[rows][:, None], rows[:, None])]
         stacks[are_next, :, -1] = self._next_numbers[rows]
         spaces: Any = self.single_observation_space
-        for key in keys or spaces:
+        for key in spaces if keys is None else keys:
             is_stacked = is_picture(spaces[key])
             wanted = stacks if is_stacked else stacks[..., -1]
             numbers, places = np.unique(wanted, return_inverse=True)

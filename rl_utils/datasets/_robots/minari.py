@@ -35,7 +35,8 @@ class MinariRobot(RobotDataset):
     def _episodes(self) -> Iterator[Episode]:
         for number, length in self._storage.lengths.items():
             observations: Any = {name: self._rows(number, *leaf) for name, leaf in self._leaves.items()}
-            yield Episode(**self._storage.columns(number), has_next=np.ones(length, bool), observations=observations)
+            columns: Any = self._storage.columns(number)
+            yield Episode(**columns, has_next=np.ones(length, bool), observations=observations)
 
     def _rows(self, episode: int, place: tuple[str | int, ...], space: dict[str, Any]) -> Iterator[np.ndarray]:
         shape = tuple(space.get("shape", ()))

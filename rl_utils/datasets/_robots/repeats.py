@@ -39,6 +39,6 @@ def _begin_alike(one: Episode, other: Episode) -> bool:
         if all(map(is_picture, parts)):
             size = min(max(as_planes(part).shape[1:]) for part in parts)
             parts = [shrink(part, size) for part in parts]
-        if not np.array_equal(*parts, equal_nan=True):
+        if not np.array_equal(parts[0], parts[1], equal_nan=True):
             return False
     return True

@@ -264,3 +264,10 @@ def test_a_large_write_gives_the_same_ids_and_bytes_on_any_number_of_threads(cha
         assert same(array, pictures) and len(np.unique(array._ids)) == 3 * 117 and array.nbytes < pictures.nbytes / 2
         states.append((array._ids.tolist(), array.state_dict()["residuals"]["data"]))
     assert states[0] == states[1]
+
+
+def test_the_stored_sample_with_floats_and_clips_opens():
+    saved, (colour, _) = pickle.loads((DATA / "formats" / "frames_v4.pkl").read_bytes()), mixed_pictures()
+    assert same(saved["colour"], colour) and same(saved["clips"], colour)
+    assert same(saved["floats"], colour / np.float32(255))
+    assert [saved[name].state_dict()["version"] for name in ("colour", "floats", "clips")] == [2, 3, 4]

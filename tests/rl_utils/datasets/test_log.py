@@ -122,8 +122,9 @@ def test_the_log_names_its_env():
     assert origin.clipped_rewards and origin.episodic_life and (origin.frames, origin.padding) == ("sb3", "zero")
 
 
-def test_a_stored_log_reads_and_goes_on():
-    shutil.copytree(DATA / "formats" / "log_v1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", ["log_v1", "log_v2"])
+def test_a_stored_log_reads_and_goes_on(version):
+    shutil.copytree(DATA / "formats" / version, ".", dirs_exist_ok=True)
     stored, buffer = whole("log"), checkpoint.load("run/checkpoint.zip")["state"]["script"]["buffer"]
     rb = rainbow.CompressedReplayBuffer(99, gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(6))
     rb.load_state_dict(buffer)

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import tracemalloc
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -197,7 +198,7 @@ def test_demonstrations_are_what_the_env_shows(image_size):
     seen = []
     for seed in (0, 1):
         record_arm(f"{seed}.demos", seed=seed)
-        with closing(Envs(lambda name: rlpd.make_env(name, None, image_size, 3), "Arm-v0", 1, seed)) as envs:
+        with closing(Envs(partial(rlpd.make_env, image_size=image_size, frame_stack=3), "Arm-v0", 1, seed)) as envs:
             for action in whole(f"{seed}.demos").actions:
                 seen.append((envs.observations, envs.step(action[None])[0]))
     demos = datasets.Demonstrations(["0.demos", "1.demos"], image_size=image_size, frame_stack=3, envs=envs)
