@@ -36,7 +36,7 @@ from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.models import load_model
 from rl_utils.run import Run
-from rl_utils.transitions import action_column, as_pictures, episode_ends, picture_layout, random_stream
+from rl_utils.transitions import action_column, as_pictures, episode_ends, held_slots, picture_layout, random_stream
 
 # The paper sorts its tasks into three classes. The flags' defaults are those of the easy class.
 MEDIUM = {"total_timesteps": 1_550_000, "noise_steps": 500_000}
@@ -295,10 +295,10 @@ class CompressedReplayBuffer(SavedBuffer):
         self.added += n_envs
         for env, slot in enumerate(slots.tolist()):
             # The last step has a successor only if this one starts where it ended. A reset may come unannounced.
-            continues = obs[env].tobytes() == self.last_next_obs[env]
-            self.last_next_obs[env] = b"" if ended[env] else next_obs[env].tobytes()
-            self.has_successor[slot - n_envs] |= continues
+            if obs[env].tobytes() == self.last_next_obs[env]:
+                self.has_successor[slot - n_envs] = True
             self.has_successor[slot] = False
+            self.last_next_obs[env] = b"" if ended[env] else next_obs[env].tobytes()
         return slots
 
     def sample(self, batch_size: int) -> Batch:
@@ -309,9 +309,7 @@ class CompressedReplayBuffer(SavedBuffer):
 
     def get(self, slots: ArrayLike) -> Batch:
         """The transitions in the given slots, as fresh tensors."""
-        first = np.array(slots, np.int64).reshape(-1)
-        if ((first < 0) | (first >= len(self))).any():
-            raise IndexError(f"slots must be below {len(self)}, the number of transitions held, and not negative")
+        first = held_slots(slots, len(self))
 
         # Each window grows from `first` to `last`, and sums r_t + gamma r_(t+1) + ... on its way.
         # It stops short at the end of an episode and at the newest step, since neither has a successor.
@@ -326,14 +324,16 @@ class CompressedReplayBuffer(SavedBuffer):
 
         # This is self.observations[first] and self.next_observations[last], with their common frames decoded once.
         obs, next_obs = read_together((self.observations, first), (self.next_observations, last), device=self.device)
+        if len(self.observation_shape) < 2:  # A vector was kept as a picture of one row.
+            obs, next_obs = obs.view(-1, *self.observation_shape), next_obs.view(-1, *self.observation_shape)
         tensors = to_device_together(
             self.device,
-            observations=obs.view(-1, *self.observation_shape),
-            actions=self.actions[first],
-            next_observations=next_obs.view(-1, *self.observation_shape),
-            dones=self.terminated[last].astype(np.float32).reshape(-1, 1),
-            rewards=rewards.reshape(-1, 1),
-            discounts=discounts.reshape(-1, 1),
+            observations=obs,
+            actions=self.actions.take(first, axis=0),
+            next_observations=next_obs,
+            dones=self.terminated[last].astype(np.float32)[:, None],
+            rewards=rewards[:, None],
+            discounts=discounts[:, None],
         )
         return Batch(**tensors, indices=first)
 

@@ -9,7 +9,15 @@ from numpy.typing import ArrayLike
 
 from rl_utils.errors import UserError
 
-__all__ = ["action_column", "as_pictures", "episode_ends", "picture_layout", "random_stream", "slots_in_time_order"]
+__all__ = [
+    "action_column",
+    "as_pictures",
+    "episode_ends",
+    "held_slots",
+    "picture_layout",
+    "random_stream",
+    "slots_in_time_order",
+]
 
 
 def picture_layout(space: Any, stack_axis: int | None) -> tuple[tuple[int, ...], np.dtype, tuple[int, int] | None]:
@@ -31,7 +39,7 @@ def as_pictures(observations: ArrayLike, shape: tuple[int, ...], dtype: np.dtype
     array = np.asarray(observations)
     if array.shape != shape:
         raise UserError(f"expected observations of shape {shape}, got {array.shape}")
-    cast = array.astype(dtype, copy=False)
+    cast = array if array.dtype == dtype else array.astype(dtype)
     if cast is not array and dtype != np.float32 and not np.array_equal(cast, array):
         raise UserError(f"these {array.dtype} observations do not fit the space's {dtype}")
     return cast if cast.ndim > 2 else cast.reshape(len(cast), 1, -1)
@@ -70,9 +78,17 @@ def episode_ends(
     terminated = ended = np.asarray(dones, bool).reshape(n_envs)
     if truncations is not None:
         ended = ended | np.asarray(truncations, bool).reshape(n_envs)
-    if isinstance(infos, list | tuple):
+    if isinstance(infos, list | tuple) and any(terminated.tolist()):
         terminated = terminated & [not infos[env].get("TimeLimit.truncated", False) for env in range(n_envs)]
     return terminated, ended
+
+
+def held_slots(slots: ArrayLike, count: int) -> np.ndarray:
+    """The slots as a flat array of their own. Each must be one of the `count` that hold a transition."""
+    flat = np.array(slots, np.int64).ravel()
+    if len(flat) and np.maximum.reduce(flat.view(np.uint64)) >= count:  # Without its sign, a negative number is huge.
+        raise IndexError(f"slots must be below {count}, the number of transitions held, and not negative")
+    return flat
 
 
 def slots_in_time_order(added: int, capacity: int, n_envs: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

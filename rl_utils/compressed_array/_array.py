@@ -13,7 +13,7 @@ from . import _indexing
 from ._family import Family
 from ._indexing import Axes, Index, Shape, with_picture
 from ._pool import codec_name
-from ._sending import send
+from ._sending import is_cpu, send
 
 _WARN_BYTES = 256_000_000  # decoded at once
 _PIECE_BYTES = 2**24  # that are converted at a time
@@ -225,17 +225,15 @@ class CompressedArray:
 
     def tensor(self, index: Any, device: Any = "cpu") -> Any:
         """A copy of `self[index]` as a torch tensor. Each distinct frame is sent once, or as tiles not at all."""
-        import torch
-
         classified = _indexing.classify(index, len(self.shape), self.frame_axes)
-        if not classified.is_whole or torch.device(device).type == "cpu":
+        if not classified.is_whole or is_cpu(device):
             return send(device, self._read(classified))[0]
         return self._decode_on(self._family.snapshot(lambda: self._ids[classified.parts]), device)
 
     def _decode_on(self, ids: np.ndarray, device: Any) -> Any:
         import torch
 
-        if torch.device(device).type == "cpu":
+        if is_cpu(device):
             return torch.from_numpy(self._decode(ids))
         self._warn_if_large(ids.size * math.prod(self._picture), stacklevel=4)
         planes_last = self._planes_last(ids)
@@ -253,11 +251,11 @@ class CompressedArray:
         return self._decode(self._family.snapshot(lambda: self._ids[index.parts]))
 
     def _decode(self, ids: np.ndarray) -> np.ndarray:
+        rows, columns = self.frame_axes
         shape = with_picture(ids.shape, self.frame_axes, self._picture)
         self._warn_if_large(math.prod(shape), stacklevel=5)
-        rows, columns = self.frame_axes
         if rows == -2:
-            frames = self._pool.read(ids, channels=(1, *ids.shape)[-3])
+            frames = self._pool.read(ids, shape[-3] if len(shape) > 2 else 1)
         elif columns == rows + 1 and columns < -1 and (channels := math.prod(shape[columns + 1 :])) > 1:
             frames = self._pool.read_channels_last(ids, channels, self.itemsize)
         else:
@@ -294,8 +292,7 @@ class CompressedArray:
     # ---- Writing ----
 
     def __setitem__(self, index: Any, value: ArrayLike) -> None:
-        is_row = type(index) is int and type(value) is np.ndarray and value.shape == self.shape[1:]
-        if is_row and self._write_row(self._ids[index], value):
+        if type(value) is np.ndarray and self._write_row(index, value):
             return
         classified = _indexing.classify(index, len(self.shape), self.frame_axes)
         if not classified.is_whole:
@@ -312,12 +309,21 @@ class CompressedArray:
             add = partial(self._family.add, *self._as_frames(value, shape, selected))
         self._family.write(self._ids, classified.parts, add, _indexing.may_repeat(classified, self.shape[0]))
 
-    def _write_row(self, ids: np.ndarray, value: Any) -> bool:
-        if not (value.dtype is self.dtype is _UINT8 and self.frame_axes == (-2, -1) and value.size and ids.ndim > 2):
+    def _write_row(self, index: Any, value: Any) -> bool:
+        """The short way for a buffer's usual write, `a[i] = stacks` or `a[[i]] = [stacks]`, if it can serve."""
+        if type(index) is int:
+            shape = value.shape
+        elif type(index) is np.ndarray and index.shape == value.shape[:1] == (1,) and index.dtype.kind == "i":
+            index, shape = index.item(), value.shape[1:]
+        else:
             return False
-        if not (value.flags.carray and ids.flags.c_contiguous):  # Numba would compile again for any other kind.
+        if not (value.dtype is self.dtype is _UINT8 and shape == self.shape[1:] and self.frame_axes == (-2, -1)):
             return False
-        return self._family.write_row(ids.ravel(), value.reshape(-1, *self._picture), value.shape[-3])
+        ids = self._ids[index]
+        # Numba would compile again for any other kind of array.
+        if not (ids.ndim > 2 and ids.size and value.flags.carray and ids.flags.c_contiguous):
+            return False
+        return self._family.write_row(ids.ravel(), value.reshape(-1, *self._picture), shape[-3])
 
     def fill(self, value: Any) -> None:
         """As `ndarray.fill`."""
@@ -486,20 +492,34 @@ def read_together(*reads: tuple[CompressedArray, Any], device: Any = None) -> An
 
     Observations and next observations have most of their frames in common, and one read decodes those once.
     """
-    first, indices = reads[0][0], [_indexing.classify(index, len(a.shape), a.frame_axes) for a, index in reads]
-    if len({(array._family, array.dtype, array.frame_axes) for array, _ in reads}) == 1 and all(
-        i.is_whole for i in indices
-    ):
+    first = reads[0][0]
 
-        def select() -> np.ndarray:
-            each = [array._ids[index.parts] for (array, _), index in zip(reads, indices, strict=True)]
-            return np.array(each if len({ids.shape for ids in each}) == 1 else [], np.int32)
+    def select() -> np.ndarray:
+        """All the ids in one array, which is empty if the reads cannot be made as one."""
+        each = []
+        for array, index in reads:
+            if array._family is not first._family or array.dtype != first.dtype or array.frame_axes != first.frame_axes:
+                return _NO_IDS
+            if type(index) is np.ndarray and index.dtype.kind == "i" and array._ids.flags.c_contiguous:
+                each.append(array._ids.take(index, axis=0))  # For small rows, this is several times as quick as [].
+            elif (classified := _indexing.classify(index, len(array.shape), array.frame_axes)).is_whole:
+                each.append(array._ids[classified.parts])
+            else:
+                return _NO_IDS
+            if each[-1].shape != each[0].shape:
+                return _NO_IDS
+        return np.array(each)
 
-        if len(ids := first._family.snapshot(select)):
-            return list(first._decode(ids)) if device is None else first._decode_on(ids, device).unbind()
+    if len(ids := first._family.snapshot(select)):
+        if device is not None and not is_cpu(device):
+            return first._decode_on(ids, device).unbind()
+        pictures = first._decode(ids)
+        arrays = [pictures[at] for at in range(len(reads))]  # Iterating over an ndarray would end in a slow IndexError.
+        return arrays if device is None else send(device, *arrays)
     return [np.array(array[index]) if device is None else array.tensor(index, device) for array, index in reads]
 
 
+_NO_IDS = np.zeros(0, np.int32)
 _EVERYTHING = Index((...,), is_whole=True, is_basic=True)
 
 

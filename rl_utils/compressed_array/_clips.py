@@ -18,7 +18,7 @@ import numpy as np
 
 from . import spans
 from ._pool import FramePool
-from ._recent import NEW
+from ._recent import NEW, are_too_few, forget, match, resolve
 from .codecs import Codec
 from .compiling import kernel
 
@@ -55,6 +55,18 @@ def _count(counts: np.ndarray, ids: np.ndarray, bits: int, change: int, freed: n
     return n_freed
 
 
+@kernel
+def _assign(found: np.ndarray, new: np.ndarray, table: np.ndarray, target: np.ndarray, counts: Any, bits: int) -> int:
+    """The rest of `Family.write`, once the frames are added. Counts the unused clips, and lists them in `found[0]`."""
+    ids, old = np.empty((2, len(target)), np.int32), target.copy()
+    resolve(found, new, table, ids)
+    _count(counts, ids[1], bits, 1, old[:0])
+    target[:] = ids[0]
+    n_freed = _count(counts, old, bits, -1, old) if forget(old, table) else 0
+    found[0, :n_freed] = old[:n_freed]
+    return n_freed
+
+
 class ClipPool(FramePool):
     """It has the methods of a `Pool`, and keeps the same promises. It finds no equal frames: `_recent.py` does."""
 
@@ -65,6 +77,7 @@ class ClipPool(FramePool):
         self._bits = 0 if self._is_plain else _PLACE_BITS
         self._references = spans.References(height * width)
         self._scratch = np.empty(spans.worst_case(height * width), np.uint8)
+        self._fresh, self._found = np.empty(0, np.uint8), np.empty(0, np.int64)  # scratch for `match`
         self._clips: list[bytes | _Open] = [b""]  # Clip 0 stands for a frame of zeros.
         self._counts = np.zeros(8, np.int32)
         self._free: list[int] = []
@@ -85,8 +98,8 @@ class ClipPool(FramePool):
         """`follows` has the source of the frame that each one comes after, as `_recent.py` gives it."""
         self._restored = {}
         ids: list[int] = []
-        for frame, before in zip(frames, [0] * len(frames) if follows is None else follows.tolist(), strict=True):
-            ids.append(self._add_frame(frame.tobytes(), ids[before - NEW] if before >= NEW else before))
+        for row, before in enumerate([0] * len(frames) if follows is None else follows.tolist()):
+            ids.append(self._add_frame(frames[row].tobytes(), ids[before - NEW] if before >= NEW else before))
         return np.array(ids, np.int32)
 
     def retain(self, ids: np.ndarray) -> None:
@@ -94,7 +107,22 @@ class ClipPool(FramePool):
 
     def release(self, ids: np.ndarray) -> None:
         freed = np.empty(ids.size, np.int32)
-        for number in freed[: _count(self._counts, np.ravel(ids), self._bits, -1, freed)].tolist():
+        self._free_clips(freed[: _count(self._counts, np.ravel(ids), self._bits, -1, freed)])
+
+    def write_row(self, frames: np.ndarray, target: np.ndarray, recent: Any) -> bool:
+        tracks, table, _ = recent
+        if len(frames) >= len(tracks) * tracks.shape[1] or are_too_few(table):
+            return False
+        if self._fresh.shape != frames.shape:
+            self._fresh, self._found = np.empty_like(frames), np.empty((2, len(frames)), np.int64)
+        n_new, _ = match(frames, *recent, self._fresh, self._found)
+        new_ids = self.add(self._fresh[:n_new], 1, self._found[1, :n_new]) if n_new else target  # It is not read.
+        if n_freed := _assign(self._found, new_ids, table, target, self._counts, self._bits):
+            self._free_clips(self._found[0, :n_freed])
+        return True
+
+    def _free_clips(self, numbers: np.ndarray) -> None:
+        for number in numbers.tolist():
             if self._open.pop(number, None) is None:
                 self._closed_bytes -= len(self._clips[number]) + _OVERHEAD
             self._clips[number] = b""
@@ -109,7 +137,7 @@ class ClipPool(FramePool):
 
     def read(self, ids: np.ndarray, channels: int = 1) -> np.ndarray:
         """Each clip is decoded once, however many of its frames are wanted."""
-        ids, shape = np.ravel(ids), (ids.size, self.height, self.width)
+        ids, shape = ids.ravel(), (ids.size, self.height, self.width)
         clips: Any = self._clips
         if self._is_plain:
             zeros = bytes(self.height * self.width)

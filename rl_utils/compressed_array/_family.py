@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 from ._memory import lazy_zeros
-from ._one_kernel import write_tiles
 from ._pool import POOL_CODECS, Pool, codec_name
 from ._recent import Recent
 
@@ -114,15 +113,15 @@ class Family:
     def write_row(self, ids: np.ndarray, frames: np.ndarray, depth: int) -> bool:
         """`write` in less time, for flat ids and their frames, if all is as usual. Returns whether it was."""
         with self.writing, self._assigning:
-            pool, recent = self.pool.tile_arguments, self._recent.arguments
-            # Now and then the long way is taken, on which the cost of tiles is watched.
-            if not pool or self._unfinished or self._departed or recent[0].shape[1] != depth or not self.writes % 127:
+            recent = self._recent.arguments
+            # Now and then the long way is taken, on which the cost of tiles is watched and the tracks may grow.
+            if self._unfinished or self._departed or recent[0].shape[1] != depth or not self.writes % 127:
                 return False
             self._unfinished = True
             if self._snapshots:
                 self._keep_snapshots()
             self.writes += 1
-            is_written = write_tiles(frames, ids, recent, pool)
+            is_written = self.pool.write_row(frames, ids, recent)
             self._unfinished = False
             return is_written
 

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from . import _tiles
 from ._choice import Chooser
+from ._one_kernel import write_tiles
 from ._residuals import ResidualPool
 from ._sending import distinct, send_stacks
 from ._threads import for_each, get_num_threads
@@ -44,14 +45,15 @@ class FramePool:
     every frame stays as it was, but `recount` must come before the next change. `Pool` documents each method.
     """
 
-    tile_arguments: tuple[np.ndarray, ...] | None = None
-    """For `_one_kernel.py`, as long as new frames go into tiles."""
-
     def __init__(self, height: int, width: int, dtype: DTypeLike, codec: str) -> None:
         self.height, self.width, self.dtype, self.codec = height, width, np.dtype(dtype), codec
 
     def read(self, ids: np.ndarray, channels: int = 1) -> np.ndarray:
         raise NotImplementedError
+
+    def write_row(self, frames: np.ndarray, target: np.ndarray, recent: Any) -> bool:
+        """`Family.write` into the flat `target`, in less time. If it returns False, the array is as it was."""
+        return False
 
     def read_channels_last(self, ids: np.ndarray, channels: int, itemsize: int) -> np.ndarray:
         """Fresh uint8 pictures, one for each `channels` ids, whose pixels of `itemsize` bytes lie side by side."""
@@ -81,6 +83,7 @@ class Pool(FramePool):
         sampled = self._chooser.sampled[: None if codec == "auto" else 0]
         is_usual = self.dtype == np.uint8 and min(height, width) >= 24
         self._arguments = (*self._tiles.arguments, sampled) if is_usual else None
+        self._takes_tiles = False  # Did all the latest frames go into tiles?
 
     @property
     def nbytes(self) -> int:
@@ -99,6 +102,9 @@ class Pool(FramePool):
             return self._add_piece(frames, colours, like)
         starts = range(0, len(frames), length)
         return np.concatenate([self._add_piece(frames[start : start + length], colours, like) for start in starts])
+
+    def write_row(self, frames: np.ndarray, target: np.ndarray, recent: Any) -> bool:
+        return bool(self._takes_tiles and self._arguments and write_tiles(frames, target, recent, self._arguments))
 
     def retain(self, ids: np.ndarray) -> None:
         """Take one more reference for each id."""
@@ -124,7 +130,6 @@ class Pool(FramePool):
         """Fresh uint8 frames (ids.size, height, width), which belong on an axis of length `channels`."""
         out = np.empty((ids.size, self.height, self.width), np.uint8)
         ids = ids.ravel()
-        threads = self._threads_for(ids) if out.nbytes > _BYTES_FOR_A_THREAD["residuals"] else 1
         if out.nbytes > _PIECE_BYTES and self._has_residuals(ids):
             colours = _colours(channels) if ids.size % _colours(channels) == 0 else 1
             if ids.max() >= 0:
@@ -134,12 +139,13 @@ class Pool(FramePool):
                 rows = (pictures[:, None] * colours + np.arange(colours)).ravel()
                 self._residuals.decode(-ids[rows], out, rows)
 
-            for_each(read_piece, self._pieces(ids.reshape(-1, colours), 4 * _PIECE_BYTES), threads)
-        elif threads == 1:
-            self._decode(ids, out)
-        else:
+            for_each(read_piece, self._pieces(ids.reshape(-1, colours), 4 * _PIECE_BYTES), self._threads_for(ids))
+        elif out.nbytes > _BYTES_FOR_A_THREAD["tiles"]:
+            threads = self._threads_for(ids)
             parts = [slice(len(ids) * part // threads, len(ids) * (part + 1) // threads) for part in range(threads)]
             for_each(lambda part: self._tiles.decode(ids[part], out[part]), parts, threads)
+        else:
+            self._decode(ids, out)
         return out
 
     def tensor(self, ids: np.ndarray, device: Any, channels: int = 1) -> Any:
@@ -192,7 +198,7 @@ class Pool(FramePool):
 
     def _add_piece(self, frames: np.ndarray, colours: int, like: int) -> np.ndarray:
         for_tiles = self._chooser.for_tiles(frames) if self.codec == "auto" else self.codec == "tiles"
-        self.tile_arguments = self._arguments if for_tiles is True else None
+        self._takes_tiles = for_tiles is True
         if for_tiles is True:
             return self._tiles.add(frames, like)
         if for_tiles is False:

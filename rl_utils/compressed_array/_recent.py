@@ -169,6 +169,11 @@ def forget(ids: np.ndarray, table: np.ndarray) -> bool:
     return is_any
 
 
+def are_too_few(table: np.ndarray) -> bool:
+    """Whether stacks keep coming back after they have lost their track."""
+    return table.item(-1, _RETURNS) > 32
+
+
 class Recent:
     """The tracks of one pool. They hold no references, so `forget` must be told of each id that is released.
 
@@ -201,7 +206,7 @@ class Recent:
             length = depth * max(_USUAL_BYTES // (depth * self._frame_bytes), 1)
             return np.concatenate([self.add(pool, frames[at : at + length], depth) for at in range(0, size, length)])
         count, tracks_depth, _ = self._tracks.shape
-        if count <= size // depth or tracks_depth != depth or (self._relies and self._table.item(-1, _RETURNS) > 32):
+        if count <= size // depth or tracks_depth != depth or (self._relies and are_too_few(self._table)):
             self._grow(size // depth + 1, depth)
 
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
@@ -222,7 +227,7 @@ class Recent:
         tracks, table = self._tracks, self._table
         kept = len(tracks) if tracks.shape[1] == depth else 0
         most = min(_MOST_TRACKS, _MOST_BYTES // (depth * self._frame_bytes))
-        count = max(wanted, kept, min(2 * kept, most) if table[-1, _RETURNS] > 32 else 0)
+        count = max(wanted, kept, min(2 * kept, most) if are_too_few(table) else 0)
         table[-1, _RETURNS] = 0
         if count > kept:
             self._allocate(count, depth)

@@ -1,5 +1,6 @@
 """Copying arrays to a torch device, without making the host wait for the work that the device has queued."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,14 +10,21 @@ PINNED_FOR = {"cuda"}  # Only a copy from pinned memory lets the host go on at o
 _ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
 
 
+@functools.cache
+def is_cpu(device: Any) -> bool:
+    import torch
+
+    return torch.device(device).type == "cpu"
+
+
 def send(device: Any, *arrays: np.ndarray) -> list[Any]:
     """The arrays as tensors on the device, all in one copy. On the CPU they are not copied."""
     import torch
 
-    tensors, kind = [torch.from_numpy(array) for array in arrays], torch.device(device).type
-    if kind == "cpu" or not tensors:
+    tensors = list(map(torch.from_numpy, arrays))
+    if is_cpu(device) or not tensors:
         return tensors
-    places, size = [], 0
+    kind, places, size = torch.device(device).type, [], 0
     for tensor in tensors:
         places.append(slice(size, size + tensor.nbytes))
         size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT

@@ -33,6 +33,8 @@ def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
 
 def to_device_together(device: torch.device, **arrays: Any) -> dict[str, Any]:
     """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
+    if device.type == "cpu":  # Every batch comes this way, so it is kept short.
+        return {name: torch.from_numpy(_narrowed(x)) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}
     on_host = {name: _narrowed(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
     return arrays | dict(zip(on_host, send(device, *on_host.values()), strict=True))
 
