@@ -389,18 +389,20 @@ class Critics(nn.Module):
                 layer |= {"gain": torch.ones(count, 1, outputs), "shift": torch.zeros(count, 1, outputs)}
             self.layers.append(nn.ParameterDict(layer))
 
-    def forward(self, features: list[torch.Tensor], actions: torch.Tensor, chosen: Any = slice(None)) -> torch.Tensor:
-        """(critics, batch, 1), of all critics or only the `chosen` ones."""
-        x = torch.cat((self.trunk(features), actions), dim=1)
-        layer: Any
-        for number, layer in enumerate(self.layers, start=1):
-            weight = layer["weight"][chosen]
-            x = torch.baddbmm(layer["bias"][chosen], x.expand(len(weight), -1, -1), weight)
+    def forward(self, features: list[torch.Tensor], actions: torch.Tensor, count: int | None = None) -> torch.Tensor:
+        """(critics, batch, 1), of all critics or of `count` that are drawn at random."""
+        layers: list[Any] = [dict(layer.named_parameters()) for layer in self.layers]
+        if count and count < self.count:
+            chosen = torch.rand(self.count, device=actions.device).argsort()[:count]
+            layers = [{name: values[chosen] for name, values in layer.items()} for layer in layers]
+        x = torch.cat((self.trunk(features), actions), dim=1).expand(count or self.count, -1, -1)
+        for layer in layers[:-1]:
+            x = torch.baddbmm(layer["bias"], x, layer["weight"])
             if "gain" in layer:
-                x = torch.addcmul(layer["shift"][chosen], F.layer_norm(x, x.shape[-1:]), layer["gain"][chosen])
-            if number < len(self.layers):
-                x = x.relu_()
-        return x
+                x = torch.addcmul(layer["shift"], F.layer_norm(x, x.shape[-1:]), layer["gain"])
+            x = x.relu_()
+        # The last layer has one output, and for that a plain sum is quicker than a product of matrices.
+        return (x * layers[-1]["weight"].mT).sum(dim=2, keepdim=True) + layers[-1]["bias"]
 
 
 class Agent(nn.Module):
@@ -487,8 +489,7 @@ def critic_loss(
     with torch.no_grad():
         next_actions, next_log_probs = agent.actor.sample(agent.encoder(batch.next_observations, args.max_shift))
         next_features = target.encoder(batch.next_observations, args.max_shift)
-        chosen = torch.rand(args.critics, device=next_actions.device).argsort()[: args.critics_in_target]
-        next_values = target.critics(next_features, next_actions, chosen).amin(dim=0)
+        next_values = target.critics(next_features, next_actions, args.critics_in_target).amin(dim=0)
         if args.entropy_in_target:
             next_values = next_values - agent.log_alpha.exp() * next_log_probs
         targets = batch.rewards + args.gamma * (1 - batch.dones) * next_values

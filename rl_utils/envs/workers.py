@@ -32,6 +32,8 @@ def batch(space: gym.Space, observations: Sequence[Any]) -> Any:
     """One observation of each env as a fresh array with a row for each, or as dicts and tuples of such arrays."""
     if isinstance(space, gym.spaces.Box):
         return np.array(observations, space.dtype)
+    if isinstance(space, gym.spaces.Dict):
+        return {key: batch(part, [observation[key] for observation in observations]) for key, part in space.items()}
     out: Any = create_empty_array(space, len(observations))
     return concatenate(space, observations, out)
 
@@ -75,6 +77,8 @@ class Workers:
 
     def run(self, job: Job, arguments: dict[int, Any]) -> dict[int, tuple[Any, Any]]:
         """`job(env, argument)` for the envs with these numbers. An observation is valid until its env's next job."""
+        if self._workers:
+            machine.end_idle_threads()  # They would keep the workers from their cores.
         for _, pipe, share in self._workers:
             if own := {index: arguments[index] for index in share if index in arguments}:
                 self._unanswered.append(pipe)

@@ -1,6 +1,7 @@
 """The machine that a run is on: its device, cores and memory."""
 
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -66,9 +67,18 @@ def flushes_denormals() -> bool:
 
 def _flush_denormals(flush: bool) -> None:
     torch.set_flush_denormal(flush)
-    # That sets only this thread. OpenMP's workers take the setting over when they start, so they are started afresh.
-    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+    end_idle_threads()  # That set only this thread. OpenMP's workers take the setting over when they start.
+
+
+def end_idle_threads() -> None:
+    """OpenMP's workers spin for milliseconds after each of torch's operations. Torch starts new ones as it needs."""
+    if pause := _openmp_pause():
         pause(1)  # omp_pause_soft
+
+
+@functools.cache
+def _openmp_pause() -> Any:
+    return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
 
 
 def keep_freed_memory() -> None:

@@ -86,7 +86,8 @@ def test_the_batched_critics_are_separate_networks():
             if "gain" in layer:
                 x = torch.layer_norm(x, (16,), layer["gain"][number, 0], layer["shift"][number, 0]).relu()
         torch.testing.assert_close(values[number], x, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(agent.critics([states], actions, torch.tensor([2, 0])), values[[2, 0]])
+    pairs = (torch.cdist(agent.critics([states], actions, 2)[..., 0], values[..., 0]).argmin(dim=1) for _ in range(50))
+    assert {frozenset(pair.tolist()) for pair in pairs} == {frozenset(pair) for pair in ((0, 1), (0, 2), (1, 2))}
 
 
 def test_the_losses_of_the_sac_preset_are_sb3s(monkeypatch):
