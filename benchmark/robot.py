@@ -5,8 +5,9 @@ python -m benchmark.robot --tables batches --video-sizes 128
 """
 
 import json
+import os
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -88,7 +89,7 @@ def _write_lerobot(folder: Path, played: dict[str, np.ndarray], episodes: int, l
 
 def _converting_peak(source: Path, target: Path) -> int:
     """The most that the process holds."""
-    with peak_growth() as peak:
+    with peak_growth() as peak, redirect_stdout(None):
         before = resident()
         convert_file(str(source), target, image_size=_SIZE)
     return before + peak[0]
@@ -124,6 +125,7 @@ def _batches_row(height: int, steps: int) -> list[str]:
 
 def _main(args: _Args) -> None:
     check_values(args)
+    os.environ.setdefault("SVT_LOG", "1")  # The AV1 encoder then reports only errors.
     print(hardware(), "\n")
     if "bytes" in args.tables:
         rows = [in_new_process(_bytes_row, policy, args.steps) for policy in ("expert", "random")]

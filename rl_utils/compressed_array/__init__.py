@@ -29,7 +29,7 @@ from ._family import Family as _Family
 from ._indexing import find_frame_axes
 from ._pool import POOL_CODECS, codec_name
 from ._sending import distinct, send, send_stacks
-from ._threads import get_num_threads, set_num_threads
+from ._threads import for_each, get_num_threads, set_num_threads
 from ._tiles import TilePool
 
 if TYPE_CHECKING:

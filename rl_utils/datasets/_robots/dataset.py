@@ -141,7 +141,7 @@ def _rows(columns: dict[str, Any], keys: Sequence[str] | None, size: int | None,
 
 def _as_chunk(steps: list[Step]) -> Chunk:
     def stacked(observations: list[Observation]) -> Any:
-        return {name: np.stack([each[name] for each in observations]) for name in observations[0]}
+        return {name: np.array([each[name] for each in observations]) for name in observations[0]}
 
     rewards: Any = None if steps[0].reward is None else np.array([step.reward for step in steps], np.float32)
     return Chunk(

@@ -173,11 +173,13 @@ class Demonstrations:
             is_stacked = is_picture(spaces[key])
             wanted = stacks if is_stacked else stacks[..., -1]
             numbers, places = np.unique(wanted, return_inverse=True)
-            parts = np.empty((len(numbers), *spaces[key].shape[is_stacked:]), spaces[key].dtype)
+            pieces = [np.empty((0, *spaces[key].shape[is_stacked:]), spaces[key].dtype)]
             for owner in np.unique(numbers >> _FILE_BITS):
-                chosen = slice(*numbers.searchsorted([owner << _FILE_BITS, (owner + 1) << _FILE_BITS]))
-                stored = self._files[owner].take(self._names[owner][key], numbers[chosen] - (owner << _FILE_BITS))
-                parts[chosen] = as_planes(stored, leading=1) if is_stacked else stored.reshape(len(stored), -1)
+                own = numbers[numbers >> _FILE_BITS == owner] - (owner << _FILE_BITS)
+                stored = self._files[owner].take(self._names[owner][key], own)
+                piece = as_planes(stored, leading=1) if is_stacked else stored.reshape(len(stored), -1)
+                pieces.append(piece.astype(spaces[key].dtype, copy=False))
+            parts = pieces[1] if len(pieces) == 2 else np.concatenate(pieces)
             yield key, parts, places.reshape(wanted.shape)
 
 

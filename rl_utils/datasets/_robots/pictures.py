@@ -1,83 +1,92 @@
 """Coding each picture of a file by itself, so that any one can be read with no other.
 
-What is like its neighbours is subtracted, modulo 256: the file's first picture if that helps, as under a fixed camera;
-green from red and blue; and each row of bytes from the one below. Zstandard takes what is left.
+A picture is split into its planes. What is like its neighbours is then subtracted, modulo 256: the file's first picture
+if that helps, as under a fixed camera; green from red and blue; and each row of bytes from the one below. Zstandard
+takes what is left.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import zstandard
 
-from rl_utils.compressed_array import find_frame_axes
+from rl_utils.compressed_array import find_frame_axes, for_each, get_num_threads
 from rl_utils.compressed_array.compiling import threaded_kernel
+from rl_utils.observations import as_planes, is_picture
 
-_LEVEL = 1  # Higher levels find more short matches, which gain little here and are slow to read.
+# Short matches gain little in these differences, and take most of the time to read.
+_SETTINGS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=7, write_checksum=1)
+_PIECE_BYTES = 2**18  # that a thread decodes at a time
 
 
 class PictureCoder:
-    """For the pictures of one key. A code's first byte says whether `reference` was subtracted."""
+    """For one key's pictures, or other large arrays. A code's first byte says if `reference` was subtracted."""
 
     def __init__(self, reference: np.ndarray) -> None:
-        self.reference = np.ascontiguousarray(reference)
-        shape = reference.shape
-        self._is_rgb = reference.dtype == np.uint8 and len(shape) > 2 and shape[-1] == 3
-        rows_axis = find_frame_axes((1, *shape), None)[0] if len(shape) > 1 else -1
-        self._row_bytes = reference.nbytes // math.prod(shape[: len(shape) + rows_axis + 1])
+        self.reference = reference
+        self._planes = self._as_planes(reference)
+        self._reference = self._planes.view(np.uint8)
+        self._is_rgb = reference.dtype == np.uint8 and len(self._planes) == 3
 
     def encode(self, picture: np.ndarray) -> bytes:
-        alone = self._differences(self._bytes(picture).copy())
-        against = self._differences(self._bytes(picture) - self._bytes(self.reference))
+        planes = self._as_planes(picture).view(np.uint8)
+        alone, against = self._differences(planes.copy()), self._differences(planes - self._reference)
         uses_reference = int(_bits(against) < _bits(alone))
         plain = bytes([uses_reference]) + (against if uses_reference else alone).tobytes()
-        return zstandard.ZstdCompressor(_LEVEL, write_checksum=True).compress(plain)
+        return zstandard.ZstdCompressor(compression_params=_SETTINGS).compress(plain)
 
     def decode(self, codes: Sequence[bytes]) -> np.ndarray:
-        """A fresh array with a row for each code. Damage raises a ZstdError."""
-        pictures = np.empty((len(codes), *self.reference.shape), self.reference.dtype)
-        rows = pictures.view(np.uint8).reshape(len(codes), -1, self._row_bytes)
-        decompressor, reference = zstandard.ZstdDecompressor(), self._bytes(self.reference)
-        for code, out in zip(codes, rows, strict=True):
-            if zstandard.frame_content_size(code) != 1 + out.size:
-                raise zstandard.ZstdError("a picture has the wrong size")
-            _sum_up(np.frombuffer(decompressor.decompress(code), np.uint8), reference, self._is_rgb, out)
-        return pictures
+        """A row for each code, in the pictures' own shape, with whole planes in memory. Damage raises ZstdError."""
+        pictures = np.empty((len(codes), *self._planes.shape), self._planes.dtype)
+        length = max(_PIECE_BYTES // self._planes.nbytes, 1)
 
-    def _bytes(self, picture: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(picture).view(np.uint8).reshape(-1, self._row_bytes)
+        def decode_piece(start: int) -> None:
+            decompressor = zstandard.ZstdDecompressor()
+            for code, out in zip(codes[start : start + length], pictures.view(np.uint8)[start:], strict=False):
+                if zstandard.frame_content_size(code) != 1 + out.size:
+                    raise zstandard.ZstdError("a picture has the wrong size")
+                _sum_up(np.frombuffer(decompressor.decompress(code), np.uint8), self._reference, self._is_rgb, out)
 
-    def _differences(self, rows: np.ndarray) -> np.ndarray:
+        for_each(decode_piece, range(0, len(codes), length), get_num_threads())
+        if not is_picture(self.reference):
+            return pictures.reshape(len(codes), *self.reference.shape)
+        axes = find_frame_axes((1, *self.reference.shape), None)
+        planes_last = np.moveaxis(self.reference, axes, (-2, -1)).shape
+        return np.moveaxis(pictures.reshape(len(codes), *planes_last), (-2, -1), axes)
+
+    @staticmethod
+    def _as_planes(array: np.ndarray) -> np.ndarray:
+        return np.array(as_planes(array) if is_picture(array) else array.reshape(1, len(array), -1), order="C")
+
+    def _differences(self, planes: np.ndarray) -> np.ndarray:
         if self._is_rgb:
-            rows[:, 0::3] -= rows[:, 1::3]
-            rows[:, 2::3] -= rows[:, 1::3]
-        rows[1:] -= rows[:-1].copy()
-        return rows
+            planes[0::2] -= planes[1]
+        planes[:, 1:] -= planes[:, :-1].copy()
+        return planes
 
 
 def _bits(differences: np.ndarray) -> float:
     """About what they take, judged on every eighth row."""
-    sizes = np.abs(differences[::8].view(np.int8).astype(np.float32))
+    sizes = np.abs(differences[:, ::8].view(np.int8).astype(np.float32))
     return float(np.log2(1 + 4 * sizes).sum())
 
 
 @threaded_kernel
 def _sum_up(plain: np.ndarray, reference: np.ndarray, is_rgb: bool, out: np.ndarray) -> None:
-    """The reverse of the three subtractions. Unsigned indices spare numba its test for negative ones."""
-    height, width = out.shape
-    total = np.zeros(width, np.uint8)
-    for row in range(height):
-        differences, pixels = plain[1 + row * width : 1 + (row + 1) * width], out[row]
-        for at in range(width):
-            total[at] += differences[at]
-            pixels[at] = total[at]
-        if is_rgb:
-            for pixel in range(width // 3):
-                green = total[np.uint64(3 * pixel + 1)]
-                pixels[np.uint64(3 * pixel)] = total[np.uint64(3 * pixel)] + green
-                pixels[np.uint64(3 * pixel + 1)] = green
-                pixels[np.uint64(3 * pixel + 2)] = total[np.uint64(3 * pixel + 2)] + green
-        if plain[0]:
-            same = reference[row]
+    """The reverse of the three subtractions."""
+    count, height, width = out.shape
+    differences, total = plain[1:].reshape(out.shape), np.empty(width, np.uint8)
+    for plane in range(count):
+        total[:] = 0
+        for row in range(height):
             for at in range(width):
-                pixels[at] += same[at]
+                total[at] += differences[plane, row, at]
+            for at in range(width):
+                out[plane, row, at] = total[at]
+    planes, pixels, same = out.reshape(count, -1), out.reshape(-1), reference.reshape(-1)
+    for plane in range(0, 3 if is_rgb else 0, 2):
+        colour, green = planes[plane], planes[1]
+        for at in range(len(green)):
+            colour[at] += green[at]
+    for at in range(len(pixels) if plain[0] else 0):
+        pixels[at] += same[at]
