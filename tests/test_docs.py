@@ -97,8 +97,8 @@ def kept_run(folder):
 
 def flags_that_differ(flags, args):
     as_saved = json.loads(json.dumps(saved_args.values(args)))  # A tuple is saved as a list.
-    # The compression changes no weight.
-    return {name for name in flags.keys() & as_saved.keys() - {"compression"} if flags[name] != as_saved[name]}
+    compared = flags.keys() & as_saved.keys() - {"compression", "async_envs"}  # Those two change no weight.
+    return {name for name in compared if flags[name] != as_saved[name]}
 
 
 def run_documented(words):
@@ -210,7 +210,7 @@ def test_the_commands_in_a_scripts_header(name, short_games, capsys):
         train(dqn, "--env-id", "PongNoFrameskip-v4", run_dir="runs/pong")
     for words in commands([SCRIPTS[name].__doc__]):
         run_documented(words)
-    assert re.search(r"mean return .* over 1 games\nvideo: ", capsys.readouterr().out)
+    assert re.search(r"mean return .* over 1 games.*\nvideo: ", capsys.readouterr().out)
 
 
 def test_links_lead_somewhere_and_every_page_is_listed():

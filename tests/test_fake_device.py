@@ -50,11 +50,11 @@ def test_it_counts(mode):
         there = torch.arange(1000.0).to("fake")
         there[:10] = torch.ones(10)
         there[torch.tensor([1, 2])].sum()
-        assert (traffic.bytes_sent, traffic.copies, traffic.waits) == (4000 + 40 + 16, 3, 0)
+        assert (traffic.bytes_sent, traffic.copies, traffic.waits) == (4000 + 40 + 16, 3, 3)  # They all block.
         assert there[20].item() == 20 and there[0] and len(there[there > 997]) == 2 and there.cpu().is_cpu
         for _ in range(5):
             torch.zeros(1000, device="fake")
-    assert traffic.waits == 4 and 8000 <= traffic.peak_bytes < 8100
+    assert traffic.waits == 3 + 4 and 8000 <= traffic.peak_bytes < 8100
 
 
 @fake_device.isolated

@@ -233,6 +233,8 @@ class ClipPool(FramePool):
         """Nobody says that an episode has ended. But each env that goes on adds a frame before the others add many."""
         while self._open and self._added - next(iter(self._open.values())) > 8 * len(self._open) + 16:
             self._close(next(iter(self._open)))
+        while len(self._open) > self.tracked:  # Rows in no order would pass for ever more envs.
+            self._close(next(iter(self._open)))
 
     def _close(self, number: int) -> None:
         clip: Any = self._clips[number]

@@ -47,6 +47,7 @@ class FramePool:
 
     def __init__(self, height: int, width: int, dtype: DTypeLike, codec: str) -> None:
         self.height, self.width, self.dtype, self.codec = height, width, np.dtype(dtype), codec
+        self.tracked = 0  # how many of the latest frames `_recent.py` keeps: a new frame can follow only those
 
     def read(self, ids: np.ndarray, channels: int = 1) -> np.ndarray:
         raise NotImplementedError

@@ -107,6 +107,9 @@ def match(
                 sources[first + place] = held[track, place + shift]
                 continue
             frame = stack + place * size
+            if near >= 0 and place and same_bytes(frame, frame - size, size):  # as in a gray picture kept in colour
+                sources[first + place] = sources[first + place - 1]
+                continue
             if track >= 0:  # It follows the same colour of the picture before.
                 follows[n_new] = held[track, place]
             else:  # Its stack may begin an episode, or be a single picture. So it follows whichever frame is nearer.
@@ -208,6 +211,7 @@ class Recent:
         count, tracks_depth, _ = self._tracks.shape
         if count <= size // depth or tracks_depth != depth or (self._relies and are_too_few(self._table)):
             self._grow(size // depth + 1, depth)
+        pool.tracked = len(self._tracks) * depth
 
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
         fresh, found, ids = np.empty_like(frames), np.empty((2, size), np.int64), np.empty((2, size), np.int32)

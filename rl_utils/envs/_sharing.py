@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from rl_utils.errors import UserError
 from rl_utils.hardware import machine
@@ -28,6 +29,7 @@ class Plan(NamedTuple):
     observation_space: Any = None
     start_method: str = "spawn"
     is_automatic: bool = False
+    made: Sequence[gym.Env] = ()  # the first envs, if they exist already
 
 
 def plan_for(makers: Sequence[Callable[[], gym.Env]], env_id: str, asynchronous: Any, keeps_first: bool) -> Plan:
@@ -44,8 +46,13 @@ def plan_for(makers: Sequence[Callable[[], gym.Env]], env_id: str, asynchronous:
         return Plan(count)
 
     generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    memory = _memory_of(makers[0])
+    env = makers[0]()
+    # A maker that counts its calls, say to hand out levels, would begin its count anew in each worker.
+    if is_automatic and (memory is None or _memory_of(makers[0]) != memory):
+        return Plan(count, made=[env])
     try:
-        with makers[-1]() as env:  # This one is thrown away, so the envs that count never notice the trial.
+        with env:  # This one is thrown away, so the envs that count never notice the trial.
             if is_automatic:
                 processes = min(processes, int(count * _seconds_a_step(env) / _LEAST_SECONDS))
             space = env.observation_space
@@ -66,6 +73,14 @@ def plan_for(makers: Sequence[Callable[[], gym.Env]], env_id: str, asynchronous:
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     can_fork = default == "fork" and "OpenGL" not in sys.modules
     return Plan(local, shares, space, "fork" if can_fork else "spawn", is_automatic)
+
+
+def _memory_of(maker: Callable[[], gym.Env]) -> bytes | None:
+    """All that a worker would be told of it, or None if it cannot be told."""
+    try:
+        return pickle.dumps(CloudpickleWrapper(maker))
+    except Exception:  # An object's own __reduce__ can raise anything.
+        return None
 
 
 def _seconds_a_step(env: gym.Env) -> float:

@@ -111,7 +111,8 @@ class Workers:
                 process.start()
             self._workers.append((process, pipe, share))
             self._unanswered.append(pipe)
-        for maker in makers[: plan.local]:
+        self.local += plan.made
+        for maker in makers[len(plan.made) : plan.local]:
             self.local.append(maker())
 
     def _gather(self) -> dict[int, Any]:

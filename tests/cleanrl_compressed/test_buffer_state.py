@@ -105,7 +105,7 @@ def test_the_keys_of_a_state_are_those_that_the_manual_states(kind):
 def test_a_missing_or_unknown_key_is_refused(kind):
     saved, rb = fill(kind, make(kind), range(9)).state_dict(), make(kind)
     for key in saved.keys() - {"version"}:
-        with pytest.raises(UserError, match="lacks 'observations'" if key == "pictures" else f"lacks '{key}'"):
+        with pytest.raises(UserError, match="lacks 'observations" if key == "pictures" else f"lacks '{key}'"):
             rb.load_state_dict({name: value for name, value in saved.items() if name != key})
     with pytest.raises(UserError, match="unknown key 'extra'"):
         rb.load_state_dict(saved | {"extra": 1})
@@ -190,8 +190,8 @@ def test_two_threads_sample_right_rows(kind):
     def sample():
         for _ in range(40):
             batch = rb.sample(32)
-            first = batch.observations.flatten(1)[:, 0]
-            step = batch.rewards[:, 0] if kind == "rnnsac" else batch.indices
+            first = tree_leaves(batch.observations)[0].flatten(1)[:, 0]
+            step = batch.rewards[:, 0] if kind in ("rnnsac", "rlpd") else batch.indices
             right.append(np.array_equal(first, np.asarray(step) % 256))
 
     threads = [threading.Thread(target=sample) for _ in range(2)]

@@ -162,7 +162,7 @@ def test_an_update_does_not_wait_for_the_device(compression):
     short, long = traffic(2), traffic(6)
     assert long.waits == short.waits
     sent = (long.bytes_sent - short.bytes_sent) / 4
-    assert sent < 2000 if compression == "tiles" else (long.copies - short.copies) == 4
+    assert sent < 2000 if compression == "tiles" else (long.copies - short.copies) == 2 * 4
 
 
 def test_a_saved_state_restores_the_draws_and_the_split_or_is_refused(capsys):

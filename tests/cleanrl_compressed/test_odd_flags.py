@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 ODD = {int: [-1, 0, 10**12], float: [float("nan"), float("inf"), float("-inf"), -1.0, 0.0, 1e-300, 1e300]}
 # Flags that only count steps cost nothing when they are huge. Those that set a run's length would never end.
-LENGTHS = {"total_timesteps", "epochs", "updates_per_epoch"}
+LENGTHS = {"total_timesteps", "epochs", "updates_per_epoch", "cloning_steps"}
 TINY = {  # on top of `small`, for one or two updates
     "dqn": "--total-timesteps 28",
     "rainbow": "--total-timesteps 28 --hidden-size 8",
@@ -23,6 +23,7 @@ TINY = {  # on top of `small`, for one or two updates
     "il": "--total-timesteps 1 --holdout-fraction 0",
     "cql": "--total-timesteps 1 --batch-size 2",
     "drqv2": "--total-timesteps 24",
+    "rlpd": "--total-timesteps 22 --cloning-steps 1",
     "rnnsac": "--total-timesteps 48 --learning-starts 40",
 }
 

@@ -38,7 +38,7 @@ def test_single_frames_are_stacked_and_a_still_screen_compresses(capsys):
     frames[np.arange(300), np.arange(300) % 48, 7] = 255
     np.save("frames.npy", frames)
     head, sizes, verdict = table(capsys, "--frames", "frames.npy", "--frame-stack", 4, "--methods", "none", "zstd-3")
-    assert "(4, 48, 48, 3)" in head and sizes["zstd-3"] < sizes["none"] / 20
+    assert "(4, 48, 48, 3)" in head and sizes["zstd-3"] < frames[0].nbytes / 30 < sizes["none"] / 10
     assert verdict.startswith("Pick --compression zstd-3: it is the smallest")
 
 

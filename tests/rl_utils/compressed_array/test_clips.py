@@ -229,3 +229,13 @@ def test_names():
     assert set(map(codec_name, CODECS)) == set(CODECS)
     with pytest.raises(ValueError, match=r"'tile'; choose from auto, tiles, residuals, none, delta, zstd"):
         CompressedArray((1, 9, 9), np.uint8, codec="tile")
+
+
+def test_rows_that_follow_no_other_are_compressed_too():
+    stacks = np.zeros((600, 4, 48, 48), np.uint8)
+    rows, places = np.indices(stacks.shape[:2])
+    stacks[rows, places, rows // 48 + 16 * (places // 2), rows % 48] = 1 + places  # No frame comes twice.
+    array = CompressedArray(stacks.shape, codec="zstd-3")
+    for row, stack in enumerate(stacks):
+        array[row] = stack
+    assert same(array[:], stacks) and array.nbytes < 600 * 48 * 48 / 4

@@ -70,7 +70,8 @@ def sprites(shape, steps):
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
 @fake_device.isolated
 def test_an_update_sends_one_small_message_and_never_waits(shape):
-    array, stacks, rng = CompressedArray((240, *shape), np.uint8), sprites(shape, 240), np.random.default_rng(0)
+    array = CompressedArray((240, *shape), np.uint8, codec="tiles")
+    stacks, rng = sprites(shape, 240), np.random.default_rng(0)
     for step in range(240):
         array[step] = stacks[step]
         if step >= 100 and step % 4 == 0:

@@ -160,7 +160,6 @@ def unknown_hdf5_filter():
         (link_to_nothing, "is a link to moved, which does not exist"),
         (unknown_hdf5_filter, "a filter that h5py lacks"),
         (lambda: sb3_pickle("DictReplayBuffer"), "a Dict space"),
-        (lambda: minari_copy("m", observation_space='{"type": "Dict"}'), "a Dict space"),
         (lambda: minari_copy("m", env_spec="{'id': 1}"), "metadata.json does not hold a JSON object"),
         (lambda: minari_copy("m", data_format="csv"), "m/data: its data format is 'csv'"),
         (lambda: cut_short(unzipped(ARROW) / "data/1/part-0.arrow"), "part-0.arrow is damaged"),

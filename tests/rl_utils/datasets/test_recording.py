@@ -73,6 +73,9 @@ def test_a_file_that_appears_during_the_recording_is_kept(capsys):
     assert len(datasets.read(ours)) == 5 and str(ours) in capsys.readouterr().err
 
 
-def test_an_env_without_frames_is_refused():
-    with pytest.raises(UserError, match="uint8 stacks of frames"):
-        datasets.record_policy(gym.make, "CartPole-v1", None, 5, "a.clips")
+def test_an_env_without_frames_is_recorded_as_a_robot():
+    datasets.record_policy(gym.make, "CartPole-v1", lambda obs: [1], 5, "a.demos")
+    (rows,) = datasets.read("a.demos")
+    assert rows.actions.tolist() == [1] * 5 and rows.rewards.tolist() == [1] * 5
+    velocities = rows.observations["observation"][:, 1]
+    assert np.diff(velocities) == pytest.approx([0.195] * 4, abs=0.005)  # 10 N on about 1 kg, for 0.02 s

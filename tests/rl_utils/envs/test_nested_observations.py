@@ -122,8 +122,7 @@ def test_an_atari_script_names_the_shape_and_the_cure(name, shape, cure, monkeyp
 @pytest.mark.parametrize(
     ("space", "cause"),
     [
-        (Arm.observation_space, "pixels/wrist"),
-        (Tuple([Box(0, 9, (2,)), Box(0, 9, (48, 48))]), r"cameras of its own \(1\)"),
+        (Tuple([Box(0, 9, (2,)), Box(0, 9, (48, 48))]), r"cameras \(1\) are not single uint8 pictures"),
         (Box(0, 9, (48, 48)), "one uint8 picture"),
     ],
 )

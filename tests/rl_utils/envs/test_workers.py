@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -46,6 +47,7 @@ class Homebound(Slow):
 def four_cores(monkeypatch):
     monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "fork")
+    monkeypatch.delitem(sys.modules, "OpenGL", raising=False)  # An earlier test's would have each worker start afresh.
 
 
 def play(kind, asynchronous, num_envs=5):
@@ -73,16 +75,29 @@ def test_an_env_that_would_differ_or_fail_in_a_worker_stays_here(kind, four_core
     assert play(kind, None) == expected
 
 
+def test_a_maker_that_counts_its_calls_gives_each_env_its_own_number(four_cores):
+    levels = iter(range(3))
+
+    def make_env(_):
+        level = next(levels)
+        return gym.wrappers.TransformReward(Slow(), lambda _: level)
+
+    with closing(Envs(make_env, "", 3, 0)) as envs:
+        assert envs.step(envs.action_space.sample())[1].tolist() == [0, 1, 2]
+
+
 def test_a_cheap_env_gets_no_workers(four_cores):
     with closing(Envs(gym.make, "CartPole-v1", 2, 0)):
         assert not multiprocessing.active_children()
 
 
 @pytest.mark.slow
-def test_scores_are_the_same_in_any_number_of_processes():
+def test_scores_are_the_same_in_any_number_of_processes(four_cores):
     def scores(asynchronous):
-        with Games(lambda _: gym.wrappers.TimeLimit(Slow(), 5), "", 11, num_envs=3, asynchronous=asynchronous) as games:
-            return games.play(lambda obs: arm_expert(obs) - 0.1), len(multiprocessing.active_children())
+        with Games(lambda _: gym.wrappers.TimeLimit(Slow(), 4), "", 11, num_envs=3, asynchronous=asynchronous) as games:
+            return games.play(lambda obs: np.where(arm_expert(obs) < 12, 10, 14).astype(np.float32)), len(
+                multiprocessing.active_children()
+            )
 
     expected, _ = scores(False)
     assert 0 < expected.success_rate < 1
@@ -90,11 +105,13 @@ def test_scores_are_the_same_in_any_number_of_processes():
 
 
 @pytest.mark.slow
-def test_the_number_may_change_on_resume_and_a_dead_worker_is_one_line(capsys):
+def test_the_number_may_change_on_resume_and_a_dead_worker_is_one_line(four_cores, capsys):
     flags = "--env-id", PONG, "--num-envs", 3, "--total-timesteps", 72
     with interrupted_at(30):
         train(ppo, *flags, "--async-envs", 2)
-    assert weights(train(ppo, *flags, "--async-envs")).equal(weights(train(ppo, *flags, run_dir="alone")))
+    assert weights(train(ppo, *flags, "--async-envs")).equal(
+        weights(train(ppo, *flags, "--no-async-envs", run_dir="alone"))
+    )
     with at_step(6, lambda: multiprocessing.active_children()[0].kill()):
         line = refusal(capsys, train, dqn, *flags, "--async-envs", 3, run_dir="other")
     assert "was killed by signal 9" in line and not multiprocessing.active_children()

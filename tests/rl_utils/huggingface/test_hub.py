@@ -60,7 +60,9 @@ def test_train_push_pull_and_follow_the_card(hub, capsys):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_every_script_plays_what_it_pushed(name, hub, toy_pixels, capsys):
-    env_id = {"ddpg": "Pendulum-v1", "drqv2": "Dot-v0", "rnnsac": "CartPole-v1"}.get(name, "ALE/Pong-v5")
+    env_id = {"ddpg": "Pendulum-v1", "drqv2": "Dot-v0", "rlpd": "Arm-v0", "rnnsac": "CartPole-v1"}.get(
+        name, "ALE/Pong-v5"
+    )
     script, run = SCRIPTS[name], train(SCRIPTS[name], "--env-id", env_id)
     main(script, "--evaluate", run, "--upload-model", "--eval-episodes", 1, "--hf-entity", "lab", "--hf-private")
     pushed, (repo,) = result_line(capsys), hub.private

@@ -45,6 +45,7 @@ CASES = {  # flags, and the step to stop at: after some updates, in mid-episode 
     "il": ("", 3),
     "cql": ("", 4),
     "drqv2": ("--env-id Pendulum-v1 --num-envs 2", 38),
+    "rlpd": ("--env-id helpers:Arm-v0 --num-envs 2 --cloning-steps 3 --frame-stack 2", 38),
     "rnnsac": ("", 172),
 }
 
