@@ -38,6 +38,7 @@ zstd-5 zstd10 zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4
 lz4-block/5 lz4-block/9 lz4-block/16"""
 _BATCH, _STACKS_SAMPLED, _TURNS = 64, 200, 50
 _BASELINE = "SB3 RolloutBuffer"
+_POOLS = ("auto", "tiles", "residuals")
 
 
 @dataclass
@@ -115,12 +116,12 @@ def _in_turns(jobs: dict[str, Iterator[float]], count: int, what: str) -> dict[s
 
 
 def _family(method: str) -> str:
-    return method if method in (_BASELINE, "tiles") else Codec(method).family
+    return method if method in (_BASELINE, *_POOLS) else Codec(method).family
 
 
 def _one_by_one(method: str, recording: Recording) -> float | None:
     """The rollout's bytes if this codec compressed each stack on its own, from an even sample of stacks."""
-    if _family(method) in ("delta", "tiles"):  # Both need other frames to refer to.
+    if _family(method) in ("delta", *_POOLS):  # These need other frames to refer to.
         return None
     codec, stacks = Codec(method), recording.stacks[:, 0].reshape(-1, 4)
     sample = stacks[:: max(len(stacks) // _STACKS_SAMPLED, 1)]
