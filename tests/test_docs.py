@@ -227,9 +227,20 @@ def test_rainbows_page_gives_the_final_score_of_every_kept_run():
     for folder in folders.iterdir():
         flags, status = kept_run(folder)
         step, score = status["evaluations"][-1]
-        assert (
-            step == 100_000 and rows[flags["env_id"].removesuffix("NoFrameskip-v4")][flags["seed"]] == f"{score:,.0f}"
-        )
+        shown = rows[flags["env_id"].removesuffix("NoFrameskip-v4")][flags["seed"]]
+        assert step == 100_000 and shown == (f"{score:,.0f}" if score >= 100 else f"{score:.1f}")
+
+
+def test_rlpds_page_gives_the_success_rate_of_every_kept_run():
+    page = (ROOT / "docs/rlpd.md").read_text(encoding="utf-8")
+    table = page[page.index("| Success rate |") :].splitlines()[2:8]
+    rows = dict(zip(("states", "sac", "plain", "cloning", "cameras", "button"), table, strict=True))
+    folders = list((ROOT / "benchmark/results/rlpd").iterdir())
+    assert folders
+    for folder in folders:
+        flags, status = kept_run(folder)
+        shown = rows[folder.name.split("-")[0]].split(" | ")[flags["seed"]]
+        assert shown == f"{status['success_rates'][-1][1]:.0%}"
 
 
 def test_the_readmes_pong_recipe_made_every_kept_run_and_the_pages_give_their_scores():
