@@ -66,7 +66,7 @@ def _env_rows(maker: Any, env_id: str, num_envs: int, args: _Args) -> list[list[
             envs.step(envs.action_space.sample())
 
     with ExitStack() as stack:
-        contestants = {}
+        contestants: dict[int, Callable[[int], None]] = {}
         for cores in _core_counts():
             machine.share_of_cores = cores  # The envs then decide by themselves, as under a run's default flags.
             contestants[cores] = partial(play, stack.enter_context(closing(Envs(maker, env_id, num_envs, seed=1))))
@@ -107,8 +107,10 @@ def _write_rows(camera: str, args: _Args, release: Any) -> list[list[Any]]:
 def _main(args: _Args) -> None:
     check_values(args)
     machine.keep_freed_memory()
-    games = (make_env, "MsPacmanNoFrameskip-v4"), (gym.make, "CartPole-v1")
-    rows = [row for game in games for count in args.num_envs for row in _env_rows(*game, count, args)]
+    rows = []
+    for env_id, maker in (("MsPacmanNoFrameskip-v4", make_env), ("CartPole-v1", gym.make)):
+        for num_envs in args.num_envs:
+            rows += _env_rows(maker, env_id, num_envs, args)
     print(f"{hardware()}\n\n{table(['Env', 'Envs', 'Cores', 'Steps/s', 'Against one process'], rows)}")
     with tempfile.TemporaryDirectory() as folder:
         release = None

@@ -83,7 +83,8 @@ def _write_lerobot(folder: Path, played: dict[str, np.ndarray], episodes: int, l
                 stream: Any = video.add_stream("libsvtav1", _FPS, {"g": "2", "crf": "30", "preset": "12"})
                 stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
                 for picture in played[key][rows]:
-                    video.mux(stream.encode(av.VideoFrame.from_ndarray(cv2.resize(picture, (width, height)), "rgb24")))
+                    resized = np.asarray(cv2.resize(picture, (width, height)), np.uint8)
+                    video.mux(stream.encode(av.VideoFrame.from_ndarray(resized, "rgb24")))
                 video.mux(stream.encode())
 
 
@@ -115,9 +116,13 @@ def _batches_row(height: int, steps: int) -> list[str]:
                     next(frames).to_ndarray(format="rgb24")
 
         demos = datasets.Demonstrations([folder / "20.demos"])
-        ours = SimpleNamespace(sample=lambda batch_size: demos.observations(rng.integers(len(demos), size=batch_size)))
+
+        def decode(batch_size: int) -> None:
+            demos.observations(rng.integers(len(demos), size=batch_size))
+
         machine.keep_freed_memory()
-        times = time_sampling({"videos": SimpleNamespace(sample=seek), "ours": ours}, 64, rounds=7, batches=2)
+        contestants = {"videos": SimpleNamespace(sample=seek), "ours": SimpleNamespace(sample=decode)}
+        times = time_sampling(contestants, 64, rounds=7, batches=2)
         sizes = sum(name.stat().st_size for cameras in names for name in cameras), (folder / "20.demos").stat().st_size
     row = [str(height), *(f"{times[name] / 1000:.1f}" for name in times), f"{times['videos'] / times['ours']:.1f}x"]
     return [*row, *(f"{size / 1e6:.1f}" for size in sizes), f"{peaks[1] / peaks[0]:.2f}x"]
