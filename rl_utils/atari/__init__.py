@@ -8,7 +8,6 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from rl_utils.atari.screens import shrink
 from rl_utils.errors import UserError
 
 __all__ = [
@@ -203,6 +202,12 @@ class _ColourFrames(gym.Wrapper, gym.utils.RecordConstructorArgs):
         for _ in range(self._gap * self.np_random.integers(1, 31)):
             self.env.step(0)
         return self._observe([self._ale.getScreenRGB()]), info
+
+
+def shrink(screen: np.ndarray) -> np.ndarray:
+    """A raw screen, colour or gray, as an 84x84 gray frame. Envs and datasets both use this."""
+    small = cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
+    return cv2.cvtColor(small, cv2.COLOR_RGB2GRAY) if small.ndim == 3 else small
 
 
 class CleanRLFrames(_ColourFrames):

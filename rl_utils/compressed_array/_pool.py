@@ -3,7 +3,7 @@
 Id 0 is a frame of zeros, which needs no reference.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,10 +11,12 @@ from numpy.typing import DTypeLike
 from . import _tiles
 from ._choice import Chooser
 from ._one_kernel import write_tiles
-from ._residuals import ResidualPool
 from ._sending import distinct, send_stacks
 from ._threads import for_each, get_num_threads
 from ._tiles import TilePool
+
+if TYPE_CHECKING:
+    from ._residuals import ResidualPool
 
 POOL_CODECS = ("auto", "tiles", "residuals")
 
@@ -79,7 +81,7 @@ class Pool(FramePool):
     def __init__(self, height: int, width: int, dtype: DTypeLike, codec: str) -> None:
         super().__init__(height, width, dtype, codec)
         self._tiles = TilePool(height, width)
-        self._residuals = ResidualPool(height, width, self.dtype.itemsize)
+        self._residual_pool: ResidualPool | None = None
         self._chooser = Chooser(self._tiles, self.dtype)
         sampled = self._chooser.sampled[: None if codec == "auto" else 0]
         is_usual = self.dtype == np.uint8 and min(height, width) >= 24
@@ -88,7 +90,16 @@ class Pool(FramePool):
 
     @property
     def nbytes(self) -> int:
-        return self._tiles.nbytes + self._residuals.nbytes
+        return self._tiles.nbytes + (self._residual_pool.nbytes if self._residual_pool else 0)
+
+    @property
+    def _residuals(self) -> "ResidualPool":
+        """It is made by the first write that needs it, and Atari's frames never do."""
+        if self._residual_pool is None:
+            from ._residuals import ResidualPool
+
+            self._residual_pool = ResidualPool(self.height, self.width, self.dtype.itemsize)
+        return self._residual_pool
 
     def add(self, frames: np.ndarray, channels: int = 1, follows: np.ndarray | None = None) -> np.ndarray:
         """The ids of contiguous uint8 frames (count, height, width), which came from an axis of length `channels`.
@@ -211,11 +222,11 @@ class Pool(FramePool):
         return ids
 
     def _has_residuals(self, ids: np.ndarray) -> bool:
-        return self._residuals.was_used and ids.min(initial=0) < 0
+        return self._residual_pool is not None and ids.min(initial=0) < 0
 
     def _split(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The tile pool's ids and the residual pool's places, each with 0 for the other's."""
-        if not self._residuals.was_used:
+        if self._residual_pool is None:
             return ids, None
         ids = np.reshape(ids, -1)
         return np.maximum(ids, 0), np.maximum(-ids, 0)

@@ -60,10 +60,6 @@ class ResidualPool:
     def nbytes(self) -> int:
         return self._table.nbytes + sys.getsizeof(self._data) + self._data_bytes
 
-    @property
-    def was_used(self) -> bool:
-        return len(self._data) > 1
-
     def add(self, frames: np.ndarray, planes: int) -> np.ndarray:
         """The places of contiguous uint8 frames. Each `planes` of them in turn may be the colours of one picture."""
         hashes, places = self._find(frames)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.atari.screens import shrink
+from rl_utils.atari import shrink
 from rl_utils.datasets._dataset import DEFAULT_STACK, FRAME_SHAPE, Chunk, Dataset
 from rl_utils.datasets._errors import InColour
 from rl_utils.datasets._frames import stack, stack_size, to_pixels

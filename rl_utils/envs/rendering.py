@@ -6,12 +6,13 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-from rl_utils.errors import UserError
+from rl_utils.errors import UserError, import_extra
 
 MUJOCO_ADVICE = (
     "with no display, MuJoCo needs EGL (Debian: apt install libegl1 libgl1-mesa-dri), "
@@ -21,6 +22,15 @@ MUJOCO_ADVICE = (
 
 def is_headless() -> bool:
     return sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def require_display() -> None:
+    if is_headless() and not os.environ.get("SDL_VIDEODRIVER"):
+        raise UserError("--watch needs a display and there is none; --capture-video works without one")
+
+
+def require_encoder() -> Any:
+    return import_extra("imageio_ffmpeg", "video", "recording video")
 
 
 @contextmanager

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, Self
 import gymnasium as gym
 import numpy as np
 
-from rl_utils.envs import success_rate
+from rl_utils.envs import rendering, success_rate
 from rl_utils.envs.guard import CannotRender, build_env
 from rl_utils.envs.workers import Workers, batch
 from rl_utils.errors import UserError, notice
-from rl_utils.evaluation import videos
 
 __all__ = ["Games", "Scores"]
 
@@ -66,7 +65,7 @@ class Games:
         if watch and capture_video:
             raise UserError("an env renders either to a window or to a video, not both")
         if watch:
-            videos.require_display()
+            rendering.require_display()
         self.num_envs = 1 if watch else max(min(num_envs, episodes), 1)
         self.rng = np.random.default_rng([seed, _POLICY_STREAM])
         """For the policy's own randomness, apart from every stream that training uses."""
@@ -89,7 +88,9 @@ class Games:
             stack.callback(self._workers.close)
             self._recorder = None
             if capture_video and not is_cleanrls and self._can_render():
-                self._recorder = videos.Recorder(video_path or Path("videos", run_name, "replay.mp4"))
+                from rl_utils.evaluation.videos import Recorder
+
+                self._recorder = Recorder(video_path or Path("videos", run_name, "replay.mp4"))
                 stack.callback(self._recorder.close)
             self._cleanup = stack.pop_all()
         self.single_observation_space: Any = self._workers.observation_space

@@ -1,22 +1,12 @@
 """Recording an env to an H.264 file, frame by frame and with no display."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
 from rl_utils.envs import rendering
-from rl_utils.errors import UserError, import_extra, notice, one_line
-
-
-def require_display() -> None:
-    if rendering.is_headless() and not os.environ.get("SDL_VIDEODRIVER"):
-        raise UserError("--watch needs a display and there is none; --capture-video works without one")
-
-
-def require_encoder() -> Any:
-    return import_extra("imageio_ffmpeg", "video", "recording video")
+from rl_utils.errors import notice, one_line
 
 
 class Recorder:
@@ -36,7 +26,7 @@ class Recorder:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 # Atari's metadata gives the emulator's rate, and an agent sees every fourth frame.
                 fps = 15 if env.has_wrapper_attr("ale") else env.metadata.get("render_fps", 30)
-                self._writer = require_encoder().write_frames(
+                self._writer = rendering.require_encoder().write_frames(
                     str(self._path.absolute()), frame.shape[1::-1], fps=fps, macro_block_size=2, quality=7
                 )
                 self._writer.send(None)

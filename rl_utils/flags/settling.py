@@ -10,7 +10,6 @@ from typing import Any
 
 import gymnasium as gym
 
-from rl_utils._upgrade.runs import warn_of_corrections
 from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs, saved_args
@@ -55,6 +54,8 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
     """Give the env and the network the settings that a model was trained with, as far as it tells."""
     chosen = given(args)
     if saved:
+        from rl_utils._upgrade.runs import warn_of_corrections
+
         warn_of_corrections(saved)
         for name in (*args.env_flags, *args.network_flags):
             if name in saved and name not in chosen and getattr(args, name) != saved[name]:
@@ -99,6 +100,8 @@ def _warn_of_frame_skip(args: RunArgs, chosen: set[str]) -> None:
 
 def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
     """The saved flags that the script still has. One that it has gained since keeps its default."""
+    from rl_utils._upgrade.runs import warn_of_corrections
+
     saved = saved_args.read(folder)
     if saved.get("algorithm") != args.algorithm:
         raise UserError(

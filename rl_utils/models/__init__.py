@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -22,8 +22,6 @@ from rl_utils._files.kinds import Kind, kind_of
 from rl_utils._files.run_folder import MODEL_SUFFIX, best_model
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.flags import saved_args
-from rl_utils.models._sb3 import is_sb3_model, read_policy
-from rl_utils.models._tensors import load_tensors, plain_name
 
 __all__ = ["SavedModel", "find_model", "load_model", "read_weights", "save_model", "saved_flags"]
 
@@ -46,7 +44,7 @@ class SavedModel(NamedTuple):
     @property
     def origin(self) -> Literal["own", "sb3", "unknown"]:
         """Who saved it: one of our runs, Stable-Baselines3, or anyone, as with a bare file from CleanRL."""
-        if is_sb3_model(self.path):
+        if _is_sb3_model(self.path):
             return "sb3"
         return "own" if self.flags else "unknown"
 
@@ -66,7 +64,7 @@ def find_model(source: str | PathLike[str]) -> SavedModel:
     elif path.is_dir():
         path = _model_in(path)
     # An SB3 model has flags of ours only where we pushed it. In a run folder, they would be another model's.
-    has_flags = downloaded or not is_sb3_model(path)
+    has_flags = downloaded or not _is_sb3_model(path)
     return SavedModel(path, _flags_beside(path) if has_flags else {}, downloaded)
 
 
@@ -77,6 +75,14 @@ def saved_flags(model_path: str | PathLike[str], names: Iterable[str]) -> dict[s
     return {name: flags[name] for name in names if name in flags}
 
 
+def _is_sb3_model(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return kind_of(file) == Kind.SB3_MODEL
+    except (OSError, zipfile.BadZipFile):  # reading the weights will report these
+        return False
+
+
 def _is_repo_id(source: str) -> bool:
     """A mistyped path such as `runs/x` must not be sent to the Hub, so an owner that is a folder here is no owner."""
     if not re.fullmatch(r"[\w-][\w.-]*/\w[\w.-]*", source) or source.endswith((MODEL_SUFFIX, ".zip")):
@@ -85,7 +91,7 @@ def _is_repo_id(source: str) -> bool:
 
 
 def _model_in(folder: Path) -> Path:
-    sb3_models = [] if any(folder.glob("*" + MODEL_SUFFIX)) else list(filter(is_sb3_model, folder.glob("*.zip")))
+    sb3_models = [] if any(folder.glob("*" + MODEL_SUFFIX)) else list(filter(_is_sb3_model, folder.glob("*.zip")))
     if not sb3_models:
         return best_model(folder)
     if folder / "best_model.zip" in sb3_models:  # the name that SB3's EvalCallback gives it
@@ -159,7 +165,9 @@ def _read_by_kind(path: Path) -> Any:
     with path.open("rb") as file:
         kind = kind_of(file)
     if kind == Kind.SB3_MODEL:
-        return read_policy(path)
+        from rl_utils.models._sb3 import read_policy
+
+        return read_policy(path, _load_tensors)
     if kind == Kind.TORCH:
         with zipfile.ZipFile(path) as archive:  # torch writes checksums but does not check them
             if member := archive.testzip():
@@ -168,15 +176,33 @@ def _read_by_kind(path: Path) -> Any:
                 raise UserError(f"{path} is a TorchScript program; {_FORMATS}")
     elif kind != Kind.OLD_TORCH:
         raise UserError(f"{path} is not a model file that can be read: it is {kind}; {_FORMATS}")
-    return load_tensors(path)
+    return _load_tensors(path)
+
+
+def _load_tensors(file: Path | IO[bytes]) -> Any:
+    """A state dict or a tuple of them, on the CPU. Nothing in the file is run."""
+    return _renamed(torch.load(file, map_location="cpu", weights_only=True))
+
+
+def _renamed(saved: Any) -> Any:
+    if isinstance(saved, tuple | list):
+        return type(saved)(map(_renamed, saved))
+    if isinstance(saved, dict):
+        return type(saved)({_plain_name(name): value for name, value in saved.items()})
+    return saved
+
+
+def _plain_name(name: Any) -> Any:
+    """The name that a layer had before any `torch.compile`."""
+    return name.replace("_orig_mod.", "") if isinstance(name, str) else name
 
 
 def _fit(saved: dict[str, Any], network: nn.Module, path: object) -> dict[str, torch.Tensor]:
     """The saved weights, in the shapes of the network's own. The first layer that does not fit is an error."""
     own = network.state_dict()
-    own_names = {plain_name(name): name for name in own}  # The network may have been compiled too.
+    own_names = {_plain_name(name): name for name in own}  # The network may have been compiled too.
     # CleanRL also saves what is not learned: constants that our networks make themselves, and the last noise drawn.
-    not_learned = {plain_name(name) for name, _ in network.named_buffers()}
+    not_learned = {_plain_name(name) for name, _ in network.named_buffers()}
     not_learned |= {name.removesuffix("mu") + "epsilon" for name in own_names if name.endswith("_mu")}
     not_learned -= own_names.keys()
     saved = {own_names.get(name, name): value for name, value in saved.items() if name not in not_learned}

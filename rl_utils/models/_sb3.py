@@ -9,14 +9,13 @@ import io
 import json
 import pickletools
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rl_utils._files.kinds import Kind, kind_of
 from rl_utils.errors import UserError
-from rl_utils.models._tensors import load_tensors
 
 _MAX_MEMBER_BYTES = 2**30  # an Atari policy takes 14 MB
 _SUPPORTED = "only the CnnPolicy of SB3's DQN and PPO, with its default layers, can be read"
@@ -44,15 +43,7 @@ _DEFAULT_OPTIONS = {
 }
 
 
-def is_sb3_model(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return kind_of(file) == Kind.SB3_MODEL
-    except (OSError, zipfile.BadZipFile):  # reading the weights will report these
-        return False
-
-
-def read_policy(path: Path) -> dict[str, torch.Tensor]:
+def read_policy(path: Path, load_tensors: Callable[[io.BytesIO], Any]) -> dict[str, torch.Tensor]:
     """The policy's weights under CleanRL's names. A policy that computes anything else is refused."""
     with zipfile.ZipFile(path) as archive:
         if max(archive.getinfo(name).file_size for name in ("data", "policy.pth")) > _MAX_MEMBER_BYTES:

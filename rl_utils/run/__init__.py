@@ -14,7 +14,6 @@ import torch
 
 from rl_utils._display.terminal import command, output_that_cannot_fail
 from rl_utils._files.run_folder import CHECKPOINT
-from rl_utils.cuda_graph import CudaGraph
 from rl_utils.envs import Envs, rendering
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games, Scores
@@ -141,6 +140,8 @@ class Run:
     def accelerate(self, function: Callable[..., Any], *optimizers: torch.optim.Optimizer) -> Callable[..., Any]:
         """`function`, or with --cudagraphs a `CudaGraph` of it. `optimizers` are those that it steps."""
         if isinstance(self._args, SpeedArgs) and self._args.cudagraphs:
+            from rl_utils.cuda_graph import CudaGraph
+
             return CudaGraph(function, self.device, *optimizers)
         return function
 

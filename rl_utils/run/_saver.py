@@ -7,7 +7,6 @@ from torch import nn
 
 from rl_utils import checkpoint
 from rl_utils._files.run_folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX
-from rl_utils._upgrade.runs import upgrade_checkpoint
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.models import save_model
 from rl_utils.run._folder import RunFolder
@@ -27,6 +26,8 @@ class Saver:
 
     def restore(self) -> dict[str, Any]:
         """Load the checkpoint into the state and the schedule, and return what was saved beside them."""
+        from rl_utils._upgrade.runs import upgrade_checkpoint
+
         path = self._folder.path / CHECKPOINT
         saved = upgrade_checkpoint(checkpoint.load(path))
         if ("log" in saved["state"]) != ("log" in self._state):

@@ -10,7 +10,6 @@ import torch
 from rl_utils._display.terminal import command, describe
 from rl_utils.envs import rendering
 from rl_utils.errors import UserError, notice
-from rl_utils.evaluation import videos
 from rl_utils.flags import RunArgs, saved_args, settling
 from rl_utils.hardware import machine
 from rl_utils.models import find_model
@@ -31,9 +30,9 @@ def summary(scores: list[float]) -> str:
 
 def check_output(args: RunArgs) -> None:
     if args.watch:
-        videos.require_display()
+        rendering.require_display()
     if args.capture_video:
-        videos.require_encoder()
+        rendering.require_encoder()
 
 
 def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | None) -> None:
