@@ -160,12 +160,13 @@ def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
             axes.scatter(*zip(*members, strict=True), label=family, marker=marker, s=28)
         axes.plot(*zip(*front.values(), strict=True), "k--", lw=1, label="Pareto front")
         axes.set(xlabel="seconds to add and read one epoch", ylabel="MB")
+    near = {method: point for method, point in front.items() if method != "none"} or front  # It would flatten the rest.
     labelled = np.inf
-    for method, point in front.items():
+    for method, point in near.items():
         if point[1] < 0.95 * labelled:  # closer labels would overlap
             close_up.annotate(method, point, (-5, -9), textcoords="offset points", ha="right", fontsize=8)
             labelled = point[1]
-    seconds, megabytes = zip(*front.values(), strict=True)
+    seconds, megabytes = zip(*near.values(), strict=True)
     whole.set(yscale="log", xlim=0, title="all methods")
     whole.yaxis.set_major_formatter("{x:g}")
     close_up.set(xlim=(0.7 * min(seconds), 1.05 * max(seconds)), ylim=(0.9 * min(megabytes), 1.05 * max(megabytes)))
