@@ -79,7 +79,7 @@ class CompressedTensor(torch.Tensor):
 
     @functools.cached_property
     def _window(self) -> Window:
-        return self._store.window(tuple(self.shape), self.stride(), int(self.storage_offset()))
+        return self._store.window(*_place(self))
 
     # ---- Reading and writing ----
 
@@ -157,6 +157,19 @@ class CompressedTensor(torch.Tensor):
     def data_ptr(self) -> int:
         raise RuntimeError("a CompressedTensor has no plain memory to point to: decode rows first, as in x[rows]")
 
+    const_data_ptr = data_ptr
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: Any) -> None:
+        """`x.data += 1` ends by assigning x's own view to it, which changes nothing."""
+        is_own = isinstance(other, CompressedTensor) and other._store is self._store
+        if not is_own or _place(other) != _place(self):
+            raise RuntimeError("a CompressedTensor cannot take over another tensor's memory: use x.copy_(values)")
+
     def __dlpack__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.data_ptr()
 
@@ -172,7 +185,7 @@ class CompressedTensor(torch.Tensor):
         if id(self._store) not in memo:  # Views that are copied together stay views of each other.
             self._store.check_fresh()
             memo[id(self._store)] = Storage(self._store.array.copy())
-        return _make(memo[id(self._store)], self.shape, self.stride(), self.storage_offset(), self.dtype, self.device)
+        return _make(memo[id(self._store)], *_place(self), self.dtype, self.device)
 
     def __copy__(self) -> Any:
         return self.detach()
@@ -180,7 +193,7 @@ class CompressedTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The empty tensor carries the dtype and the device, so that `torch.load` can map it to another.
         like = torch.empty(0, dtype=self.dtype, device=self.device)
-        return load_tensor, (self._store, tuple(self.shape), self.stride(), self.storage_offset(), like)
+        return load_tensor, (self._store, *_place(self), like)
 
     def share_memory_(self) -> Any:
         """Compressed pictures cannot lie in shared memory. Another process reads its copy until this one writes."""
@@ -204,7 +217,14 @@ def _make(store: Storage, shape: Any, strides: Any, offset: Any, dtype: torch.dt
         CompressedTensor, shape, strides, offset, dtype=dtype, device=device
     )
     tensor._store = store
+    # Its own memory is a null pointer. What goes past the dispatcher to that, as `apply_` does, must raise, not crash.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def _place(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """Where a view lies in its storage."""
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
 def load_tensor(store: Storage, shape: Any, strides: Any, offset: int, like: torch.Tensor) -> CompressedTensor:

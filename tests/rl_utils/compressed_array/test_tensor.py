@@ -167,6 +167,12 @@ def test_what_would_miss_the_pictures_raises():
     ours = holding(PICTURES)
     for call in (
         ours.data_ptr,
+        ours.const_data_ptr,
+        lambda: ours.apply_(lambda _: 0),
+        lambda: torch.utils.dlpack.to_dlpack(ours),
+        lambda: setattr(ours, "data", torch.zeros_like(PICTURES)),
+        lambda: setattr(ours, "data", holding(PICTURES // 2)),
+        lambda: setattr(ours, "data", ours[1:]),
         lambda: ours.unsqueeze_(0),
         lambda: ours.resize_(3),
         lambda: ours.view(torch.int32),
@@ -179,6 +185,12 @@ def test_what_would_miss_the_pictures_raises():
         with pytest.raises((RuntimeError, ValueError)):
             call()
     assert torch.equal(ours, PICTURES)
+
+
+def test_a_write_through_data_reaches_the_pictures():
+    ours = holding(PICTURES)
+    ours.data //= 2
+    assert torch.equal(ours, PICTURES // 2)
 
 
 def test_autograd_notices_an_input_that_was_overwritten():
