@@ -31,7 +31,7 @@ def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
     return send(device, _narrowed(array))[0]
 
 
-def to_device_together(device: torch.device, **arrays: Any) -> dict[str, Any]:
+def to_device_together(device: torch.device, /, **arrays: Any) -> dict[str, Any]:
     """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
     if device.type == "cpu":  # Every batch comes this way, so it is kept short.
         return {name: torch.from_numpy(_narrowed(x)) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}

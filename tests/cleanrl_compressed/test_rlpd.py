@@ -62,6 +62,16 @@ def test_the_buffer_gives_back_what_a_list_holds(compression):
         assert all(np.array_equal(batch.next_observations[key][row], next_obs[key][env]) for key in obs)
 
 
+def test_an_observation_may_have_any_name():
+    space = gym.spaces.Dict({name: gym.spaces.Box(0, 9, (1,)) for name in ("device", "observation.state")})
+    rb = rlpd.CompressedReplayBuffer(4, space, gym.spaces.Box(-1, 1, (1,)))
+    obs = {"device": np.array([[3]]), "observation.state": np.array([[5]])}
+    rb.add(obs, obs, [0], [0], [False])
+    assert {key: part.item() for key, part in rb.sample(1).observations.items()} == {
+        key: obs[key].item() for key in obs
+    }
+
+
 def test_half_of_each_batch_is_demonstrations():
     env, demos = rlpd.make_env("Arm-v0"), datasets.Demonstrations([ARM_DATA], needs_rewards=True)
     rb = rlpd.CompressedReplayBuffer(9, env.observation_space, env.action_space, seed=0)
