@@ -81,6 +81,30 @@ def test_each_format_gives_what_was_written_and_so_does_its_converted_copy(case,
     assert [len(found) for found in datasets.read_all([path, "small.demos"])] == [len(data.actions)]
 
 
+@pytest.mark.parametrize(
+    ("name", "groups", "count"),
+    [("robomimic_lift.hdf5", ("data/demo_0", "data/demo_1"), 13), ("maniskill_pick_cube.h5", ("traj_0", "traj_1"), 11)],
+)
+def test_the_simulators_own_files_give_what_h5py_reads(name, groups, count):
+    _main(["convert", str(SAMPLES / name), "a.demos"])
+    with h5py.File(SAMPLES / name) as file:
+
+        def column(key, rows=np.s_[:]):
+            return np.concatenate([file[group][key][rows] for group in groups])
+
+        for data in (whole(SAMPLES / name), whole("a.demos")):
+            assert len(data.observations) == count and np.flatnonzero(data.episode_starts).tolist() == [0, 4]
+            assert np.array_equal(data.actions, column("actions").astype(np.float32))
+            assert np.allclose(data.rewards, column("rewards"))
+            for key in data.observations:
+                if "robomimic" in name:
+                    obs, next_obs = column(f"obs/{key}"), column(f"next_obs/{key}")
+                else:
+                    obs, next_obs = column(f"obs/{key}", np.s_[:-1]), column(f"obs/{key}", np.s_[1:])
+                assert np.array_equal(data.observations[key], obs)
+                assert np.array_equal(data.next_observations[key], next_obs)
+
+
 def test_shrinking_averages_colours_and_picks_depths():
     colour = np.arange(16 * 16 * 3).reshape(16, 16, 3).astype(np.uint8) // 4 * 4
     assert np.array_equal(shrink(colour, 8), colour.reshape(8, 2, 8, 2, 3).mean(axis=(1, 3)))
