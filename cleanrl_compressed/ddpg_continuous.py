@@ -107,8 +107,9 @@ def make_env(env_id: str, render_mode: str | None = None) -> gym.Env:
     actions = env.action_space
     if not (isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape) == 1):
         raise UserError(f"DDPG needs a vector of bounded continuous actions, as in Pendulum-v1; {env_id} has {actions}")
-    if not isinstance(env.observation_space, gym.spaces.Box):
-        raise UserError(f"DDPG needs Box observations; {env_id} has {env.observation_space}: add FlattenObservation")
+    states = env.observation_space
+    if not (isinstance(states, gym.spaces.Box) and states.shape):
+        raise UserError(f"DDPG needs Box observations with an axis; {env_id} has {states}: add FlattenObservation")
     return gym.wrappers.RecordEpisodeStatistics(env)
 
 

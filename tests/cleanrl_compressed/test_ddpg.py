@@ -148,6 +148,13 @@ def test_other_action_spaces_are_refused(env_id, named, capsys):
     assert not Path("run").exists()
 
 
+@pytest.mark.parametrize("space", [gym.spaces.Box(0, 1, ()), gym.spaces.Discrete(3)])
+def test_observations_with_no_axis_are_refused(space, monkeypatch, capsys):
+    env = gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda _: space.sample(), space)
+    monkeypatch.setattr(gym, "make", lambda env_id: env)
+    assert "add FlattenObservation" in refusal(capsys, train, ddpg)
+
+
 def test_without_mujoco_the_error_gives_the_install_command(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mujoco", None)
     assert 'pip install "cleanrl-compressed[mujoco]"' in refusal(capsys, main, ddpg)
