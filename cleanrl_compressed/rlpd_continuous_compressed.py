@@ -51,7 +51,7 @@ SAC = {"critics": 2, "layer_norm": False, "actor_follows": "min", "gradient_step
 
 # For sparse rewards on one CPU core. These settings are ours, and were tuned on Meta-World.
 CPU = {
-    "total_timesteps": 10_000,
+    "total_timesteps": 20_000,
     "image_size": 32,
     "channels": (16, 32, 32),
     "critics": 4,
@@ -66,7 +66,6 @@ CPU = {
     "alpha": 0.01,
     "entropy_in_target": False,
     "max_shift": 2,
-    "eval_frequency": 2500,
     "eval_episodes": 20,
 }
 
