@@ -239,8 +239,11 @@ def test_rlpds_page_gives_the_success_rate_of_every_kept_run():
     assert folders
     for folder in folders:
         flags, status = kept_run(folder)
-        shown = rows[folder.name.split("-")[0]].split(" | ")[flags["seed"]]
-        assert shown == f"{status['success_rates'][-1][1]:.0%}"
+        name, rate = folder.name.rpartition("-")[0], f"{status['success_rates'][-1][1]:.0%}"
+        if name in rows:
+            assert rows[name].split(" | ")[flags["seed"]] == rate
+        else:  # The other tasks have one seed each, and stand in the text.
+            assert f"{name} {rate}" in page
 
 
 def test_the_readmes_pong_recipe_made_every_kept_run_and_the_pages_give_their_scores():
