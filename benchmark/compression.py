@@ -26,6 +26,7 @@ from cleanrl_compressed import ppo_atari_compressed as ppo
 from rl_utils import cli
 from rl_utils._display.terminal import short_errors
 from rl_utils.codecs import Codec, check_compression
+from rl_utils.compressed_array import POOL_CODECS
 from rl_utils.envs import Envs
 from rl_utils.flags import PositiveInt
 from rl_utils.flags.hints import check_values
@@ -38,7 +39,6 @@ zstd-5 zstd10 zstd15 zstd22 zstd-20 zstd-50 zstd-100 lz4-frame/1 lz4-frame/5 lz4
 lz4-block/5 lz4-block/9 lz4-block/16"""
 _BATCH, _STACKS_SAMPLED, _TURNS = 64, 200, 50
 _BASELINE = "SB3 RolloutBuffer"
-_POOLS = ("auto", "tiles", "residuals")
 
 
 @dataclass
@@ -116,12 +116,12 @@ def _in_turns(jobs: dict[str, Iterator[float]], count: int, what: str) -> dict[s
 
 
 def _family(method: str) -> str:
-    return method if method in (_BASELINE, *_POOLS) else Codec(method).family
+    return method if method in (_BASELINE, *POOL_CODECS) else Codec(method).family
 
 
 def _one_by_one(method: str, recording: Recording) -> float | None:
     """The rollout's bytes if this codec compressed each stack on its own, from an even sample of stacks."""
-    if _family(method) in ("delta", *_POOLS):  # These need other frames to refer to.
+    if _family(method) in ("delta", *POOL_CODECS):  # These need other frames to refer to.
         return None
     codec, stacks = Codec(method), recording.stacks[:, 0].reshape(-1, 4)
     sample = stacks[:: max(len(stacks) // _STACKS_SAMPLED, 1)]

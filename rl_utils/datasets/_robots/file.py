@@ -162,10 +162,6 @@ class RobotFile(RobotDataset):
     def nbytes(self) -> int:
         return sum(part.nbytes for parts in (self.numbers, self._vectors, self._places) for part in parts.values())
 
-    @property
-    def stored_nbytes(self) -> int:
-        return self.nbytes + sum(int(places[:, 1].sum()) for places in self._places.values())
-
     def take(self, key: str, numbers: np.ndarray) -> np.ndarray:
         """One part of these observations, as a fresh array."""
         if key in self._vectors:
