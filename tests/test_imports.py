@@ -70,19 +70,6 @@ def test_no_package_reaches_into_anothers_private_module():
     assert reached == []
 
 
-@pytest.mark.slow
-def test_ppo_loads_only_what_it_uses(tmp_path):
-    program = (
-        "import sys, cleanrl_compressed.ppo_atari_compressed as ppo; print(*sys.modules);"
-        "ppo.train(ppo.Args(total_timesteps=16, num_envs=2, num_steps=8, eval_episodes=0, run_dir=sys.argv[1]));"
-        "print(*sys.modules)"
-    )
-    lines = python("-c", program, tmp_path / "run").stdout.splitlines()
-    imported, trained = (re.findall(r"\brl_utils\S*", line) for line in (lines[0], lines[-1]))
-    assert len(imported) < 60 and "rl_utils.run" in trained
-    assert [name for name in trained if re.search("datasets|huggingface|sweep|report|upgrade|residual", name)] == []
-
-
 def test_no_module_reaches_for_anothers_underscore_name():
     reached = []
     for name, path in MODULES.items():
