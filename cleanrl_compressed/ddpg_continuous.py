@@ -10,7 +10,7 @@ Paper: Lillicrap et al. (2015), Continuous control with deep reinforcement learn
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from torch import nn
 
 from rl_utils import cli, flags, pixels
 from rl_utils.buffer_state import SavedBuffer
-from rl_utils.envs import Envs
+from rl_utils.envs import Envs, making
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
 from rl_utils.hardware import to_device, to_device_together, to_numpy
@@ -51,7 +51,9 @@ class Args(flags.SpeedArgs):
 
     # The environment
     env_id: str = "Hopper-v5"
-    """the Gymnasium id of the env"""
+    """the Gymnasium id of the env, or module:Env-v0"""
+    env_kwargs: flags.EnvKwargs = field(default_factory=dict)
+    """keyword arguments for the env, as in size=5 name=maze"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
 
@@ -100,10 +102,9 @@ class Args(flags.SpeedArgs):
         self.warn_unless_reached("learning_starts")
 
 
-def make_env(env_id: str, render_mode: str | None = None) -> gym.Env:
+def make_env(env_id: str, render_mode: str | None = None, env_kwargs: dict[str, Any] | None = None) -> gym.Env:
     """Training, evaluation and video all use this. The env needs Box observations and bounded Box actions."""
-    # An env that cannot render may not accept the argument at all.
-    env = gym.make(env_id) if render_mode is None else gym.make(env_id, render_mode=render_mode)
+    env = making.make(env_id, render_mode, env_kwargs)
     actions = env.action_space
     if not (isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape) == 1):
         raise UserError(f"DDPG needs a vector of bounded continuous actions, as in Pendulum-v1; {env_id} has {actions}")

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
+import tyro
+
 from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
-from rl_utils.flags import presets
+from rl_utils.flags import keywords, presets
 from rl_utils.flags.hints import FileName, Role, Rule, Switch, at_most, check_values, declared_with, flag_name
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "ClipRange",
     "Coefficient",
     "EnvCount",
+    "EnvKwargs",
     "EpisodeCount",
     "FiniteFloat",
     "ForEnv",
@@ -98,6 +101,16 @@ SB3Frames = Annotated[_T, Role.ENV, Role.SB3_FRAMES]
 """The flag makes them as SB3 does. An SB3 model turns it on."""
 FrameSkip = Annotated[PositiveInt, at_most(128), Role.ENV, Role.FRAME_SKIP]
 """A foreign model may need another."""
+_KEYWORD_WORDS = tyro.constructors.PrimitiveConstructorSpec(
+    nargs="*",
+    metavar="[NAME=VALUE ...]",
+    instance_from_str=keywords.parse_keywords,
+    is_instance=lambda value: isinstance(value, dict),
+    str_from_instance=keywords.format_keywords,
+)
+_PLAIN_VALUES = Rule("a dict of numbers, text, True, False, None, lists and dicts", keywords.is_plain)
+EnvKwargs = Annotated[dict, _KEYWORD_WORDS, _PLAIN_VALUES, Role.ENV]
+"""Keyword arguments for the env, typed as `size=5 name=maze`. They go to `make_env` only if there are any."""
 FreeOnResume = Annotated[_T, Role.FREE_ON_RESUME]
 """The flag may differ when a run continues. So may any flag `eval_*`."""
 _Action = Annotated[_T, Role.FREE_ON_RESUME, Role.ACTION]  # It is about this invocation, so --evaluate forgets it.
@@ -193,7 +206,15 @@ class RunArgs(presets.WithPresets):
 
     def env_settings(self) -> dict[str, Any]:
         """The values of the flags that are marked `ForEnv`, by name, for `make_env`."""
-        return {name: getattr(self, name) for name in self.env_flags}
+        settings = {name: getattr(self, name) for name in self.env_flags}
+        if env_kwargs := settings.pop("env_kwargs", None):  # A `make_env` that needs none need not accept them.
+            settings["env_kwargs"] = keywords.as_saved(env_kwargs)
+        return settings
+
+    @classmethod
+    def env_defaults(cls, env_id: str) -> dict[str, Any]:
+        """The values that replace other flags' defaults on this env. By default they are its entry in `env_presets`."""
+        return cls.env_presets.get(env_id, {})
 
     def check(self) -> None:
         """Raise a UserError that names the flag, if a value is out of range or two contradict each other."""
@@ -244,6 +265,10 @@ class RunArgs(presets.WithPresets):
     def game_options(self) -> dict[str, Any]:
         """The options of `Games` that flags give."""
         return {"num_envs": self.eval_num_envs, "seed": self.seed, "asynchronous": self.async_envs}
+
+    def recording_options(self, model_path: Path) -> dict[str, Any]:
+        """Further options of `Games` for --evaluate, which depend on the model."""
+        return {}
 
 
 @dataclass(kw_only=True)

@@ -100,6 +100,7 @@ def _problem(value: Any, hint: Any) -> str | None:
         float: (typing.SupportsFloat, "a number"),
         bool: (bool, "true or false"),
         str: (str, "text"),
+        dict: (dict, "a dict"),
         types.NoneType: (types.NoneType, "None"),
     }
     kind, description = kinds.get(hint, (object, ""))

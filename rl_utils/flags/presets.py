@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import itertools
 from collections import defaultdict
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from rl_utils.flags.hints import flag_name
 
 
 class _Applied(str):
-    """The name of a preset, with the values that the flags have from it already. A copy of the flags carries them."""
+    """A preset's or an env's name, with the values that the flags have from it. A copy of the flags carries them."""
 
     values: dict[str, Any]
 
@@ -22,42 +21,50 @@ class WithPresets:
 
     def __new__(cls, *_: Any, **flags: Any) -> Self:
         args = super().__new__(cls)
-        if getattr(cls, "presets", None):  # `__post_init__` cannot tell a default from that value passed on purpose.
-            vars(args)["_passed"] = set(flags)
+        vars(args)["_passed"] = set(flags)  # `__post_init__` cannot tell a default from that value passed on purpose.
         return args
 
     def __post_init__(self: Any) -> None:
-        passed = vars(self).pop("_passed", None)
-        if passed is None or self.preset not in self.presets:
+        passed = vars(self).pop("_passed")
+        carrier = "preset" if getattr(self, "preset", None) in self.presets else "env_id"
+        before, after = getattr(getattr(self, carrier), "values", {}), values(self)
+        if carrier == "env_id" and not (before or after):
             return
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        before, after = getattr(self.preset, "values", {}), values(self)
         names = (before.keys() | after.keys()) & defaults.keys()
         if passed >= defaults.keys():  # `replace(Args(), preset=...)` and a bare `tyro.cli` pass even the defaults.
             passed = {name for name in names if getattr(self, name) != before.get(name, defaults[name])}
         vars(self).update({name: after.get(name, defaults[name]) for name in names - passed})
-        vars(self)["preset"] = _Applied(self.preset)
-        self.preset.values = after
+        vars(self)[carrier] = _Applied(getattr(self, carrier))
+        getattr(self, carrier).values = after
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """For `copy` and `pickle`, which call `__new__` but not `__post_init__`."""
+        vars(self).pop("_passed", None)
+        vars(self).update(attributes)
 
 
 def values(args: Any) -> dict[str, Any]:
-    """What the env and the chosen preset set. It is empty if the script has no presets, or none is chosen."""
-    preset = getattr(args, "presets", {}).get(getattr(args, "preset", None))
-    return {} if preset is None else getattr(args, "env_presets", {}).get(getattr(args, "env_id", None), {}) | preset
+    """What the env and the chosen preset set."""
+    if not isinstance(args, WithPresets):
+        return {}
+    flags: Any = args
+    return flags.env_defaults(flags.env_id) | flags.presets.get(getattr(flags, "preset", None), {})
 
 
-def take_from(words: list[str], args_class: type) -> tuple[Any, list[str]]:
-    """The flags with the typed preset in place, for tyro to take as its defaults, and the rest of the command line."""
-    presets = getattr(args_class, "presets", None)
-    if not presets:
+def take_from(words: list[str], args_class: Any) -> tuple[Any, list[str]]:
+    """The flags with the typed preset and env in place, for tyro to take as its defaults, and the other words."""
+    if not hasattr(args_class, "env_defaults"):
         return tyro.MISSING_NONPROP, words
-    chosen, rest = {}, list(words)
-    while "--preset" in rest[:-1] and rest[(at := rest.index("--preset")) + 1] in (*presets, "None"):
+    presets, chosen, rest = args_class.presets, {}, list(words)
+    while presets and "--preset" in rest[:-1] and rest[(at := rest.index("--preset")) + 1] in (*presets, "None"):
         chosen["preset"] = None if rest[at + 1] == "None" else rest[at + 1]
         del rest[at : at + 2]  # Any other value stays, for tyro to refuse.
-    for word, value in itertools.pairwise(rest):
-        if word == "--env-id":
-            chosen["env_id"] = value
+    while "--env-id" in rest[:-1] and not rest[(at := rest.index("--env-id")) + 1].startswith("--"):
+        chosen["env_id"] = rest[at + 1]
+        del rest[at : at + 2]
+    if not (presets or ("env_id" in chosen and args_class.env_defaults(chosen["env_id"]))):
+        return tyro.MISSING_NONPROP, words
     fields = dataclasses.fields(args_class)
     required = {f.name: tyro.MISSING for f in fields if f.default is f.default_factory is dataclasses.MISSING}
     return args_class(**required | chosen), rest

@@ -37,10 +37,11 @@ def defaults(args_class: Any, env_id: str | None, preset: str | None) -> dict[st
     by_env: the flags that some env has a value of its own for.
     """
     fields = [field for field in dataclasses.fields(args_class) if field.default is not dataclasses.MISSING]
+    of_env = args_class.env_defaults(env_id or "")
     return {
         "plain": {field.name: field.default for field in fields},
-        "preset": args_class.env_presets.get(env_id, {}) | args_class.presets.get(preset, {}),
-        "by_env": sorted({name for values in args_class.env_presets.values() for name in values}),
+        "preset": of_env | args_class.presets.get(preset, {}),
+        "by_env": sorted({name for values in (of_env, *args_class.env_presets.values()) for name in values}),
     }
 
 

@@ -12,7 +12,7 @@ import gymnasium as gym
 
 from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
-from rl_utils.flags import RunArgs, saved_args
+from rl_utils.flags import RunArgs, keywords, saved_args
 from rl_utils.flags.hints import Role, declared_with, flag_hints, flag_name, hint_parts
 
 
@@ -120,10 +120,11 @@ def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
 def _refuse_change(args: RunArgs, name: str, saved: Any, occasion: str) -> None:
     now = getattr(args, name)
     free = name in args.free_on_resume or name.startswith(("eval_", "wandb_", "hf_"))
-    same = (
-        check_compression(now) == check_compression(saved)
-        if name == "compression"
-        else str(now) == str(saved) or now == saved
-    )
+    if name == "compression":
+        same = check_compression(now) == check_compression(saved)
+    elif name == "env_kwargs":
+        same = keywords.as_saved(now) == saved
+    else:
+        same = str(now) == str(saved) or now == saved
     if not (free or same):
         raise UserError(f"{flag_name(name)} cannot change {occasion}: the run has {saved}, and you gave {now}")
