@@ -1,8 +1,23 @@
 """The episodes that the files in data/datasets/robots hold, and writers for the layouts that have no sample there."""
 
 import json
+from pathlib import Path
 
+import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rl_utils import datasets
+
+
+def whole(path):
+    def join(parts):
+        if isinstance(parts[0], dict):
+            return {key: join([part[key] for part in parts]) for key in parts[0]}
+        return None if parts[0] is None else np.concatenate(parts)
+
+    return datasets.Chunk._make(map(join, zip(*datasets.read(path), strict=True)))
 
 
 def episodes(count):
@@ -25,8 +40,6 @@ def episodes(count):
 
 
 def write_robomimic(path, count=11, next_obs=True, raw=False):
-    import h5py
-
     with h5py.File(path, "w") as file:
         for number, episode in enumerate(episodes(count)):
             demo = file.create_group(f"data/demo_{number}")
@@ -42,8 +55,6 @@ def write_robomimic(path, count=11, next_obs=True, raw=False):
 
 
 def write_maniskill(path, count=11, raw=False, modes=("pd_joint_pos",)):
-    import h5py
-
     with h5py.File(path, "w") as file:
         for number, episode in enumerate(episodes(count)):
             trajectory = file.create_group(f"traj_{number}")
@@ -58,3 +69,25 @@ def write_maniskill(path, count=11, raw=False, modes=("pd_joint_pos",)):
     with open(str(path).removesuffix(".h5") + ".json", "w") as file:
         json.dump(about, file)
     return path
+
+
+def write_lerobot(folder, lengths, columns=None, videos=None):
+    """Version 3, at 10 frames a second. State and action are the row's number. The caller writes KEY.mp4."""
+    folder, videos, firsts = Path(folder), videos or {}, np.cumsum([0, *lengths[:-1]])
+    numbers = np.arange(sum(lengths), dtype=float)[:, None].tolist()
+    rows = {"observation.state": numbers, "action": numbers, **(columns or {})}
+    features = {name: {"dtype": "float32"} for name in rows}
+    features |= {key: {"dtype": "video", "info": about} for key, about in videos.items()}
+    rows["episode_index"] = np.arange(len(lengths)).repeat(lengths)
+    rows["timestamp"] = np.concatenate([np.arange(length, dtype=np.float32) / 10 for length in lengths])
+    listed = {"episode_index": range(len(lengths)), "length": lengths}
+    for part in ("data", *(f"videos/{key}" for key in videos)):
+        listed |= {f"{part}/chunk_index": 0 * firsts, f"{part}/file_index": 0 * firsts}
+        listed[f"{part}/from_timestamp"] = firsts / 10
+    (folder / "meta/episodes").mkdir(parents=True)
+    pq.write_table(pa.table(rows), folder / "0.parquet")
+    pq.write_table(pa.table(listed), folder / "meta/episodes/0.parquet")
+    info = {"codebase_version": "v3.0", "fps": 10, "total_episodes": len(lengths), "features": features}
+    info |= {"data_path": "{chunk_index}.parquet", "video_path": "{video_key}.mp4"}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    return folder

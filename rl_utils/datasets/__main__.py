@@ -6,6 +6,7 @@ python -m rl_utils.datasets convert IN OUT
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tqdm import tqdm
 from rl_utils._display.terminal import format_bytes, short_errors
 from rl_utils.datasets._convert import convert
 from rl_utils.datasets._dataset import Dataset, spans
+from rl_utils.datasets._errors import listed
 from rl_utils.datasets._file import FILE_COMPRESSION
 from rl_utils.datasets._find import read
 from rl_utils.datasets._origin import common_origin
@@ -24,6 +26,7 @@ from rl_utils.datasets._packed_set import PackedSet
 from rl_utils.datasets._robots import file as robot_file
 from rl_utils.datasets._robots.dataset import RobotDataset
 from rl_utils.errors import UserError
+from rl_utils.observations import shrink
 
 
 def _describe_episodes(data: PackedSet) -> tuple[str, str]:
@@ -60,16 +63,53 @@ def _describe_robot(dataset: Any) -> dict[str, Any]:
         count += 1
         extremes += [episode.actions.min(), episode.actions.max()]
         scores += [] if episode.rewards is None else [episode.rewards.sum()]
-    example = dataset.parts[0].example
-    return {
+    lines = {
         "episodes": f"{count:,}",
         "scores": _summary(np.array(scores)) if scores else "unknown: there are no rewards",
-        "actions": f"{episode.actions.dtype} {episode.actions.shape[1:]}, from {min(extremes):g} to {max(extremes):g}",
-        **{f"observation {key}": f"{part.dtype} {part.shape}" for key, part in example.items()},
+        "action range": f"from {min(extremes):g} to {max(extremes):g}",
+    }
+    for name, paths_by_form in _forms(dataset.parts).items():
+        if len(paths_by_form) == 1:
+            lines[name] = next(iter(paths_by_form))
+        else:
+            lines[name] = "; ".join(f"{form} in {listed(paths)}" for form, paths in paths_by_form.items())
+    uncompressed = sum(len(part) * row.nbytes for part in dataset.parts for row in _present_example(part).values())
+    return lines | {
         "env_id": dataset.origin.env_id or "unknown",
         "other_settings": ", ".join(dataset.origin.other_settings) or "none known",
-        "uncompressed": format_bytes(len(dataset) * sum(part.nbytes for part in example.values())),
+        "uncompressed": format_bytes(uncompressed),
     }
+
+
+def _present_example(part: RobotDataset) -> dict[str, np.ndarray]:
+    return part.example(keys) if (keys := part.present_keys()) else {}
+
+
+def _forms(parts: list[RobotDataset], image_size: int | None = None) -> dict[str, dict[str, list[Path]]]:
+    """For the actions, the rewards and each observation: each form that it takes, and the files in which it does."""
+    keys = sorted({key for part in parts for key in part.observation_keys})
+    forms: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for part in parts:
+        episode, example = next(part.episodes()), _present_example(part)
+        forms["actions"][f"{episode.actions.dtype} {episode.actions.shape[1:]}"].append(part.path)
+        forms["rewards"]["absent" if episode.rewards is None else "recorded"].append(part.path)
+        for key in keys:
+            if key in example:
+                form = f"{example[key].dtype} {shrink(example[key], image_size).shape}"
+            else:
+                form = f"absent ({reason})" if (reason := part.why_absent(key)) else "absent"
+            forms[f"observation {key}"][form].append(part.path)
+    return forms
+
+
+def _check_alike(parts: list[RobotDataset], image_size: int | None) -> None:
+    """One file has one form of step. Finding that out midway would waste the conversion so far."""
+    for part in parts:
+        part.example()  # This refuses a part that lacks a video.
+    for name, paths_by_form in _forms(parts, image_size).items():
+        if len(paths_by_form) > 1:
+            found = "; ".join(f"{form} in {listed(paths)}" for form, paths in paths_by_form.items())
+            raise UserError(f"these cannot be one file, since they differ in their {name}: {found}")
 
 
 def _describe_atari(dataset: Dataset) -> dict[str, Any]:
@@ -99,6 +139,7 @@ def convert_file(source: str, target: Path, /, env_id: str | None = None, image_
     dataset = read(source)
     origin, parts = common_origin([dataset], env_id=env_id), dataset.parts
     if robots := [part for part in parts if isinstance(part, RobotDataset)]:
+        _check_alike(robots, image_size)
         steps = (step for part in robots for step in part.steps(image_size=image_size))
         robot_file.save(target, tqdm(steps, "converting", len(dataset), unit=" rows", disable=None), origin)
     elif image_size is None:

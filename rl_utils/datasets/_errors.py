@@ -30,6 +30,12 @@ class InColour(UserError):
     """Pictures that have the shape of a stack of Atari frames, and are none."""
 
 
+def listed(paths: list[Path]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
+    return ", ".join(map(str, paths[:3])) + more
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Report whatever a file makes h5py, pyarrow, gzip, PIL or NumPy raise as one line with its path."""

@@ -12,7 +12,7 @@ from rl_utils._files.run_folder import STATUS
 from rl_utils.datasets import _dopamine, _minari, log
 from rl_utils.datasets._dataset import Chunk, Dataset
 from rl_utils.datasets._detect import has_data_suffix, read_file
-from rl_utils.datasets._errors import FORMATS, NotADataset, reading
+from rl_utils.datasets._errors import FORMATS, NotADataset, listed, reading
 from rl_utils.datasets._origin import common_origin
 from rl_utils.datasets._repeats import find_repeats
 from rl_utils.datasets._restack import restack
@@ -20,6 +20,8 @@ from rl_utils.datasets._robots import lerobot
 from rl_utils.datasets._robots import repeats as robot_repeats
 from rl_utils.datasets._robots.dataset import RobotDataset
 from rl_utils.errors import UserError, notice
+
+Source = str | PathLike[str] | Dataset
 
 
 def read(path: str | PathLike[str]) -> Dataset:
@@ -30,11 +32,16 @@ def read(path: str | PathLike[str]) -> Dataset:
     return read_all([path])[0]
 
 
-def read_all(paths: Iterable[str | PathLike[str]]) -> list[Dataset]:
-    """`read` each path. Data that is named twice, linked or copied is taken once, so the list may be shorter."""
+def read_all(paths: Iterable[Source]) -> list[Dataset]:
+    """`read` each path, and take open datasets as they are.
+
+    Data that is named twice, linked or copied is taken once, so the list may be shorter.
+    """
+    # A lone path or dataset is iterable too, by its letters or its chunks.
+    sources = [paths] if isinstance(paths, str | PathLike | Dataset) else paths
     search = _Search()
     try:
-        named = [(path, search.named(path)) for path in map(_locate, paths)]
+        named = [search.named(source) for source in sources]
         found = [part for _, parts in named for part in parts]
         robots = [part for part in found if isinstance(part, RobotDataset)]
         repeats: dict[Any, Any] = find_repeats([part for part in found if not isinstance(part, RobotDataset)])
@@ -101,16 +108,21 @@ class _Search:
 
     def __init__(self) -> None:
         self._met: set[Path] = set()  # resolved, so that a link and its target are one
+        self._given: set[Dataset] = set()  # those that were open already
         self._left_out: dict[str, list[Path]] = defaultdict(list)  # by reason
         self._repeats = 0
 
-    def named(self, path: Path) -> list[Dataset]:
-        """The new datasets in a path that the user gave. It must hold some, though they may all be repeats."""
-        repeats = self._repeats
+    def named(self, source: Source) -> tuple[Path, list[Dataset]]:
+        """Its path, and the new datasets in what the user gave. It must hold some, though they may all be repeats."""
+        if isinstance(source, Dataset):
+            parts = [part for part in source.parts if part not in self._given]
+            self._given.update(parts)
+            return source.path, parts
+        path, repeats = _locate(source), self._repeats
         parts = self._visit(path)
         if not parts and self._repeats == repeats:
             raise UserError(_why_empty(path))
-        return parts
+        return path, parts
 
     def leave_out(self, repeat: Dataset, original: Dataset) -> None:
         relation = "the same rows as" if len(repeat) == len(original) else "its rows are also in"
@@ -119,8 +131,7 @@ class _Search:
 
     def report(self) -> None:
         for reason, paths in self._left_out.items():
-            more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
-            notice(f"left out {', '.join(map(str, paths[:3]))}{more}: {reason}")
+            notice(f"left out {listed(paths)}: {reason}")
 
     def _visit(self, path: Path) -> list[Dataset]:
         with reading(path):

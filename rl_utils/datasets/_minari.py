@@ -61,6 +61,8 @@ def open_minari(metadata_file: Path) -> Dataset:
     """Atari's screens and frames become stacks of 84x84. Any other observations stay as they are."""
     folder, metadata = metadata_file.parent, _read_metadata(metadata_file)
     path = folder.parent if folder.name == "data" else folder
+    if (action_kind := (metadata.get("action_space") or {}).get("type")) in ("Dict", "Tuple", "Text"):
+        raise UserError(f"its actions are a {action_kind} space, and only an array of numbers can be read")
     episodes: HDF5Episodes | ArrowEpisodes
     match metadata.get("data_format", "hdf5"):
         case "hdf5":
@@ -69,7 +71,8 @@ def open_minari(metadata_file: Path) -> Dataset:
             episodes = ArrowEpisodes(folder, kind)
         case other:
             raise UserError(f"its data format is {other!r}, and only Minari's hdf5, arrow and parquet can be read")
-    if len(episodes.lengths) != (listed := metadata.get("total_episodes", len(episodes.lengths))):
+    listed = metadata.get("total_episodes", len(episodes.lengths))
+    if str(listed) != str(len(episodes.lengths)):
         notice(f"warning: {path} has {len(episodes.lengths):,} episodes, and its metadata lists {listed}")
 
     shape = tuple(metadata["observation_space"].get("shape", ()))

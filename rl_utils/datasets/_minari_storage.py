@@ -21,9 +21,13 @@ class HDF5Episodes:
     """One file, with a group for each episode."""
 
     def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
         self._file = open_hdf5(with_or_without_gz(folder / "main_data.hdf5"))
         numbers = sorted(int(name.removeprefix("episode_")) for name in self._file if name.startswith("episode_"))
         self.lengths = {number: len(self._file[f"episode_{number}/actions"]) for number in numbers}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HDF5Episodes, (self._folder,)
 
     def columns(self, episode: int) -> dict[str, np.ndarray]:
         return {name: self._file[f"episode_{episode}/{name}"][:] for name in _COLUMNS}
@@ -40,9 +44,12 @@ class ArrowEpisodes:
 
     def __init__(self, folder: Path, kind: str) -> None:
         self._arrow = import_extra("pyarrow", "datasets", f"reading Minari's {kind} format")
-        self._folder, self._kind = folder, kind
+        self._folder, self._kind = folder.absolute(), kind
         numbers = sorted(int(path.name) for path in folder.iterdir() if path.name.isdecimal())
         self.lengths = {number: len(self.columns(number)["actions"]) for number in numbers}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrowEpisodes, (self._folder, self._kind)
 
     def columns(self, episode: int) -> dict[str, np.ndarray]:
         with self._batches(episode, _COLUMNS) as batches:

@@ -1,20 +1,18 @@
 """Robot data as a learner takes it: checked against its env, and read in random batches."""
 
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from os import PathLike
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from tqdm import tqdm
 
+from rl_utils._upgrade.datasets import upgrade_demonstrations_state
 from rl_utils.compressed_array import send_stacks
 from rl_utils.datasets._dataset import spans
-from rl_utils.datasets._find import read_all
+from rl_utils.datasets._find import Source, read_all
 from rl_utils.datasets._robots.dataset import RobotDataset
-from rl_utils.datasets._robots.file import RobotFile, writing_to
+from rl_utils.datasets._robots.file import RobotFile, TemporaryCopy
 from rl_utils.errors import UserError, notice
 from rl_utils.observations import as_input, as_planes, input_space, is_picture, shrink
 
@@ -28,6 +26,7 @@ class Demonstrations:
 
     Our own files are read in place. Any others are first converted, and shrunk, to a temporary file.
 
+    sources: paths, or datasets that are open already. Data that is given twice counts once.
     rename: words such as "observation.state=agent_pos", which give a key of the data the env's name for it.
     keys: the parts to use, by their new names. By default they are the env's, or with no env all.
     envs: what the data must fit, such as `Envs`. It is checked before any long work.
@@ -36,7 +35,7 @@ class Demonstrations:
 
     def __init__(
         self,
-        sources: Sequence[str | PathLike[str] | RobotDataset],
+        sources: Sequence[Source],
         *,
         image_size: int | None = None,
         frame_stack: int = 1,
@@ -45,12 +44,15 @@ class Demonstrations:
         envs: Any = None,
         needs_rewards: bool = False,
     ) -> None:
-        parts = [source for source in sources if isinstance(source, RobotDataset)] or read_robot_data(sources)  # type: ignore[arg-type]
+        parts = read_robot_data(sources)
+        if not parts:
+            raise UserError("demonstrations need at least one dataset")
         self._image_size, self._frame_stack, self._needs_rewards = image_size, frame_stack, needs_rewards
         spaces = dict(envs.single_observation_space) if envs else {}
         self._names = [_stored_names(part, rename, list(spaces) or keys) for part in parts]
         for part, names in zip(parts, self._names, strict=True):
-            own = {key: self._space(part.example[name]) for key, name in names.items()}
+            example = part.example(list(names.values()))
+            own = {key: self._space(example[name]) for key, name in names.items()}
             _check_spaces(part, own, spaces or own, "the env" if envs else str(parts[0].path))
             spaces = spaces or own
             _check_numbers(part, envs.single_action_space if envs else None, needs_rewards)
@@ -128,12 +130,13 @@ class Demonstrations:
         for column in (self.actions, self.rewards, self.terminated, self.episodes, self.transitions):
             checksum = zlib.crc32(column.tobytes(), checksum)
         checksums = [checksum, *(file.checksum for file in self._files)]
-        return {"checksums": checksums, "with_rewards": self._needs_rewards}
+        return {"version": 2, "checksums": checksums, "with_rewards": self._needs_rewards}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["with_rewards"] != self._needs_rewards:
             raise UserError("plain cloning and training in an env cannot be one run: start a new one with --init-model")
-        if state != self.state_dict():
+        own = self.state_dict()
+        if upgrade_demonstrations_state(state, own, [file.format for file in self._files]) != own:
             raise UserError("--dataset is not the data that this run began with")
 
     def _space(self, example: np.ndarray) -> gym.spaces.Box:
@@ -143,21 +146,15 @@ class Demonstrations:
         return np.concatenate([file.numbers[name] for file in self._files])
 
     def _in_place(self, part: RobotDataset, names: list[str]) -> RobotFile:
-        shrunk = {name: shrink(part.example[name], self._image_size) for name in names}
-        changed = [name for name in names if shrunk[name].shape != part.example[name].shape]
-        for name in changed:
-            notice(f"shrinking {name} of {part.path} from {part.example[name].shape} to {shrunk[name].shape}")
-        if isinstance(part, RobotFile) and not changed:
+        is_shrunk = False
+        for name, stored in part.example(names).items():
+            shape = shrink(stored, self._image_size).shape
+            if shape != stored.shape:
+                notice(f"shrinking {name} of {part.path} from {stored.shape} to {shape}")
+                is_shrunk = True
+        if isinstance(part, RobotFile) and not is_shrunk:
             return part
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (the RobotFile closes it)
-        try:
-            with writing_to(file, part.origin) as writer:
-                for step in tqdm(part.steps(names, self._image_size), "reading", len(part), disable=None, leave=False):
-                    writer.add(step)
-            file.flush()
-        except OSError as error:
-            raise UserError(f"cannot convert {part.path} in {tempfile.gettempdir()}: {error.strerror}") from error
-        return RobotFile(part.path, file)
+        return TemporaryCopy(part, names, self._image_size)
 
     def _take(self, rows: np.ndarray, keys: Sequence[str] | None, are_next: list[bool]) -> Iterator[tuple[Any, ...]]:
         """For each key: its distinct pictures or vectors, and their places as (len(are_next), batch[, frames])."""
@@ -183,9 +180,9 @@ class Demonstrations:
             yield key, parts, places.reshape(wanted.shape)
 
 
-def read_robot_data(paths: Sequence[str | PathLike[str]]) -> list[RobotDataset]:
-    """The separate datasets in these paths, each once. Atari data is refused."""
-    parts = [part for dataset in read_all(paths) for part in dataset.parts]
+def read_robot_data(sources: Sequence[Source]) -> list[RobotDataset]:
+    """The separate datasets in these paths and open datasets, each once. Atari data is refused."""
+    parts = [part for dataset in read_all(sources) for part in dataset.parts]
     for part in parts:
         if not isinstance(part, RobotDataset):
             raise UserError(f"{part.path} holds Atari frames, not a robot's data: il_offline and cql_offline take it")
@@ -194,11 +191,11 @@ def read_robot_data(paths: Sequence[str | PathLike[str]]) -> list[RobotDataset]:
 
 def _stored_names(part: RobotDataset, rename: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
     """For each key that the learner takes, its name in the data."""
-    new_names = {name: name for name in part.example}
+    new_names = {name: name for name in part.observation_keys}
     for word in rename:
         old, is_pair, new = word.partition("=")
         if not (is_pair and old in new_names and new):
-            raise UserError(f"cannot rename {word}: write OLD=NEW, where {part.path} has {', '.join(part.example)}")
+            raise UserError(f"cannot rename {word}: write OLD=NEW, where {part.path} has {', '.join(new_names)}")
         new_names[old] = new
     names = {new: old for old, new in new_names.items()}
     if len(names) < len(new_names):

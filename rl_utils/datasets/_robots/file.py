@@ -1,21 +1,26 @@
 """Our own file of robot data: written step by step, and read in place. `docs/formats.md` describes it."""
 
 import dataclasses
+import sys
+import tempfile
 import zipfile
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing import context, reduction
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import zstandard
+from tqdm import tqdm
 
 from rl_utils._files import archive
 from rl_utils._files.random_access import RandomAccess
 from rl_utils.datasets import _file
 from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._errors import reading
 from rl_utils.datasets._io import open_seekable
 from rl_utils.datasets._origin import Origin
 from rl_utils.datasets._robots.dataset import Episode, Observation, RobotDataset, Step
@@ -142,10 +147,12 @@ class RobotFile(RobotDataset):
 
     format = "cleanrl-compressed"
 
-    def __init__(self, path: Path, file: IO[bytes] | None = None) -> None:
-        file = file or open_seekable(path)
-        self._file = RandomAccess(file)
-        index = archive.read(path, KIND, VERSION, file)
+    def __init__(self, path: Path) -> None:
+        file = open_seekable(path)
+        self._file, self._absolute_path = RandomAccess(file), path.absolute()
+        self._use_index(path, archive.read(path, KIND, VERSION, file))
+
+    def _use_index(self, path: Path, index: dict[str, Any]) -> None:
         self.numbers: dict[str, np.ndarray] = index["steps"]
         self.checksum: int = index["checksum"]  # of the observations
         self._vectors: dict[str, np.ndarray] = index["vectors"]
@@ -156,7 +163,11 @@ class RobotFile(RobotDataset):
         super().__init__(path, Origin(**index["origin"]), len(self.numbers["actions"]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RobotFile, (self.path,)
+        return _reopen, (self._absolute_path, self.content_checksum())
+
+    def content_checksum(self) -> int:
+        """Of the observations, and of every number of every step."""
+        return zlib.crc32(b"".join(column.tobytes() for column in self.numbers.values()), self.checksum)
 
     @property
     def nbytes(self) -> int:
@@ -193,3 +204,50 @@ class RobotFile(RobotDataset):
                 yield from self.take(key, numbers[start:stop])
 
         return {key: rows_of(key) for key in (*self._vectors, *self._coders)}
+
+
+class TemporaryCopy(RobotFile):
+    """Some keys of another dataset, shrunk, in a file that has no name, so that not even a kill leaves it behind."""
+
+    def __init__(self, source: RobotDataset, keys: Sequence[str], image_size: int | None) -> None:
+        self._recipe, self.format = (source, keys, image_size), source.format
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (RandomAccess closes it)
+        self._file = RandomAccess(file)
+        try:
+            with writing_to(file, source.origin) as writer:
+                for step in tqdm(source.steps(keys, image_size), "reading", len(source), disable=None, leave=False):
+                    writer.add(step)
+            file.flush()
+        except OSError as error:
+            raise UserError(f"cannot convert {source.path} in {tempfile.gettempdir()}: {error.strerror}") from error
+        self._index = archive.read(source.path, KIND, VERSION, file)
+        self._use_index(source.path, self._index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is being started inherits the open file. Any other pickle may outlive it, so converts anew."""
+        if context.get_spawning_popen() is not None and sys.platform != "win32":
+            return _inherit, (self.path, self._recipe, self._index, reduction.DupFd(self._file.descriptor))
+        return _convert_again, (self._recipe, self.content_checksum())
+
+
+def _inherit(path: Path, recipe: Any, index: dict[str, Any], descriptor: Any) -> TemporaryCopy:
+    copy = object.__new__(TemporaryCopy)
+    copy._file = RandomAccess(open(descriptor.detach(), "rb"))  # noqa: SIM115 (RandomAccess closes it)
+    copy._recipe, copy._index, copy.format = recipe, index, recipe[0].format
+    copy._use_index(path, index)
+    return copy
+
+
+def _convert_again(recipe: Any, checksum: int) -> RobotFile:
+    return _unchanged(TemporaryCopy(*recipe), checksum)
+
+
+def _reopen(path: Path, checksum: int) -> RobotFile:
+    with reading(path):
+        return _unchanged(RobotFile(path), checksum)
+
+
+def _unchanged(file: RobotFile, checksum: int) -> RobotFile:
+    if file.content_checksum() != checksum:
+        raise UserError(f"{file.path} has changed since this dataset was pickled")
+    return file

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from rl_utils._files.atomic import read_json
+from rl_utils.datasets._io import open_hdf5
 from rl_utils.datasets._origin import Origin
-from rl_utils.datasets._robots.dataset import Episode, RobotDataset, in_pieces, only_last
+from rl_utils.datasets._robots.dataset import Episode, RobotDataset, in_pieces, only_last, sparse_successes
 from rl_utils.errors import UserError
 from rl_utils.observations import flatten
 
@@ -32,39 +33,59 @@ def _optional(group: Any, name: str, default: Any) -> Any:
 class Robomimic(RobotDataset):
     format = "robomimic"
 
-    def __init__(self, path: Path, file: Any) -> None:
-        self._file, self._names = file, numbered(file["data"], "demo")
-        if not flatten(file["data"][self._names[0]].get("obs", {})):
+    def __init__(self, path: Path, file: Any = None) -> None:
+        self._file, self._absolute_path = file or open_hdf5(path), path.absolute()
+        data = self._file["data"]
+        self._names = numbered(data, "demo")
+        if not flatten(data[self._names[0]].get("obs", {})):
             raise UserError(
                 f"{path} is a raw robomimic file, with the simulator's states and no observations: "
                 "make those with robomimic's dataset_states_to_obs.py"
             )
-        env_name = json.loads(file["data"].attrs.get("env_args", "{}")).get("env_name")
+        # LIBERO's row t has the observation after action t, and the one before action 0 is not stored.
+        self._is_libero = "bddl_file_name" in data.attrs and not flatten(data[self._names[0]].get("next_obs", {}))
+        self._marks_every_end = all(np.any(_optional(data[name], "dones", [])[-1:]) for name in self._names)
+        env_name = json.loads(data.attrs.get("env_args", "{}")).get("env_name")
         origin = Origin(other_settings=(f"env_name={env_name}",) if env_name else ())  # That is no Gymnasium id.
-        super().__init__(path, origin, sum(len(file["data"][name]["actions"]) for name in self._names))
+        lengths = [max(len(data[name]["actions"]) - self._is_libero, 0) for name in self._names]
+        super().__init__(path, origin, sum(lengths))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Robomimic, (self._absolute_path,)
 
     def _episodes(self) -> Iterator[Episode]:
+        steps = slice(1, None) if self._is_libero else slice(None)
         for name in self._names:
             demo = self._file["data"][name]
-            length, has_successors = len(demo["actions"]), bool(flatten(demo.get("next_obs", {})))
-            # A demo goes on after a row that is done, so only its last row ends it.
-            dones = _optional(demo, "dones", np.zeros(length)).astype(bool).reshape(-1)
+            actions, rewards = demo["actions"][()], _optional(demo, "rewards", None)
+            terminations = self._terminations(demo, rewards)[steps]
+            has_next_obs = bool(flatten(demo.get("next_obs", {})))
             yield Episode(
-                actions=demo["actions"][()],
-                rewards=_optional(demo, "rewards", None),
-                terminations=dones,
-                truncations=only_last(len(dones)) & ~dones,
-                has_next=has_successors | ~only_last(length),
+                actions=actions[steps],
+                rewards=None if rewards is None else rewards[steps],
+                terminations=terminations,
+                # A demo goes on after a row that is done, so only its last row ends it.
+                truncations=only_last(len(terminations)) & ~terminations,
+                has_next=(has_next_obs or self._is_libero) | ~only_last(len(actions[steps])),
                 observations=_columns(demo["obs"]),
-                next_observations=_columns(demo["next_obs"]) if has_successors else None,
+                next_observations=_columns(demo["next_obs"]) if has_next_obs else None,
             )
+
+    def _terminations(self, demo: Any, rewards: np.ndarray | None) -> np.ndarray:
+        """`dones` marks each successful row, the last row of every demo, or both. Only success terminates."""
+        dones = _optional(demo, "dones", np.zeros(len(demo["actions"]))).astype(bool).reshape(-1)
+        if self._marks_every_end:
+            was_successful_before = len(dones) > 1 and dones[-2]
+            dones[-1] = was_successful_before or sparse_successes(rewards, len(dones))[-1]
+        return dones
 
 
 class ManiSkill(RobotDataset):
     format = "maniskill"
 
-    def __init__(self, path: Path, file: Any) -> None:
-        self._file, self._names = file, numbered(file, "traj")
+    def __init__(self, path: Path, file: Any = None) -> None:
+        file = file or open_hdf5(path)
+        self._file, self._absolute_path, self._names = file, path.absolute(), numbered(file, "traj")
         if not any(column.size for column in flatten(file[self._names[0]].get("obs", {})).values()):
             raise UserError(
                 f"{path} is a raw ManiSkill file, with no observations: make those with "
@@ -79,6 +100,9 @@ class ManiSkill(RobotDataset):
         settings = [f"env_id={env_id}"] * bool(env_id) + [f"control_mode={mode}" for mode in modes]
         length = sum(len(file[name]["actions"]) for name in self._names)
         super().__init__(path, Origin(other_settings=tuple(settings)), length)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ManiSkill, (self._absolute_path,)
 
     def _episodes(self) -> Iterator[Episode]:
         for name in self._names:

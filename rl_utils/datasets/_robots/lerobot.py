@@ -2,7 +2,10 @@
 
 import io
 import json
+import math
+import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,20 @@ from rl_utils._files.atomic import read_json
 from rl_utils._files.kinds import Kind, kind_of
 from rl_utils.datasets._errors import reading
 from rl_utils.datasets._origin import Origin
-from rl_utils.datasets._robots.dataset import Episode, RobotDataset, only_last
-from rl_utils.errors import UserError, import_extra, notice
+from rl_utils.datasets._robots import video
+from rl_utils.datasets._robots.dataset import Episode, RobotDataset, only_last, sparse_successes
+from rl_utils.errors import UserError, import_extra, notice, one_line
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-_ACTIONS, _REWARDS, _DONES = ("action", "actions"), ("next.reward", "reward"), ("next.done", "done")
-_TRUNCATIONS = ("next.truncated", "truncated")
+# The names that each column of a step goes by. The first that the data has is used.
+_STEP_COLUMNS = {
+    "actions": ("action", "actions"),
+    "rewards": ("next.reward", "reward"),
+    "dones": ("next.done", "done"),
+    "truncations": ("next.truncated", "truncated"),
+    "successes": ("next.success", "success"),
+}
+_OBSERVATION_DTYPES = re.compile(r"video|image|bool|u?int\d*|float\d*")
 
 
 def main_file(path: Path) -> Path | None:
@@ -30,134 +41,197 @@ class LeRobot(RobotDataset):
     format = "lerobot"
 
     def __init__(self, info_file: Path) -> None:
+        self._info_file, self._absolute_info_file = info_file, info_file.absolute()
         self._root, self._info = info_file.parents[1], read_json(info_file)
         self._parquet = import_extra("pyarrow.parquet", "datasets", "reading LeRobot's tables")
-        self._features: dict[str, Any] = self._info["features"]
-        self._table: tuple[Path | None, Any] = None, None  # In version 3, the next episode is mostly in the same file.
         version = str(self._info.get("codebase_version"))
         if not version.startswith(("v2.", "v3.")):
-            raise UserError(f"it is a LeRobot dataset of version {version}, and only versions 2 and 3 can be read")
+            raise UserError(f"{info_file} is of LeRobot's version {version}, and only versions 2 and 3 can be read")
         self._is_v2 = version.startswith("v2.")
-        if self._named(_ACTIONS) is None:
-            raise UserError(f"it has no feature named action or actions, only {', '.join(self._features)}")
-        self._keys = self._observation_keys()
+        self._features: dict[str, Any] = self._entry("features")
+        self._columns = {
+            role: found[0]
+            for role, names in _STEP_COLUMNS.items()
+            if (found := [name for name in names if name in self._features])
+        }
+        if "actions" not in self._columns:
+            raise UserError(f"{info_file} has no feature named action or actions, only {', '.join(self._features)}")
+        self._keys = self._choose_observations()
+        self._videos = [key for key in self._keys if self._features[key]["dtype"] == "video"]
         self._listed = self._list_episodes()
-        videos = [key for key in self._keys if self._features[key]["dtype"] == "video"]
-        for path in dict.fromkeys(self._file(episode, key) for episode in self._listed for key in (None, *videos)):
-            _check_present(path)
+        self._table: tuple[Path | None, Any] = None, None  # In version 3, the next episode is mostly in the same file.
+        if reason := self._why_incomplete(None):
+            raise UserError(reason)
+        self._absent = {key: self._why_incomplete(key) for key in self._videos}
         super().__init__(self._root, Origin(), sum(episode["length"] for episode in self._listed))
 
-    def _named(self, names: tuple[str, ...]) -> str | None:
-        return next((name for name in names if name in self._features), None)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LeRobot, (self._absolute_info_file,)
 
-    def _observation_keys(self) -> list[str]:
+    def why_absent(self, key: str) -> str | None:
+        return self._absent.get(key)
+
+    def _entry(self, name: str) -> Any:
+        if self._info.get(name) is None:
+            raise UserError(f"{self._info_file} lacks the entry {name}")
+        return self._info[name]
+
+    def _positive_entry(self, name: str) -> float:
+        number = _as_number(self._entry(name), name, self._info_file)
+        if number <= 0:
+            raise UserError(f"{self._info_file} gives {name} as {number:g}, and it must be above 0")
+        return number
+
+    def _choose_observations(self) -> list[str]:
         """Those named observation.*, or in a dataset that has none, all that has no other known meaning."""
-        known = (*_BOOKKEEPING, *_ACTIONS, *_REWARDS, *_DONES, *_TRUNCATIONS)
+        known = {*_BOOKKEEPING, *(name for names in _STEP_COLUMNS.values() for name in names)}
         others = [name for name in self._features if name not in known]
-        usable = [name for name in others if self._features[name]["dtype"] != "string"]
+        usable = [name for name in others if _OBSERVATION_DTYPES.fullmatch(self._features[name]["dtype"])]
         keys = [name for name in usable if name.startswith("observation")]
         keys = keys or [name for name in usable if not name.startswith(("next.", "action."))]
         if not keys:
-            raise UserError("it has no observations")
+            raise UserError(f"{self._info_file} lists no observations")
         if left_out := [name for name in others if name not in keys]:
             notice(f"left out {', '.join(left_out)} of {self._root}: not an observation, action, reward or end")
         return keys
 
     def _list_episodes(self) -> list[dict[str, Any]]:
-        if self._is_v2:
-            lines = (self._root / "meta" / "episodes.jsonl").read_bytes().splitlines()
-            listed = [json.loads(line) for line in lines if line.strip()]
-        else:
-            listed = []
-            for path in self._root.glob("meta/episodes/**/*.parquet"):
-                _check_present(path)
-                names = [name for name in self._parquet.read_schema(path).names if not name.startswith("stats/")]
-                listed += self._parquet.read_table(path, columns=names).to_pylist()
-        if len(listed) != self._info.get("total_episodes", len(listed)):
-            raise UserError(f"its meta folder lists {len(listed)} episodes of {self._info['total_episodes']}")
+        meta = self._root / "meta"
+        listed = []
+        for path in [meta / "episodes.jsonl"] if self._is_v2 else meta.glob("episodes/**/*.parquet"):
+            if reason := _why_unreadable(path):
+                raise UserError(reason)
+            with reading(path):
+                if self._is_v2:
+                    episodes = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+                else:
+                    names = [name for name in self._parquet.read_schema(path).names if not name.startswith("stats/")]
+                    episodes = self._parquet.read_table(path, columns=names).to_pylist()
+                for episode in episodes:
+                    counts = {name: int(_as_number(episode[name], name, path)) for name in ("episode_index", "length")}
+                    listed.append(episode | counts)
+        total = _as_number(self._info.get("total_episodes", len(listed)), "total_episodes", self._info_file)
+        if len(listed) != total:
+            raise UserError(f"{self._info_file} counts {total:g} episodes, and the files beside it list {len(listed)}")
         return sorted(listed, key=lambda episode: episode["episode_index"])
+
+    def _why_incomplete(self, video_key: str | None) -> str | None:
+        """What is wrong with the first of the tables, or of one camera's videos, that cannot be read."""
+        paths = dict.fromkeys(self._file(episode, video_key) for episode in self._listed)
+        return next(filter(None, map(_why_unreadable, paths)), None)
 
     def _file(self, episode: dict[str, Any], video_key: str | None = None) -> Path:
         """An episode's table, or one of its videos."""
+        fields = {"episode_index": episode["episode_index"], "video_key": video_key}
         if self._is_v2:
-            number = episode["episode_index"]
-            fields = {"episode_index": number, "episode_chunk": number // self._info["chunks_size"]}
+            chunk = episode["episode_index"] // int(self._positive_entry("chunks_size"))
         else:
             prefix = f"videos/{video_key}" if video_key else "data"
-            fields = {name: episode[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
-        name = Path(self._info["video_path" if video_key else "data_path"].format(video_key=video_key, **fields))
+            chunk, fields["file_index"] = episode[f"{prefix}/chunk_index"], episode[f"{prefix}/file_index"]
+        fields |= {"episode_chunk": chunk, "chunk_index": chunk}  # as versions 2 and 3 name it
+        entry = "video_path" if video_key else "data_path"
+        template = self._entry(entry)
+        try:
+            name = Path(template.format(**fields))
+        except (LookupError, ValueError, AttributeError, TypeError) as error:
+            raise UserError(
+                f"{self._info_file} has the {entry} {template!r}, which cannot be filled in from "
+                f"{', '.join(fields)}: {one_line(error)}"
+            ) from error
         if name.is_absolute() or ".." in name.parts:
-            raise UserError(f"its info.json names a file outside its folder: {name}")
+            raise UserError(f"{self._info_file} names a file outside its folder: {name}")
         return self._root / name
 
     def _episodes(self) -> Iterator[Episode]:
         for episode in self._listed:
-            table, length = self._numbers(episode), episode["length"]
-            if len(table) != length:
-                raise UserError(
-                    f"episode {episode['episode_index']} has {len(table)} rows, and is listed with {length}"
-                )
-            actions, rewards, dones, cut = (
-                self._column(table, name) if (name := self._named(names)) else None
-                for names in (_ACTIONS, _REWARDS, _DONES, _TRUNCATIONS)
-            )
-            cut = np.zeros(length, bool) if cut is None else cut.reshape(-1).astype(bool)
-            terminations = np.zeros(length, bool) if dones is None else dones.reshape(-1).astype(bool) & ~cut
+            table, length = self._rows(episode), episode["length"]
+            if length == 0:
+                continue
+            rewards = self._column(table, self._columns["rewards"]) if "rewards" in self._columns else None
+            terminations = self._terminations(table, rewards)
             yield Episode(
-                actions=np.asarray(actions),
+                actions=self._column(table, self._columns["actions"]),
                 rewards=rewards,
                 terminations=terminations,
-                truncations=cut | (only_last(length) & ~terminations),
+                truncations=self._flags(table, "truncations") | (only_last(length) & ~terminations),
                 has_next=~only_last(length),
                 observations={key: self._observations(episode, table, key) for key in self._keys},
             )
 
-    def _numbers(self, episode: dict[str, Any]) -> Any:
-        """An episode's rows, without their pictures."""
-        path = self._file(episode)
+    def _terminations(self, table: Any, rewards: np.ndarray | None) -> np.ndarray:
+        """LeRobot's writers set next.done at a time limit too, so something else must say that the task ended."""
+        dones = self._flags(table, "dones")
+        if "truncations" in self._columns:
+            return dones & ~self._flags(table, "truncations")
+        if "successes" in self._columns:
+            return dones & self._flags(table, "successes")
+        if dones.any() and self._marks_every_end:
+            return dones & sparse_successes(rewards, len(dones))
+        return dones
+
+    @cached_property
+    def _marks_every_end(self) -> bool:
+        """If some recording stops with no next.done, then this writer does not set it merely for stopping."""
+        return all(self._flags(self._rows(episode), "dones")[-1:].all() for episode in self._listed)
+
+    def _rows(self, episode: dict[str, Any]) -> Any:
+        """An episode's table, without its images."""
+        path, number = self._file(episode), episode["episode_index"]
         if self._table[0] != path:
-            names = [name for name, about in self._features.items() if about["dtype"] not in ("video", "image")]
+            vectors = [key for key in self._keys if self._features[key]["dtype"] not in ("video", "image")]
+            names = ["episode_index", *self._columns.values(), *vectors, *(["timestamp"] if self._videos else [])]
             with reading(path):
+                if missing := sorted(set(names) - set(self._parquet.read_schema(path).names)):
+                    raise UserError(f"{path} lacks the column {', '.join(missing)}")
                 self._table = path, self._parquet.read_table(path, columns=names)
-        table = self._table[1]
-        return table.take(np.flatnonzero(table["episode_index"].to_numpy() == episode["episode_index"]))
+        rows = np.flatnonzero(self._table[1]["episode_index"].to_numpy() == number)
+        if len(rows) != episode["length"]:
+            raise UserError(f"{path} has {len(rows)} rows of episode {number}, listed with {episode['length']}")
+        return self._table[1].take(rows)
 
     def _column(self, table: Any, name: str) -> np.ndarray:
         return np.array(table[name].to_pylist(), self._features[name]["dtype"])
 
+    def _flags(self, table: Any, role: str) -> np.ndarray:
+        if role not in self._columns:
+            return np.zeros(len(table), bool)
+        return self._column(table, self._columns[role]).reshape(-1).astype(bool)
+
     def _observations(self, episode: dict[str, Any], table: Any, key: str) -> Iterator[np.ndarray]:
-        if self._features[key]["dtype"] == "video":
+        feature = self._features[key]
+        if feature["dtype"] == "video":
             times = table["timestamp"].to_numpy().astype(float) + episode.get(f"videos/{key}/from_timestamp", 0)
-            yield from _frames(self._file(episode, key), times, self._info["fps"])
-        elif self._features[key]["dtype"] == "image":
-            image = import_extra("PIL.Image", "datasets", "reading pictures")
-            own_rows = [("episode_index", "==", episode["episode_index"])]
-            for cell in self._parquet.read_table(self._file(episode), columns=[key], filters=own_rows)[key]:
-                yield np.asarray(image.open(io.BytesIO(cell["bytes"].as_py()), formats=["PNG", "JPEG", "TIFF"]))
+            about = feature | (feature.get("video_info") or {}) | (feature.get("info") or {})
+            yield from video.images_at(self._file(episode, key), times, self._positive_entry("fps"), about)
+        elif feature["dtype"] == "image":
+            yield from self._images_in_table(episode, key)
         else:
             yield from self._column(table, key)
 
+    def _images_in_table(self, episode: dict[str, Any], key: str) -> Iterator[np.ndarray]:
+        pillow, path = import_extra("PIL.Image", "datasets", "reading images"), self._file(episode)
+        own_rows = [("episode_index", "==", episode["episode_index"])]
+        with reading(path):
+            for cell in self._parquet.read_table(path, columns=[key], filters=own_rows)[key]:
+                if not cell["bytes"].is_valid:
+                    raise UserError(f"{path} has only the names of the images of {key}, and not the images")
+                image = pillow.open(io.BytesIO(cell["bytes"].as_py()), formats=["PNG", "JPEG", "TIFF"])
+                yield np.asarray(image.convert("RGB") if image.mode == "P" else image)  # "P" indexes a palette.
 
-def _check_present(path: Path) -> None:
+
+def _as_number(value: Any, name: str, path: Path) -> float:
+    """Other programs write this layout too, and some put their numbers in quotes."""
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise UserError(f"{path} gives {name} as {value!r}, which is no number")
+
+
+def _why_unreadable(path: Path) -> str | None:
     if not path.is_file():
-        raise UserError(f"{path} is missing: the dataset was not copied or downloaded whole")
-    with path.open("rb") as file:
-        if (kind := kind_of(file)) in (Kind.EMPTY, Kind.LFS_POINTER, Kind.WEB_PAGE):
-            raise UserError(f"{path} is {kind}")
-
-
-def _frames(path: Path, times: np.ndarray, fps: float) -> Iterator[np.ndarray]:
-    """The video's frames at these rising times, in seconds, as uint8 (height, width, 3). It seeks only once."""
-    av, tolerance = import_extra("av", "datasets", "reading video"), 0.5 / fps
-    # The file is opened here, and the format named, so that FFmpeg follows no playlist to another file or host.
-    with reading(path), path.open("rb") as file, av.open(file, format="mp4") as container:
-        stream = container.streams.video[0]
-        container.seek(int(times[0] / stream.time_base), stream=stream)  # This finds the key frame before.
-        frames, frame = container.decode(stream), None
-        for time in times:
-            while frame is None or frame.time < time - tolerance:
-                if (frame := next(frames, None)) is None:
-                    raise UserError(f"{path} ends before {time:.2f} s, where the tables have a row")
-            if frame.time > time + tolerance:
-                raise UserError(f"{path} has no frame at {time:.2f} s, where the tables have a row")
-            yield frame.to_ndarray(format="rgb24")
+        return f"{path} is missing: the dataset was not copied or downloaded whole"
+    with reading(path), path.open("rb") as file:
+        kind = kind_of(file)
+    return f"{path} is {kind}" if kind in (Kind.EMPTY, Kind.LFS_POINTER, Kind.WEB_PAGE) else None

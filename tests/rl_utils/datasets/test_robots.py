@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import ARM_DATA, DATA, PONG_DATA, arm_expert, il, record_arm, refusal, rlpd, spaces, train
-from robot_samples import episodes, write_maniskill, write_robomimic
+from robot_samples import episodes, whole, write_maniskill, write_robomimic
 
 from rl_utils import datasets
 from rl_utils.datasets.__main__ import _main
@@ -37,15 +37,6 @@ CASES = {  # how to get it; its keys; its episodes; whether it has their last ob
     "lerobot 2.1": (lambda: SAMPLES / "lerobot_v2.1", LEROBOT, 3, False, 3),
     "lerobot 3.0": (lambda: SAMPLES / "lerobot_v3.0", LEROBOT, 3, False, 3),
 }
-
-
-def whole(path):
-    def join(parts):
-        if isinstance(parts[0], dict):
-            return {key: join([part[key] for part in parts]) for key in parts[0]}
-        return None if parts[0] is None else np.concatenate(parts)
-
-    return datasets.Chunk._make(map(join, zip(*datasets.read(path), strict=True)))
 
 
 @pytest.mark.parametrize("case", CASES)
