@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from rl_utils._files import archive
-from rl_utils._files.snapshots import restore as restore
-from rl_utils._files.snapshots import snapshot as snapshot
+from rl_utils._files.snapshots import check_savable, restore, snapshot
 
-__all__ = ["load", "save"]
+__all__ = ["check_savable", "load", "restore", "save", "snapshot"]
 
-_VERSION = 4  # docs/formats.md says how the versions differ.
+_VERSION = 5  # docs/formats.md says how the versions differ.
 
 
 def save(path: str | PathLike[str], state: dict[str, Any]) -> None:

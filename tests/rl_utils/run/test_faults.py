@@ -83,7 +83,7 @@ class Trap:
         (lambda path: torch.save(Trap(), path), "is not a cleanrl-compressed checkpoint"),
         (lambda path: path.write_bytes(pickle.dumps(Trap())), "is not a checkpoint"),
         (lambda path: archive.write(path, "dataset", 1, {}), "is not a cleanrl-compressed checkpoint"),
-        (lambda path: archive.write(path, "checkpoint", 5, {}), "format version 5, and this release reads up to 4"),
+        (lambda path: archive.write(path, "checkpoint", 6, {}), "format version 6, and this release reads up to 5"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_the_folder_is_not_touched(spoil, cause, capsys):
