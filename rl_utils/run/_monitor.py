@@ -5,10 +5,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from numba.core import event as numba_events
 from tqdm import tqdm
 
 from rl_utils._display.terminal import format_bytes
@@ -19,6 +20,7 @@ from rl_utils.run._metrics import Metrics
 _STEPS_PER_POINT = 1000
 _SECONDS_PER_LINE = 10
 _SECONDS_OF_PACE = 10  # The speed that is shown is the mean over about this long.
+_WARM_UP_ITERATIONS = 10  # Code is compiled in these: at the start, and again when updates begin.
 _FORECAST_FROM = 2000  # transitions: enough to outweigh the clips that are still open
 
 
@@ -39,7 +41,12 @@ class Monitor:
         self._counts: dict[str, int] = {}
         self._step = self._point_step = step
         self._paused_seconds = 0.0
-        self._point_time = self._shown_time = self._clock()
+        # Numba compiles each kernel at its first use, which takes seconds after a fresh install.
+        self._cleanup = ExitStack()
+        self._compiling = numba_events.TimingListener()
+        self._cleanup.enter_context(numba_events.install_listener("numba:compiler_lock", self._compiling))
+        self._warm_up_left = _WARM_UP_ITERATIONS
+        self._point_time = self._shown_time = self._iteration_start = self._clock()
         self._pace = deque([(step, self._shown_time)])  # the step and the time at each recent showing
         self._forecast_due = hasattr(buffer, "capacity")
         # A rollout is emptied after each update, which is when a line is most often due. Its size at that
@@ -61,8 +68,7 @@ class Monitor:
             self._counts[tag] = self._counts.get(tag, 0) + 1
 
     def advance(self, step: int, games: list[tuple[float, int]]) -> None:
-        if self._step < self._updates_after <= step:  # From here on, the steps are slower.
-            self._pace = deque([(step, self._clock())])
+        self._restart_pace_if_needed(step)
         self._step = step
         if self._is_rollout and len(self._buffer) == self._buffer.capacity:
             self._full_rollout_sizes = self._present_sizes()
@@ -92,16 +98,30 @@ class Monitor:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Keeps evaluations and checkpoints out of the steps per second."""
-        start = time.perf_counter()
+        start = self._clock()
         yield
-        self._paused_seconds += time.perf_counter() - start
+        self._paused_seconds += self._clock() - start
 
     def close(self) -> None:
+        self._cleanup.close()
         if self._bar:
             self._bar.close()
 
     def _clock(self) -> float:
-        return time.perf_counter() - self._paused_seconds
+        """Seconds of training: the clock stands still during evaluations, checkpoints and Numba's compiling."""
+        compiling_seconds = self._compiling.duration if self._compiling.done else 0.0
+        return time.perf_counter() - self._paused_seconds - compiling_seconds
+
+    def _restart_pace_if_needed(self, step: int) -> None:
+        """Forget the speed so far if it says nothing about the steps to come."""
+        now = self._clock()
+        # `torch.compile` and a GPU's libraries do not say when they work, but they make an early iteration very long.
+        has_stalled = self._warm_up_left > 0 and now - self._iteration_start > _SECONDS_OF_PACE
+        updates_begin = self._step < self._updates_after <= step
+        if updates_begin or (has_stalled and step < self._total):
+            self._pace = deque([(step, now)])
+        self._warm_up_left = _WARM_UP_ITERATIONS if updates_begin else self._warm_up_left - 1
+        self._iteration_start = now
 
     def _finite(self, tag: str, value: float) -> float:
         if tag.endswith("loss") and not math.isfinite(value):
@@ -135,7 +155,7 @@ class Monitor:
         while len(self._pace) > 1 and now - self._pace[1][1] >= _SECONDS_OF_PACE:
             self._pace.popleft()
         earlier_step, earlier_time = self._pace[0]
-        if earlier_step == self._step:  # Updates begin with the next step, so their pace is not known yet.
+        if earlier_step == self._step:  # The pace has just been restarted, and is not known yet.
             return
         rate = (self._step - earlier_step) / (now - earlier_time)
         self._pace.append((self._step, now))
