@@ -8,6 +8,8 @@ from rl_utils.errors import UserError
 
 CHECKPOINT, STATUS, BEST_MODEL, MODEL_SUFFIX = "checkpoint.zip", "status.json", "best.cleanrl_model", ".cleanrl_model"
 EVENTS = "events.out.tfevents.*"
+MODULES = "modules"  # the folder for copies of the user's own modules
+EARLIER_COPY = ".before-"  # follows the name of a script or module that had changed when its run resumed
 STATUS_VERSION = 1
 
 

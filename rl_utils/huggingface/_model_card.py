@@ -25,12 +25,14 @@ def render(
     algorithm: str,
     script: str | None,
     *,
+    modules: Sequence[str],
     bare: bool,
     metadata: dict[str, Any],
 ) -> str:
     """The card's text.
 
     flags: those of `args` that the card may claim.
+    modules: the user's own modules that the script imports.
     bare: whether the model came with no run folder, so that its training is unknown.
     metadata: the front matter of the card that this one replaces. What we do not set, such as a licence, is kept.
     """
@@ -62,6 +64,9 @@ def render(
             f"{'scored' if bare else 'trained'} this model: read it before you run it.",
             _block(download, play),
         ]
+    if script and modules:
+        names = ", ".join(map(_code, modules))
+        sections.append(f"The run also used these modules of its author's, which are not in this repo: {names}.")
     if script and not bare:
         sections += ["## Train it again", _block(["python", script, *_training_arguments(args, listed)])]
 
@@ -101,7 +106,8 @@ def _training_arguments(args: Any, flags: dict[str, Any]) -> list[str]:
     known_defaults = isinstance(args, RunArgs)
     words = []
     for name, value in flags.items():
-        if known_defaults and name not in ("env_id", "seed") and value == saved_args.default(args, name):
+        is_default = known_defaults and getattr(args, name) == saved_args.default(args, name)
+        if is_default and name not in ("env_id", "seed"):
             continue
         if isinstance(value, list | tuple):
             words += [flag_name(name), *map(str, value)]

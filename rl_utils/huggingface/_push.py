@@ -9,10 +9,10 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from rl_utils._files.run_folder import EVENTS, MODEL_SUFFIX, best_model
+from rl_utils._files.run_folder import MODEL_SUFFIX, best_model, read_status
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs, saved_args
-from rl_utils.huggingface import _model_card, _repo
+from rl_utils.huggingface import _model_card, _privacy, _repo
 from rl_utils.huggingface.client import client, request
 
 _Files = dict[str, Path | bytes]  # The keys are names in the repo.
@@ -30,6 +30,8 @@ def push_to_hub(
     private: bool | None = None,
 ) -> str:
     """Push a run in one commit, replacing the files of an earlier push, and return the repo's address.
+
+    Of a local path among the flags, only the last part is published.
 
     args: the run's flags, as any object with attributes and an `env_id` among them.
     episodic_returns: the scores of `model`, which is by default the folder's best model, else its latest.
@@ -54,12 +56,15 @@ def push_to_hub(
         model_name = model_path.name
         script = _if_script(Path(getattr(_module_of(args), "__file__", "")))  # A notebook has no file.
         extras: _Files = {}
+        modules = []
     else:
         bare = False
         flags = saved_args.values(args)
         model_name = f"{getattr(args, 'exp_name', 'model')}{MODEL_SUFFIX}"
         script = _script_of_run(folder)
-        extras = {path.name: path for path in folder.glob(EVENTS)}
+        extras = _privacy.public_event_files(folder, flags)
+        modules = _modules_of_run(folder)
+    flags = _privacy.public_flags(flags)
     if video := _newest_video(video_folder_path):
         extras[_repo.VIDEO] = video
 
@@ -90,7 +95,16 @@ def push_to_hub(
                 metadata = old_card.data.to_dict()
                 foreign.discard(_repo.CARD)
         card = _model_card.render(
-            hub, args, flags, episodic_returns, full_id, algo_name, script_name, bare=bare, metadata=metadata
+            hub,
+            args,
+            flags,
+            episodic_returns,
+            full_id,
+            algo_name,
+            script_name,
+            modules=modules,
+            bare=bare,
+            metadata=metadata,
         )
 
         files = _beside(foreign, essentials, {**extras, _repo.CARD: card.encode()}, full_id)
@@ -154,6 +168,11 @@ def _script_of_run(folder: Path) -> Path | None:
     if flags := _repo.local_flags(folder):
         return _if_script(folder / Path(flags.get("script") or "").name)
     return _if_script(Path(sys.argv[0]))
+
+
+def _modules_of_run(folder: Path) -> list[str]:
+    """The names of the user's modules that the run imported. Their code is not pushed, since it may be private."""
+    return sorted(read_status(folder).get("modules", ())) if _repo.local_flags(folder) else []
 
 
 def _module_of(args: Any) -> ModuleType | None:

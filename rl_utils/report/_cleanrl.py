@@ -1,7 +1,6 @@
 """Reading a run of CleanRL's, which is only a TensorBoard event file, as if it were one of ours."""
 
 import ast
-import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from tensorboard.compat.proto.event_pb2 import Event
 
+from rl_utils._files import events
 from rl_utils._files.run_folder import EVENTS
 from rl_utils.errors import UserError, one_line
 
@@ -19,7 +18,6 @@ TRAINING_SCORE = "cleanrl_last_episodes"
 
 _LAST_EPISODES = 100  # as in CleanRL's published results
 _CURVE_POINTS = 20
-_RECORD_HEADER = struct.Struct("<QI")  # the event's length, and a checksum of that. Another follows the event.
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -66,16 +64,8 @@ def _curve(episodes: np.ndarray, total: int) -> dict[int, float]:
 
 
 def _events(path: Path) -> Iterator[Any]:
-    """TensorBoard's own reader checks each record in Python, which takes minutes for a long run."""
     try:
-        data, at = path.read_bytes(), 0
-        while at + _RECORD_HEADER.size <= len(data):
-            start = at + _RECORD_HEADER.size
-            stop = start + _RECORD_HEADER.unpack_from(data, at)[0]
-            if stop > len(data):  # The run was killed as it wrote this one.
-                return
-            yield Event.FromString(data[start:stop])
-            at = stop + 4
+        yield from (event for event, _ in events.records(path.read_bytes()))
     except (OSError, DecodeError) as error:
         raise UserError(f"{path.name}: {one_line(error)}") from error
 

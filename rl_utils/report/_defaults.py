@@ -1,20 +1,11 @@
 """The defaults of a run's flags. A report never runs code that it finds in a run folder."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 from rl_utils.flags import saved_args
 from rl_utils.report._runs import Result
 from rl_utils.sweep.planning import OUR_SCRIPTS, import_script
-
-
-def script_source(result: Result) -> bytes | None:
-    """The copy of its script that a run keeps, if that is still there."""
-    try:
-        return (result.folder / _script_name(result)).read_bytes()
-    except OSError:
-        return None
 
 
 def defaults(result: Result) -> dict[str, Any]:
@@ -36,7 +27,7 @@ def _saved(result: Result) -> dict[str, Any]:
     """The defaults that the run saved. If it has none, those of the installed script with its script's name."""
     if "defaults" in result.flags:
         return result.flags["defaults"]
-    args_class = _installed_args(_script_name(result))
+    args_class = _installed_args(result.script_name)
     return saved_args.defaults(args_class, result.flags.get("env_id"), result.flags.get("preset")) if args_class else {}
 
 
@@ -44,7 +35,3 @@ def _saved(result: Result) -> dict[str, Any]:
 def _installed_args(script_name: str) -> Any:
     path = OUR_SCRIPTS / script_name
     return import_script(path).Args if path.is_file() and not script_name.startswith("_") else None
-
-
-def _script_name(result: Result) -> str:
-    return Path(str(result.flags.get("script"))).name

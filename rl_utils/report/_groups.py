@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl_utils.report._defaults import defaults, script_source, set_by_env, usual_values
+from rl_utils.report._code import differ_in_code, notes_on_code
+from rl_utils.report._defaults import defaults, set_by_env, usual_values
 from rl_utils.report._runs import LeftOut, Result
 
 # Entries of args.json that are no flags, and the two flags that tell the runs of a group apart.
@@ -72,8 +73,8 @@ def group_runs(results: list[Result], split_by: Collection[str] = (), ignore: Co
 
         groups: dict[tuple[str, ...], Group] = {}
         for values, same_flags in alike.items():
-            # An ablation is often made by editing the script. Then only its --exp-name says which runs go together.
-            by_name = len(_versions(same_flags)) > 1 and "exp_name" not in ignore
+            # An ablation is often made by editing the code. Then only its --exp-name says which runs go together.
+            by_name = differ_in_code(same_flags) and "exp_name" not in ignore
             by_name = by_name and len({_text(run.flags.get("exp_name")) for run in same_flags}) > 1
             for run in same_flags:
                 settings = dict(zip(sorted(names), values, strict=True))
@@ -141,7 +142,7 @@ def _values_for_older_runs(runs: list[Result], names: list[str], title: str, not
         used = {_text(run.flags[name]) for run in having}
         if len(declared) == 1:
             assumed[name] = declared.pop()
-        elif len(used) == 1 and len(_versions(runs)) < 2:  # A flag that comes with an edit is likely an ablation's.
+        elif len(used) == 1 and not differ_in_code(runs):  # A flag that comes with an edit is likely an ablation's.
             assumed[name] = used.pop()
             notes.append(f"{title}: runs that do not record {name} are pooled with those that have {assumed[name]}.")
         else:
@@ -149,16 +150,11 @@ def _values_for_older_runs(runs: list[Result], names: list[str], title: str, not
     return assumed
 
 
-def _versions(runs: list[Result]) -> set[bytes]:
-    """The different texts of the scripts that these runs kept."""
-    return {source for run in runs if (source := script_source(run))}
-
-
 def _add(group: Group, run: Result) -> LeftOut | None:
-    """Add a run, unless the group has its seed. A seed that the same script runs again is no new evidence."""
+    """Add a run, unless the group has its seed. A seed that the same code runs again is no new evidence."""
     seeds = group.runs.setdefault(run.env_id, [])
     for other in seeds:
-        if other.seed == run.seed and len(_versions([run, other])) < 2:
+        if other.seed == run.seed and not differ_in_code([run, other]):
             is_copy = run.status.get("id") == other.status.get("id")
             what = "a copy of" if is_copy else "the same settings and seed as"
             return LeftOut(run.folder, f"counted once: {what} {other.folder}")
@@ -193,9 +189,7 @@ def _differences_within(group: Group, ignored: Iterable[str]) -> list[str]:
         values = sorted({_text(run.flags[name]) for run in runs if name in run.flags}, key=_rank)
         if len(values) > 1:
             notes.append(f"{group.name} pools runs that differ in {name}: {', '.join(values)}.")
-    versions = _versions(runs)
-    if len(versions) > 1:
-        notes.append(f"{group.name} pools runs of {len(versions)} different versions of {group.script}.")
+    notes += notes_on_code(group.name, runs)
     for env_id, seeds in group.runs.items():
         if len({run.steps for run in seeds}) > 1:
             notes.append(f"{group.name} on {env_id}: a rule for stopping ended the seeds at different steps.")

@@ -38,6 +38,10 @@ class Result:
         return plain_id(self.flags["env_id"])
 
     @property
+    def script_name(self) -> str:
+        return Path(str(self.flags.get("script"))).name
+
+    @property
     def seed(self) -> int:
         return self.flags["seed"]
 
@@ -58,6 +62,11 @@ class Result:
         """That of the final evaluation. None if the env reports no success."""
         rate = self.at_final_evaluation("success_rates")
         return rate if isinstance(rate, int | float) and 0 <= rate <= 1 else None
+
+    def recorded(self, name: str) -> list[str]:
+        """One of the status's lists of versions, such as `git_commits`."""
+        versions = self.status.get(name)
+        return list(map(str, versions)) if isinstance(versions, list) else []
 
     def at_final_evaluation(self, name: str) -> Any:
         """The final value in one of the status's lists of (step, value), or None. Older runs lack these lists."""

@@ -257,6 +257,7 @@ def run_records(groups: list[Group]) -> list[Record]:
             "final_episode_returns": _as_json(run.at_final_evaluation("episode_returns")),
             "machines": _as_json(run.status.get("machines")),
             "final_success_rate": run.success_rate,
+            "git_commits": " ".join(run.recorded("git_commits")),
         }
         for group in groups
         for run in group.all_runs()

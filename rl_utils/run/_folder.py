@@ -3,17 +3,29 @@
 import itertools
 import os
 import re
+import sys
 import time
 import uuid
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rl_utils._files.atomic import write_bytes, write_json
 from rl_utils._files.locks import FolderLock, lock_folder
-from rl_utils._files.run_folder import CHECKPOINT, EVENTS, MODEL_SUFFIX, STATUS, STATUS_VERSION, read_status
+from rl_utils._files.run_folder import (
+    CHECKPOINT,
+    EARLIER_COPY,
+    EVENTS,
+    MODEL_SUFFIX,
+    MODULES,
+    STATUS,
+    STATUS_VERSION,
+    read_status,
+)
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.flags import RunArgs, saved_args
+from rl_utils.run._code import digest, git_commit, library_digest, own_modules
 
 
 class RunFolder:
@@ -22,6 +34,9 @@ class RunFolder:
     def __init__(self, args: RunArgs) -> None:
         self._args = args
         self._lock: FolderLock | None = None
+        self._script: Path | None = None
+        self._copied_modules: dict[str, Path] = {}
+        self._modules_seen = 0  # how many modules were loaded when we last looked
         chosen = args.resume if args.resume is not None else args.run_dir
         self.path = Path(chosen or "runs").expanduser()
         self.continued = chosen is not None and (self.path / saved_args.FILE).is_file()
@@ -60,6 +75,9 @@ class RunFolder:
                 raise UserError(f"another process has started a run in {self.path}")
             if script:
                 self._copy_script(script)
+            self._script = script
+            self._copy_modules()
+            self._record_versions()
             saved_args.write(self.path, args, args.algorithm, script.name if script else None)
         except OSError as error:
             raise UserError(f"cannot write to the run folder {self.path}: {one_line(error)}") from error
@@ -72,6 +90,9 @@ class RunFolder:
             self._lock.release()
 
     def update_status(self, **changes: Any) -> None:
+        if len(sys.modules) != self._modules_seen:  # The loop may have imported more of the user's modules.
+            with suppress(OSError):  # The status matters more than these copies.
+                self._copy_modules()
         self.status |= changes
         write_json(self.path / STATUS, self.status)
 
@@ -104,11 +125,36 @@ class RunFolder:
         return self.path / f"{name}{second}"
 
     def _copy_script(self, script: Path) -> None:
-        copy, source = self.path / script.name, script.read_bytes()
+        copy = self.path / script.name
         earlier = self.path / Path(saved_args.read(self.path).get("script") or copy).name if self.continued else copy
-        if earlier.is_file() and earlier.read_bytes() != source:
-            kept = earlier.with_name(f"{earlier.name}.before-{time.time_ns()}")
-            earlier.replace(kept)
-            notice(f"warning: {script.name} has changed since this run last used it; the old one is kept as {kept}")
-        if not copy.exists():
-            write_bytes(copy, source)
+        _keep_copy(script.read_bytes(), copy, earlier)
+
+    def _copy_modules(self) -> None:
+        """Copy the user's modules that this process has not copied yet, and note in the status what they hold."""
+        self._modules_seen = len(sys.modules)
+        modules = self.status.setdefault("modules", {})
+        for name, path in own_modules(self._script, self._args.env_id).items():
+            if name not in self._copied_modules:
+                copy, source = self.path / MODULES / name, path.read_bytes()
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                _keep_copy(source, copy, earlier=copy)
+                modules[name] = digest(source)
+                self._copied_modules[name] = path
+
+    def _record_versions(self) -> None:
+        """Each list has an entry for each version that some stretch of the run was trained with."""
+        files = [*([self._script] if self._script else []), *self._copied_modules.values()]
+        for key, version in (("git_commits", git_commit(files)), ("rl_utils", library_digest())):
+            versions = self.status.setdefault(key, [])
+            if version and version not in versions:
+                versions.append(version)
+
+
+def _keep_copy(source: bytes, copy: Path, earlier: Path) -> None:
+    """Write `copy`. If the run's `earlier` copy of that file has other content, it is kept under another name."""
+    if earlier.is_file() and earlier.read_bytes() != source:
+        kept = earlier.with_name(f"{earlier.name}{EARLIER_COPY}{time.time_ns()}")
+        earlier.replace(kept)
+        notice(f"warning: {copy.name} has changed since this run last used it; the old one is kept as {kept}")
+    if not copy.exists():
+        write_bytes(copy, source)

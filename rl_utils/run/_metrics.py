@@ -1,7 +1,6 @@
 """Writing scalars to TensorBoard and wandb, as one curve however often the run resumes."""
 
 import os
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +11,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rl_utils._files.atomic import write_bytes
+from rl_utils._files.events import OUR_NAME
 from rl_utils._files.run_folder import EVENTS
 from rl_utils.errors import UserError, import_extra, notice, one_line
 from rl_utils.flags import RunArgs, saved_args
-
-_OUR_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.\d+(\.[0-9a-f]{12})?")  # time, count and run id
 
 
 def import_wandb() -> Any:
@@ -42,7 +40,7 @@ class Metrics:
                 if step == 0:  # Nothing is lost yet, and the cause is often a missing login.
                     raise UserError(f"--track: {one_line(error)}") from error
                 self._give_up_wandb(error)
-        self._names = [name for name in sizes if _OUR_NAME.fullmatch(name)]
+        self._names = [name for name in sizes if OUR_NAME.fullmatch(name)]
         self._names.append(f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{len(sizes)}.{status['id']}")
         try:
             self._cut_back(status, sizes)
@@ -58,7 +56,7 @@ class Metrics:
         # The first release put no run id in the name, and no `machines` in the status.
         ending = f".{status['id']}" if "machines" in status else f".{len(sizes)}"
         for path in self._folder.glob(EVENTS):
-            if not _OUR_NAME.fullmatch(path.name):
+            if not OUR_NAME.fullmatch(path.name):
                 continue
             if path.name in sizes:
                 if path.stat().st_size > sizes[path.name]:

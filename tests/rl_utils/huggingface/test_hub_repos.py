@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import stable_baselines3 as sb3
-from helpers import DATA, PONG, dqn, main, rainbow, train
+from helpers import DATA, PONG, dqn, il, main, rainbow, scalars, train
 
 from rl_utils import cli
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
-from rl_utils.flags import ForEnv, RunArgs
-from rl_utils.huggingface import client, pull_from_hub, push_to_hub
+from rl_utils.flags import ForEnv, RunArgs, saved_args
+from rl_utils.huggingface import _privacy, client, pull_from_hub, push_to_hub
 
 REPO = "user/repo"
 V1 = DATA / "formats" / "v1"
@@ -276,3 +276,52 @@ def test_a_card_names_its_env_in_a_way_that_the_hub_accepts(hub, env_id, accepte
     push("first", args=Args(exp_name="first", env_id=env_id))
     (result,) = huggingface_hub.ModelCard(hub.repos[REPO]["README.md"].decode()).data.eval_results
     assert (result.dataset_type, result.dataset_name) == (accepted, env_id)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "published"),
+    [
+        ("dataset", ("/home/alice/my data/pong.h5", "~alice/b/", "../alice/c"), ["pong.h5", "b", "c"]),
+        ("dataset", ("alice/x.h5", "gone/alice/demos", "here/alice"), ["x.h5", "demos", "alice"]),
+        ("dataset", ("lerobot/pusht", "atari/pong/expert-v0"), ["lerobot/pusht", "atari/pong/expert-v0"]),
+        ("init_model", "runs/first", "first"),
+        ("expert", r"C:\Users\alice\dqn.zip", "dqn.zip"),
+        ("mine", Path("alice/maps"), "maps"),
+        ("mine", {"maps": [{"file": r"\\nas\alice\a"}], "/home/alice/k": 1}, {"maps": [{"file": "a"}], "k": 1}),
+        ("mine", "a=/home/alice/x.h5,b=file:///home/alice/y.h5", "a=x.h5,b=file:y.h5"),
+        ("mine", "copied from /home/alice/x.h5", "copied from x.h5"),
+        ("mine", SimpleNamespace(root=Path("/home/alice/x")), f"namespace(root={Path('x')!r})"),
+        ("mine", str(Path.home()), "~"),
+        ("mine", ["https://example.org/a/b.zip", "1/255", "a / b"], ["https://example.org/a/b.zip", "1/255", "a / b"]),
+        ("env_id", "here/alice", "here/alice"),
+        ("observation_keys", ["pixels/front.rgb"], ["pixels/front.rgb"]),
+    ],
+)
+def test_only_the_last_part_of_a_local_path_is_public(flag, value, published):
+    Path("here/alice").mkdir(parents=True)
+    assert _privacy.public_flags({flag: value}) == {flag: published}
+
+
+def test_no_pushed_file_holds_a_local_path_or_the_hosts_name(hub):
+    from torch.utils.tensorboard import SummaryWriter
+
+    args = il.Args(env_id=PONG, dataset=("/home/alice/my data/pong.h5",), init_model="/home/alice/runs/first")
+    with SummaryWriter("run") as writer:
+        writer.add_text("flags", f"|dataset|{args.dataset}|\n|cache|/scratch/alice/cache|")
+        writer.add_scalar("loss", 0.5, 7)
+    next(Path("run").iterdir()).rename("run/events.out.tfevents.1700000000.alices-laptop.42.0")
+    for name in ("model.cleanrl_model", "train.py"):
+        Path("run", name).touch()
+    saved_args.write(Path("run"), args, args.algorithm, "train.py")
+    Path("run/status.json").write_text(json.dumps({"format_version": 1, "modules": {"lab/idea.py": "0"}}))
+    push_to_hub(args, [1.0], REPO, "IL", "run")
+
+    files = hub.repos[REPO]
+    assert [name for name, content in files.items() if "alice" in name or b"alice" in content] == []
+    assert b"--dataset pong.h5" in files["README.md"]
+    assert b"`lab/idea.py`" in files["README.md"]
+    Path("pulled").mkdir()
+    (name,) = (name for name in files if name.startswith("events"))
+    Path("pulled", name).write_bytes(files[name])
+    assert b"|dataset|('pong.h5',)|\n|cache|cache|" in files[name]
+    assert scalars("pulled", "loss") == [(7, 0.5)]  # TensorBoard's reader checks the rewritten record before it.

@@ -163,6 +163,30 @@ def test_runs_of_an_edited_script_all_count_and_are_kept_apart_by_name(report):
     }
 
 
+def test_runs_with_an_edited_module_are_told_apart_as_those_of_an_edited_script(report):
+    run("a", [1], status={"modules": {"idea.py": "1", "maze.py": "1"}})
+    run("b", [1], seed=2, status={"modules": {"idea.py": "1"}})
+    assert "version" not in report()
+    run("c", [1], status={"modules": {"idea.py": "2"}})
+    assert "DQN pools runs of 2 different versions of idea.py" in report()
+    assert seeds_by_group() == {"DQN": 3}
+    run("d", [1], exp_name="ablation", status={"modules": {"idea.py": "3"}})
+    report()
+    assert sorted(seeds_by_group().values()) == [1, 3]
+
+
+def test_other_commits_and_code_that_changed_during_a_run_are_noted(report):
+    run("a", [1], status={"git_commits": ["a" * 40], "rl_utils": ["1"]})
+    folder = run("b", [1], seed=2, status={"git_commits": ["b" * 40 + "-dirty"], "rl_utils": ["2"]})
+    (folder / "modules").mkdir()
+    (folder / "modules/idea.py.before-1").touch()
+    text = report()
+    assert "git commits aaaaaaaa, bbbbbbbb-dirty" in text
+    assert "2 different versions of rl_utils" in text
+    assert "runs/b was resumed after idea.py had changed" in text
+    assert rows("runs")[0]["git_commits"] == "a" * 40
+
+
 def test_groups_are_compared_on_the_games_that_they_share(report):
     run("a", [5], n_step=1)
     run("b", [-9], n_step=1, env_id=BOXING)
