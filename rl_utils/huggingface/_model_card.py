@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_utils.flags import RunArgs, saved_args
 from rl_utils.flags.hints import flag_name
+from rl_utils.flags.keywords import format_keywords
 
 # These flags are about one invocation or account, rather than the experiment.
 _UNLISTED = re.compile(
@@ -43,10 +44,13 @@ def render(
         metrics["success_rate"] = f"{success_rate:.2f}"
         headline += f" Success rate **{success_rate:.0%}**."
     env_id = str(args.env_id)
+    env_kwargs = flags.get("env_kwargs")
+    keywords = format_keywords(env_kwargs) if isinstance(env_kwargs, dict) else []
+    env = f"{env_id} {shlex.join(keywords)}" if keywords else env_id
     listed = {name: value for name, value in flags.items() if not _UNLISTED.fullmatch(name)}
     sections = [
-        _front_matter(hub, env_id, algorithm, metrics, metadata),
-        f"# {_code(algorithm)} playing {_code(env_id)}",
+        _front_matter(hub, env_id, env, algorithm, metrics, metadata),
+        f"# {_code(algorithm)} playing {_code(env)}",
         headline,
     ]
     if bare:
@@ -55,6 +59,10 @@ def render(
     if script:
         download = ["hf", "download", repo_id, script, "--local-dir", "."]
         play = ["python", script, "--evaluate", repo_id]
+        if ":" in env_id:  # Such an id imports a module, so it is never taken from a download.
+            play += ["--env-id", env_id]
+        if keywords:
+            play += ["--env-kwargs", *keywords]
         if bare:
             # The seed chose the games. It is not among the flags, where it would pass for the seed of the training.
             play += ["--seed", str(args.seed)]
@@ -76,14 +84,16 @@ def render(
     return "\n\n".join(sections) + "\n"
 
 
-def _front_matter(hub: Any, env_id: str, algorithm: str, metrics: dict[str, str], earlier: dict[str, Any]) -> str:
-    """The YAML by which the Hub files the model and shows its score."""
+def _front_matter(
+    hub: Any, env_id: str, env: str, algorithm: str, metrics: dict[str, str], earlier: dict[str, Any]
+) -> str:
+    """The YAML by which the Hub files the model and shows its score. `env` is the id with any keyword arguments."""
     results = [
         hub.EvalResult(
             task_type="reinforcement-learning",
             task_name="reinforcement-learning",
             dataset_type=_dataset_type(env_id),
-            dataset_name=env_id,
+            dataset_name=env,
             metric_type=name,
             metric_name=name,
             metric_value=value,
@@ -109,7 +119,9 @@ def _training_arguments(args: Any, flags: dict[str, Any]) -> list[str]:
         is_default = known_defaults and getattr(args, name) == saved_args.default(args, name)
         if is_default and name not in ("env_id", "seed"):
             continue
-        if isinstance(value, list | tuple):
+        if name == "env_kwargs" and isinstance(value, dict):
+            words += [flag_name(name), *format_keywords(value)]
+        elif isinstance(value, list | tuple):
             words += [flag_name(name), *map(str, value)]
         elif isinstance(value, bool) and not (known_defaults and saved_args.default(args, name) is None):
             words.append(flag_name(name if value else f"no_{name}"))

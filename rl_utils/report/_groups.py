@@ -11,8 +11,11 @@ from rl_utils.report._code import differ_in_code, notes_on_code
 from rl_utils.report._defaults import defaults, set_by_env, usual_values
 from rl_utils.report._runs import LeftOut, Result
 
-# Entries of args.json that are no flags, and the two flags that tell the runs of a group apart.
-_NO_SETTINGS = {"format_version", "written_by", "defaults", "pushed", "algorithm", "script", "env_id", "seed"}
+# Entries of args.json that are no flags, and the flags that tell the runs of a group apart.
+_NO_SETTINGS = {
+    *("format_version", "written_by", "defaults", "pushed", "algorithm", "script"),
+    *("env_id", "env_kwargs", "seed"),
+}
 
 # Flags that change neither what is learned nor what a score means. Any other flag splits groups, so one that a
 # user adds is never pooled over by mistake. Flags such as `eval_epsilon` do change a score's meaning.
@@ -66,9 +69,12 @@ def group_runs(results: list[Result], split_by: Collection[str] = (), ignore: Co
         names -= (_HARMLESS - set(split_by)) | set(ignore)
         assumed = _values_for_older_runs(runs, sorted(names), title, grouping.notes)
 
+        by_env = {name for run in runs for name in set_by_env(run)}
         alike = defaultdict(list)
         for run in runs:
-            values = tuple(_setting(run, name) if name in run.flags else assumed[name] for name in sorted(names))
+            values = tuple(
+                _setting(run, name, by_env) if name in run.flags else assumed[name] for name in sorted(names)
+            )
             alike[values].append(run)
 
         groups: dict[tuple[str, ...], Group] = {}
@@ -105,10 +111,10 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _setting(run: Result, name: str) -> str:
+def _setting(run: Result, name: str, by_env: set[str]) -> str:
     """Runs that each have their env's own value of a flag are one experiment."""
     text = _text(run.flags[name])
-    return _USUAL if name in set_by_env(run) and text == _text(usual_values(run).get(name)) else text
+    return _USUAL if name in by_env and text == _text(usual_values(run).get(name)) else text
 
 
 def _departures(group: Group) -> set[str]:
@@ -152,7 +158,7 @@ def _values_for_older_runs(runs: list[Result], names: list[str], title: str, not
 
 def _add(group: Group, run: Result) -> LeftOut | None:
     """Add a run, unless the group has its seed. A seed that the same code runs again is no new evidence."""
-    seeds = group.runs.setdefault(run.env_id, [])
+    seeds = group.runs.setdefault(run.env, [])
     for other in seeds:
         if other.seed == run.seed and not differ_in_code([run, other]):
             is_copy = run.status.get("id") == other.status.get("id")
@@ -190,7 +196,7 @@ def _differences_within(group: Group, ignored: Iterable[str]) -> list[str]:
         if len(values) > 1:
             notes.append(f"{group.name} pools runs that differ in {name}: {', '.join(values)}.")
     notes += notes_on_code(group.name, runs)
-    for env_id, seeds in group.runs.items():
+    for env, seeds in group.runs.items():
         if len({run.steps for run in seeds}) > 1:
-            notes.append(f"{group.name} on {env_id}: a rule for stopping ended the seeds at different steps.")
+            notes.append(f"{group.name} on {env}: a rule for stopping ended the seeds at different steps.")
     return notes

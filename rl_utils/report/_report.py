@@ -86,7 +86,7 @@ def _check_options(
     known_flags = {name for result in results for name in result.flags}
     for option, names in (("--split-by", split_by), ("--ignore", ignore)):
         for name in names:
-            if name in ("env_id", "seed"):
+            if name in ("env_id", "env_kwargs", "seed"):
                 raise UserError(f"{option} cannot take {name}: a group always has a row for each env, over its seeds")
             if name not in known_flags:
                 raise UserError(f"{option}: no run has a flag {name}")

@@ -15,6 +15,7 @@ from rl_utils.flags import saved_args
 from rl_utils.report import _cleanrl
 from rl_utils.report._atari import plain_id
 from rl_utils.sweep import records as sweep_record
+from rl_utils.sweep.planning import env_name
 
 # Any of these marks a folder as a run's, even one that has lost the others.
 _RUN_FILES = {saved_args.FILE, STATUS, CHECKPOINT}
@@ -36,6 +37,11 @@ class Result:
     @property
     def env_id(self) -> str:
         return plain_id(self.flags["env_id"])
+
+    @property
+    def env(self) -> str:
+        """The id with any keyword arguments. They make it another env, to which no published score applies."""
+        return env_name(self.env_id, self.flags["env_kwargs"])
 
     @property
     def script_name(self) -> str:
@@ -148,7 +154,9 @@ class _Reader:
                 self.left_out.append(LeftOut(trial, "unfinished: this trial has not started"))
 
     def _read(self, folder: Path, flags: dict[str, Any], status: dict[str, Any]) -> None:
-        _check_types(flags, saved_args.FILE, algorithm=str, env_id=str, seed=int)
+        if flags.get("env_kwargs") is None:
+            flags["env_kwargs"] = {}
+        _check_types(flags, saved_args.FILE, algorithm=str, env_id=str, env_kwargs=dict, seed=int)
         _check_types(status, STATUS, step=int, total=int, finished=bool)
         # A run can be extended, and imitation counts epochs. This is the length in every case.
         has_length_flag = flags.get("total_timesteps") is not None

@@ -38,7 +38,7 @@ def env_scores(groups: list[Group]) -> list[Record]:
     """A record for each env and group, with the groups of one env next to each other."""
     records = []
     for group in groups:
-        for env_id, runs in group.runs.items():
+        for env, runs in group.runs.items():
             final_mean, final_spread = _statistics.mean_and_spread([run.final for run in runs])
             best_mean, best_spread = _statistics.mean_and_spread([run.best for run in runs])
             rates = [run.success_rate for run in runs if run.success_rate is not None]
@@ -46,9 +46,9 @@ def env_scores(groups: list[Group]) -> list[Record]:
             success_mean, success_spread = (
                 _statistics.mean_and_spread(rates) if len(rates) == len(runs) else (None, None)
             )
-            game = find_game(env_id)
+            game = find_game(env)
             record = {
-                "env_id": env_id,
+                "env_id": env,
                 "group": group.name,
                 "seeds": len(runs),
                 "fewest_steps": min(run.steps for run in runs),
@@ -106,8 +106,8 @@ def aggregates(groups: list[Group], seed: int) -> list[Aggregate]:
     collected = []
     for group in groups:
         families: dict[str, dict[str, list[float]]] = defaultdict(dict)
-        for env_id, runs in group.runs.items():
-            if game := find_game(env_id):
+        for env, runs in group.runs.items():
+            if game := find_game(env):
                 families[game.family][game.name] = [game.normalise(run.final) for run in runs]
         collected += [(group, family, games) for family, games in families.items()]
 
@@ -184,11 +184,11 @@ def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
                 f"{group.name} was not evaluated: a score is the mean of its last {count} training episodes, "
                 "exploration included."
             )
-        for env_id, runs in group.runs.items():
+        for env, runs in group.runs.items():
             if 0 < (lacking := sum(run.success_rate is None for run in runs)) < len(runs):
-                lines.append(f"{group.name} on {env_id} has no success rate: {lacking} of its seeds recorded none.")
-    env_ids = sorted({env_id for group in groups for env_id in group.runs})
-    if raw := [env_id for env_id in env_ids if find_game(env_id) is None]:
+                lines.append(f"{group.name} on {env} has no success rate: {lacking} of its seeds recorded none.")
+    envs = sorted({env for group in groups for env in group.runs})
+    if raw := [env for env in envs if find_game(env) is None]:
         lines.append(f"There are no reference scores, and so only raw scores, for {', '.join(raw)}.")
     if not aggregates:
         return lines
@@ -226,8 +226,8 @@ def curves(groups: list[Group]) -> dict[str, dict[str, list[np.ndarray]]]:
     """For each env and group, each seed's evaluations."""
     panels: dict[str, dict[str, list[np.ndarray]]] = defaultdict(dict)
     for group in groups:
-        for env_id, runs in group.runs.items():
-            panels[env_id][group.name] = [np.array(run.evaluations) for run in runs]
+        for env, runs in group.runs.items():
+            panels[env][group.name] = [np.array(run.evaluations) for run in runs]
     return dict(sorted(panels.items()))
 
 
@@ -245,7 +245,7 @@ def run_records(groups: list[Group]) -> list[Record]:
     return [
         {
             "group": group.name,
-            "env_id": run.env_id,
+            "env_id": run.env,
             "seed": run.seed,
             "steps": run.steps,
             "final": run.final,
@@ -257,6 +257,7 @@ def run_records(groups: list[Group]) -> list[Record]:
             "final_episode_returns": _as_json(run.at_final_evaluation("episode_returns")),
             "machines": _as_json(run.status.get("machines")),
             "final_success_rate": run.success_rate,
+            "env_kwargs": json.dumps(run.flags["env_kwargs"]),
             "git_commits": " ".join(run.recorded("git_commits")),
         }
         for group in groups

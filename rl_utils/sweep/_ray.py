@@ -120,7 +120,7 @@ def _bookkeeper(tune: Any, trials: list[Trial], folder: SweepFolder) -> Any:
             result = event["result"]
             trial = trials[event["trial"].config["trial"]]
             if "eval_return" in result:
-                name = " ".join(filter(None, (trial.env_id, trial.setting, f"seed={trial.seed}")))
+                name = " ".join(filter(None, (trial.env, trial.setting, f"seed={trial.seed}")))
                 print(f"{name}: step {result['step']:,}, return {result['eval_return']:.2f}", flush=True)
 
         def on_trial_complete(self, **event: Any) -> None:

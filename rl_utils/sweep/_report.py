@@ -23,15 +23,15 @@ def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
     for index, trial in enumerate(trials):
         curve = folder.evaluations(index)
         if len(curve):
-            curves[trial.env_id][trial.setting or "as given"].append(curve)
-            best_scores[trial.env_id][index] = curve[:, 1].max()
+            curves[trial.env][trial.setting or "as given"].append(curve)
+            best_scores[trial.env][index] = curve[:, 1].max()
     if not curves:
         return
 
     # Within each env, the best setting comes first.
     ranked = {
-        env_id: dict(sorted(curves[env_id].items(), key=lambda item: -np.mean(_best_of_each(item[1]))))
-        for env_id in sorted(curves)
+        env: dict(sorted(curves[env].items(), key=lambda item: -np.mean(_best_of_each(item[1]))))
+        for env in sorted(curves)
     }
     lines = [*_table(ranked), ""]
     for by_trial in best_scores.values():
@@ -46,12 +46,12 @@ def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
 
 def _table(curves: _Curves) -> list[str]:
     lines = ["| Env | Setting | Seeds | Best return | Last return | Steps |", "|---|---|---|---|---|---|"]
-    for env_id, by_setting in curves.items():
+    for env, by_setting in curves.items():
         for setting, seeds in by_setting.items():
             last_steps = [curve[-1, 0] for curve in seeds]
             last_scores = [curve[-1, 1] for curve in seeds]
             cells = [
-                markdown_text(env_id),
+                markdown_text(env),
                 markdown_text(setting),
                 str(len(seeds)),
                 _with_spread(_best_of_each(seeds)),

@@ -3,7 +3,10 @@
 import hashlib
 import importlib.util
 import itertools
+import json
 import math
+import re
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +21,7 @@ from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from rl_utils.flags.hints import Rule, at_most, check_values, flag_hints, flag_name, hint_parts
+from rl_utils.flags.keywords import format_keywords
 
 OUR_SCRIPTS = Path(__file__).parents[2] / "cleanrl_compressed"
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
@@ -45,7 +49,7 @@ class SweepArgs:
     env_ids: tuple[str, ...] = ()
     """the envs; by default the script's own"""
     grid: tuple[str, ...] = ()
-    """flags and their values, as in: learning-rate=1e-4,3e-4 n-step=1,3"""
+    """flags and their values, as in: learning-rate=1e-4,3e-4 n-step=1,3 env-kwargs=size=5,size=7"""
     sweep_dir: str | None = None
     """the sweep's folder, on a shared disk if there is a cluster; the same command again resumes the sweep in it"""
     stop_return: _Score | None = None
@@ -70,7 +74,7 @@ class SweepArgs:
 
 @dataclass(frozen=True)
 class Trial:
-    env_id: str
+    env: str  # as `env_name` gives it
     setting: str  # its values of the grid, for the table
     seed: int
     argv: tuple[str, ...]
@@ -82,6 +86,12 @@ class _Choice(NamedTuple):
 
     label: str
     words: list[str]
+
+
+def env_name(env_id: str, env_kwargs: dict[str, Any]) -> str:
+    """An env's id, followed by its keyword arguments in a fixed order. Scores compare only under the same name."""
+    in_order = json.loads(json.dumps(env_kwargs, sort_keys=True))
+    return f"{env_id} {shlex.join(format_keywords(in_order))}" if env_kwargs else env_id
 
 
 def find_script(name: str) -> Path:
@@ -114,7 +124,8 @@ def import_script(path: Path) -> ModuleType:
 def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[Trial]:
     """Every trial, with its flags and env checked here, so that a typo does not surface on a worker an hour later."""
     check_values(sweep)
-    typed = vars(cli.parse(script.Args, shared_flags))["_typed"]
+    shared = cli.parse(script.Args, shared_flags)
+    typed = vars(shared)["_typed"]
     for name, instead in _OWN_FLAGS.items():
         if name in typed:
             raise UserError(f"{flag_name(name)} cannot go to every trial: use {instead}")
@@ -131,8 +142,7 @@ def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[
     trials = []
     checked_envs = set()
     for env, choices, seed in itertools.product(envs, itertools.product(*axes), seeds):
-        grid_flags = [word for choice in choices for word in choice.words]
-        argv = [*shared_flags, *env, *grid_flags, "--seed", str(seed)]
+        argv = [*shared_flags, *env, *_grid_flags(choices, shared), "--seed", str(seed)]
         args = cli.parse(script.Args, argv)
         _check_trial(sweep, args)
         # An imitation script may have no env id yet, since it takes that from its data.
@@ -142,8 +152,10 @@ def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[
             checked_envs.add(env_settings)
         setting = " ".join(choice.label for choice in choices)
         total_steps, _ = args.schedule()
-        trials.append(Trial(args.env_id, setting, seed, tuple(argv), total_steps))
-    if sweep.asha and len({trial.env_id for trial in trials}) > 1:
+        trials.append(
+            Trial(env_name(args.env_id, getattr(args, "env_kwargs", {})), setting, seed, tuple(argv), total_steps)
+        )
+    if sweep.asha and len({trial.env for trial in trials}) > 1:
         raise UserError("--asha would rank scores of different envs against each other: sweep one env at a time")
     return trials
 
@@ -152,7 +164,8 @@ def _axis(entry: str, script: ModuleType) -> list[_Choice]:
     """The choices in a `name=a,b` entry of the grid."""
     flag, _, listed = entry.partition("=")
     name = flag.lstrip("-").replace("-", "_")
-    values = listed.split(",")
+    # A keyword's value may be a list, so there a comma starts a choice only if another NAME= follows.
+    values = re.split(r",(?=\w+=)", listed) if name == "env_kwargs" else listed.split(",")
     hints = flag_hints(script.Args)
     if not all(values):
         raise UserError(f"--grid takes entries such as learning-rate=1e-4,3e-4, not {entry!r}")
@@ -172,6 +185,17 @@ def _axis(entry: str, script: ModuleType) -> list[_Choice]:
     return choices
 
 
+def _grid_flags(choices: tuple[_Choice, ...], shared: Any) -> list[str]:
+    """A flag that is given twice keeps only its last value, so all the env's keyword arguments go into one."""
+    words, keywords = [], []
+    for choice in choices:
+        if choice.words[0] == "--env-kwargs":
+            keywords += choice.words[1:]
+        else:
+            words += choice.words
+    return [*words, "--env-kwargs", *format_keywords(shared.env_kwargs), *keywords] if keywords else words
+
+
 def _check_trial(sweep: SweepArgs, args: Any) -> None:
     args.check()
     if args.eval_episodes == 0:
@@ -184,5 +208,5 @@ def _check_env(script: ModuleType, args: Any) -> None:
     """Make the env once: with the script's `env_maker`, or with a `make_env` that needs none of the flags."""
     if hasattr(script, "env_maker"):
         build_env(script.env_maker(args), args.env_id).close()
-    elif not args.env_flags:
+    elif not args.env_settings():
         build_env(script.make_env, args.env_id).close()

@@ -202,6 +202,33 @@ def test_two_spellings_of_a_game_are_one_env(report):
     assert [(row["runs"], float(row["mean"])) for row in rows("aggregate")] == [("5", pytest.approx(0.4))]
 
 
+def test_other_env_kwargs_make_another_env_with_no_published_score(report):
+    run("older", [14.6])
+    run("none", [14.6], seed=2, env_kwargs={})
+    run("a", [1], env_kwargs={"mode": 1, "map": {"x": "a b", "y": 2}})
+    run("reordered", [3], seed=2, env_kwargs={"map": {"y": 2, "x": "a b"}, "mode": 1})
+    run("b", [5], env_kwargs={"mode": "1"})
+    run("broken", [5], env_kwargs="mode=1")
+    text = report("--env-ids", PONG)
+    found = {row["env_id"]: (row["group"], row["final_mean"], row["final_human_normalised"]) for row in rows("scores")}
+    assert found == {
+        PONG: ("DQN", "14.6", "1.0"),
+        f"""{PONG} 'map={{"x": "a b", "y": 2}}' mode=1""": ("DQN", "2.0", ""),
+        f"""{PONG} 'mode="1"'""": ("DQN", "5.0", ""),
+    }
+    assert all(env in text for env in found)
+    assert [(row["runs"], row["mean"]) for row in rows("aggregate")] == [("2", "1.0")]
+    assert "broken: unreadable: its args.json has no valid env_kwargs" in text
+
+
+def test_a_default_that_only_some_envs_replace_splits_no_group(report):
+    run("a", [1], defaults={"plain": {"gamma": 0.99}, "by_env": []})
+    of_env = {"plain": {"gamma": 0.99}, "preset": {"gamma": 0.5}, "by_env": ["gamma"]}
+    run("b", [1], env_id="CartPole-v1", gamma=0.5, defaults=of_env)
+    report()
+    assert [row["group"] for row in rows("scores")] == ["DQN", "DQN"]
+
+
 def test_a_negative_number_stays_a_number_and_a_formula_stays_text(report):
     run("a", [1], low=-10.0, tiny=-1e-7, formula="-1+A1")
     report()
@@ -314,6 +341,7 @@ def test_a_report_replaces_only_an_earlier_reports_files(report):
         ("runs/b", "no finished and evaluated run"),
         ("--ignore gama", "no run has a flag gama"),
         ("--split-by seed", "cannot take seed"),
+        ("--ignore env-kwargs", "cannot take env_kwargs"),
         ("--env-ids Pong", f"there are {PONG}"),
         ("--out runs/a/args.json", "is a file"),
         ("--seed -1", "--seed must be 0 or more"),

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SCRIPTS, python, rainbow, refusal, rnnsac
+from helpers import SCRIPTS, ddpg, python, rainbow, refusal, rnnsac
 
 from rl_utils import cli
 from rl_utils.flags.hints import flag_hints, flag_name, hint_parts
 from rl_utils.hardware import machine
 from rl_utils.sweep import __main__ as command
-from rl_utils.sweep import _heartbeat, _trial, planning
+from rl_utils.sweep import _heartbeat, _trial, planning, records
 from rl_utils.sweep.__main__ import _main as sweep
 from rl_utils.sweep._state import SweepFolder
 from rl_utils.sweep.planning import SweepArgs, plan
@@ -47,6 +47,8 @@ def test_the_plan_is_the_product_of_envs_grid_and_seeds():
         ("rnnsac_pomdp --env-ids CartPol-v1", "did you mean CartPole-v1"),
         ("rnnsac_pomdp --cpus 0", "--cpus must be above 0"),
         ("rnnsac_pomdp --asha --env-ids CartPole-v1 Acrobot-v1", "one env at a time"),
+        ("ddpg_continuous --asha --env-ids Pendulum-v1 --grid env-kwargs=g=1,g=2", "one env at a time"),
+        ("ddpg_continuous --env-ids Pendulum-v1 -- --env-kwargs gravity=1", "gravity"),
         ("rnnsac_pomdp --gpus 1.5", "--gpus must be a whole number, or between"),
         ("rnnsac_pomdp --cpus 1e-9", "--cpus must be 0.0001 or more"),
         ("rnnsac_pomdp --seeds 1e10", "--seed must be between"),
@@ -82,6 +84,23 @@ def test_the_env_is_tried_as_the_script_makes_it():
     script = SimpleNamespace(Args=rnnsac.Args, env_maker=lambda args: partial(make_env, gamma=args.gamma))
     plan(SweepArgs(""), script, ["--gamma", "0.5"])
     assert made == [0.5]
+
+
+def test_env_kwargs_reach_every_trial_and_are_stored():
+    def env_maker(args):
+        made.append(args.env_kwargs)
+        return ddpg.make_env
+
+    made, script = [], SimpleNamespace(Args=ddpg.Args, env_maker=env_maker)
+    args = SweepArgs("", seeds=(1, 2), grid=("env-kwargs=goal=[1,2],goal=[3,4]", "gamma=0.5", "env-kwargs=g=5"))
+    shared = ["--env-id", "Pendulum-v1", "--env-kwargs", "name=a b", "g=1"]
+    trials = plan(args, script, shared)
+    assert made == [{"name": "a b", "g": 5, "goal": goal} for goal in ([1, 2], [3, 4])]
+    assert trials[-1].env == "Pendulum-v1 g=5 'goal=[3, 4]' 'name=a b'"
+    SweepFolder(Path(), args, Path(ddpg.__file__), trials)
+    assert [cli.parse(ddpg.Args, argv).env_kwargs for argv in records.read(Path())["trials"][::2]] == made
+    (trial,) = plan(SweepArgs(""), script, shared)
+    assert cli.parse(ddpg.Args, trial.argv).env_kwargs == {"name": "a b", "g": 1}
 
 
 def test_the_grid_wins_over_a_preset():
