@@ -126,8 +126,14 @@ def lend_graphs_to_the_cpu(monkeypatch):
     """torch.compile cannot trace this device. So the CPU gets captures with the same rules, and idle replays."""
     backend, graph = _Backend(), types.SimpleNamespace(replay=lambda: None)
     backend.CUDAGraph, backend.graph = lambda: graph, lambda graph, stream: _rules_of_capture()
-    # torch.compile expects this function to be a cached one, as torch's own is.
-    monkeypatch.setattr(torch, "get_device_module", functools.cache(lambda device: backend))
+    real_module = torch.get_device_module
+
+    @functools.cache  # torch.compile expects this function to be a cached one, as torch's own is.
+    def get_device_module(device):
+        # A CUDA build of torch asks here whether CUDA is available, and if told so, looks for a driver.
+        return backend if torch.device(device).type == "cpu" else real_module(device)
+
+    monkeypatch.setattr(torch, "get_device_module", get_device_module)
     _in_inference_mode.clear()
 
 
