@@ -2,15 +2,18 @@
 
 import sys
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from rl_utils import compressed_array
 from rl_utils.compressed_array._floats import FloatPool
 from rl_utils.compressed_array._residual_kernels import BASE, REFERENCE
 
 CODECS = ("tiles", "residuals", "auto")
+RL_UTILS = str(Path(compressed_array.__file__).parents[1])
 
 
 def same(a, b):
@@ -74,14 +77,25 @@ def assert_counts(pool, ids):
     assert owned == {place for kind, place in found if kind == 2} >= set(pool._residuals._candidates)
 
 
-def fails_at_line(number, error, work):
-    """Run `work`, and raise `error` when it gets to its `number`-th line in our storage. Returns whether it did."""
-    ours = str(Path(compressed_array.__file__).parents[1])
+@contextmanager
+def full_disk_at(size):
+    """Within the block, a write that makes a file longer than this raises an OSError."""
+    resource = pytest.importorskip("resource")  # Windows has none.
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def fails_at_line(number, error, work, within=RL_UTILS):
+    """Run `work`, and raise `error` when it gets to its `number`-th line `within` a path. Returns whether it did."""
     lines = 0
 
     def trace(frame, event, _):
         nonlocal lines
-        if not frame.f_code.co_filename.startswith(ours):
+        if not frame.f_code.co_filename.startswith(within):
             return None
         lines += event == "line"
         if event == "line" and lines == number:

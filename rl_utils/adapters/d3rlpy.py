@@ -113,12 +113,17 @@ class CompressedDataset(host.ReplayBuffer):
         no_observations = np.zeros(0)
         host.dump([_with_observations(episode, no_observations) for episode in self.episodes], f)
         with h5py.File(f, "r+") as file:
+            # Rows that were never written read as zeros. Without its count of episodes, an unfinished file is refused.
+            del file["num_episodes"]
+            file.flush()
             for number, episode in enumerate(self.episodes):
                 name = f"observations_{number}"
                 del file[name]
                 names = _part_names(name) if isinstance(episode.observations, list | tuple) else [name]
                 for part_name, part in zip(names, _as_list(episode.observations), strict=False):
                     copy_rows(part, file.create_dataset(part_name, part.shape, part.dtype))
+            file.flush()
+            file["num_episodes"] = len(self.episodes)
 
     @classmethod
     def load(cls, f: BinaryIO, buffer: Any = None, episode_cls: Any = host.Episode, *more: Any, **keywords: Any) -> Any:

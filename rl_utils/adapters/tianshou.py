@@ -11,12 +11,13 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl_utils._files.atomic import check_version
+from rl_utils._files.atomic import check_version, replace_atomically
 from rl_utils.adapters._common import Key, copy_rows, options, require
 from rl_utils.compressed_array import CompressedArray, CompressedTensor, PosingArray, read_together
 from rl_utils.errors import UserError
@@ -253,7 +254,8 @@ class _Compressed:
 
     def save_hdf5(self, path: str, compression: str | None = None) -> None:
         """`load_hdf5` of this class reads it back. That of Tianshou's own refuses it."""
-        with h5py.File(path, "w") as file:
+        # HDF5 reads back what it has written, so the new file is opened once more, for both.
+        with replace_atomically(Path(path).resolve()) as new, open(new.name, "r+b") as raw, h5py.File(raw, "w") as file:
             to_hdf5(self.__getstate__() | {_GUARD: _Guard()}, file, compression=compression)
 
     @classmethod

@@ -8,7 +8,9 @@ it does any tensor. What is left here is saving, and keeping other processes fro
 
 import io
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ __all__ = ["CompressedStorage"]
 
 _KIND, _VERSION = "picture storage", 2
 _PICTURES, _OTHERS, _HOSTS_METADATA = "pictures.zip", "without_pictures", "storage_metadata.json"  # in a dump
+_PARTIAL, _COMPLETE = "dump.partial", "dump.complete"  # a new dump, while it is written and while it is moved in
 _ONE_PROCESS = "a CompressedStorage takes writes only in the process that owns it: extend the buffer from there"
 
 
@@ -89,6 +92,52 @@ def _pictures_of_version_1(path: Path) -> dict[Key, Any]:
     return {} if is_overwritten else saved
 
 
+@contextmanager
+def _new_dump(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files replace the dump in `path` only once all of them are on the disk.
+
+    A dump has several files, and a mix of old and new ones would pair images with the wrong rows. So one rename marks
+    the new dump as complete, and whoever comes next, to dump or to load, finishes moving it in.
+    """
+    path.mkdir(exist_ok=True)
+    _move_in(path)
+    partial = path / _PARTIAL
+    _remove(partial)  # A killed process may have left it.
+    try:
+        partial.mkdir()
+        yield partial
+        for entry in filter(Path.is_file, partial.rglob("*")):
+            with entry.open("r+b") as file:
+                os.fsync(file.fileno())
+        # An old plain dump's metadata must not pass for this dump's. An empty file in its place says to remove it.
+        (partial / _HOSTS_METADATA).touch()
+        partial.rename(path / _COMPLETE)
+    finally:
+        _remove(partial)
+    _move_in(path)
+
+
+def _move_in(path: Path) -> None:
+    """Move the files of a complete dump over the old ones. If this is interrupted, it can be called again."""
+    complete = path / _COMPLETE
+    if not complete.exists():
+        return
+    for entry in sorted(complete.iterdir()):
+        _remove(path / entry.name)
+        if entry.name == _HOSTS_METADATA and entry.stat().st_size == 0:
+            entry.unlink()
+        else:
+            entry.rename(path / entry.name)
+    complete.rmdir()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 class _Checkpointer(TensorStorageCheckpointer):
     """The pictures go into a file of ours, and the rest into a folder of TorchRL's, one level down.
 
@@ -96,19 +145,18 @@ class _Checkpointer(TensorStorageCheckpointer):
     """
 
     def dumps(self, storage: Any, path: Any) -> None:
-        path = Path(path)
-        if self._save_hooks or not storage.initialized:
-            super().dumps(storage, path)
-            return
-        pictures = _pictures_in(storage._storage)
-        path.mkdir(exist_ok=True)
-        super().dumps(_plain_storage(_without(storage._storage, pictures), storage._len), path / _OTHERS)
-        content = {key: (tensor.array.state_dict(), str(tensor.dtype)) for key, tensor in pictures.items()}
-        archive.write(path / _PICTURES, _KIND, _VERSION, content)
-        (path / _HOSTS_METADATA).unlink(missing_ok=True)  # An earlier dump's must not pass for this one's.
+        with _new_dump(Path(path)) as folder:
+            if self._save_hooks or not storage.initialized:
+                super().dumps(storage, folder)
+                return
+            pictures = _pictures_in(storage._storage)
+            super().dumps(_plain_storage(_without(storage._storage, pictures), storage._len), folder / _OTHERS)
+            content = {key: (tensor.array.state_dict(), str(tensor.dtype)) for key, tensor in pictures.items()}
+            archive.write(folder / _PICTURES, _KIND, _VERSION, content)
 
     def loads(self, storage: Any, path: Any) -> None:
         path = Path(path)
+        _move_in(path)
         if not (path / _HOSTS_METADATA).exists():
             self._load_beside(storage, path / _OTHERS, archive.read(path / _PICTURES, _KIND, _VERSION))
         elif saved := _pictures_of_version_1(path):

@@ -18,6 +18,11 @@ from ._array import CompressedArray
 from ._tensor_storage import Storage, Window
 
 _aten = torch.ops.aten
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
+_RECORDS_CONSTANTS = (
+    "{} would record a CompressedTensor's present values as constants: "
+    "decode rows first, as in x[rows], and pass those to the function"
+)
 _PIECE_BYTES = 2**24  # that are decoded at a time, on their way into a plain tensor
 _STORED_AS = {torch.bfloat16: torch.float16}  # NumPy has no bfloat16, so its bits pass for another type's.
 
@@ -85,6 +90,8 @@ class CompressedTensor(torch.Tensor):
 
     def _read(self, index: tuple[Any, ...] = (), device: Any = None) -> torch.Tensor:
         """A plain copy of `self[index]`, where the index is NumPy's and names only the window's outer axes."""
+        if self.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(_RECORDS_CONSTANTS.format("a CUDA graph"))
         window, device = self._window, device or self.device
         decoded = window.array.tensor((*index, ...), device)
         self._store.check_fresh()
@@ -125,12 +132,12 @@ class CompressedTensor(torch.Tensor):
 
     def __getitem__(self, index: Any) -> Any:
         # Torch would first send the index to the device, from where we would have to fetch it back.
-        rows = None if self.requires_grad else self._row_index(index)
+        rows = None if self.requires_grad or _is_traced() else self._row_index(index)
         return super().__getitem__(index) if rows is None else self._read(rows)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         is_plain = isinstance(value, torch.Tensor) and value.dtype == self.dtype and not value.requires_grad
-        rows = self._row_index(index) if is_plain and not self.requires_grad else None
+        rows = self._row_index(index) if is_plain and not self.requires_grad and not _is_traced() else None
         if rows is None or not self._window.is_whole:
             super().__setitem__(index, value)
             return
@@ -139,6 +146,8 @@ class CompressedTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+        if torch._C._get_dispatch_mode(_MAKE_FX) is not None:
+            raise RuntimeError(_RECORDS_CONSTANTS.format("make_fx"))
         keywords = keywords or {}
         result = _handler(operation)(operation, *arguments, **keywords)
         return _on_plain_tensors(operation, arguments, keywords) if result is NotImplemented else result
@@ -212,12 +221,25 @@ class CompressedTensor(torch.Tensor):
         self._store.check_fresh()
 
 
+def _is_traced() -> bool:
+    """Whether torch is recording or transforming operations, so that each must go through its dispatcher.
+
+    A tracer cannot see a shortcut through NumPy. It would keep the rows of the first call as a constant.
+    """
+    return (
+        torch._C._is_tracing()  # torch.jit.trace
+        or torch._C._is_torch_function_mode_enabled()  # torch.export and make_fx
+        or torch._C._are_functorch_transforms_active()  # torch.func
+    )
+
+
 def _make(store: Storage, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: Any) -> CompressedTensor:
+    # Torch's own storage is empty. If it claimed the full size, `torch.jit.save` would write that many zeros.
     tensor: Any = torch.Tensor._make_wrapper_subclass(
-        CompressedTensor, shape, strides, offset, dtype=dtype, device=device
+        CompressedTensor, shape, strides, offset, dtype=dtype, device=device, storage_size=0
     )
     tensor._store = store
-    # Its own memory is a null pointer. What goes past the dispatcher to that, as `apply_` does, must raise, not crash.
+    # What goes past the dispatcher to that storage, as `apply_` does, must raise, not crash.
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 

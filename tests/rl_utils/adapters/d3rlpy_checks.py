@@ -1,6 +1,7 @@
 """The checks that need d3rlpy. test_training.py runs this file with the Python that has it."""
 
 import dataclasses
+import errno
 import io
 import pickle
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import host_methods
 import host_runs
 import numpy as np
+import pytest
 from d3rlpy import dataset as host
 from make_adapter_samples import FRAMES
 
@@ -118,6 +120,31 @@ def check_a_row_that_was_read_ahead_and_then_written():
     assert np.array_equal(pictures[1], pictures[0] // 2)
 
 
+class FillingDisk(io.BytesIO):
+    """It refuses one write, the first that goes past its size. So HDF5 can still close the file in good order."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def write(self, data):
+        if self.tell() + len(data) > self.size:
+            self.size = np.inf
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return super().write(data)
+
+
+def check_a_dump_that_meets_a_full_disk():
+    data = compressed_dataset(*host_runs.camera_columns())
+    data.dump(whole := io.BytesIO())
+    for share in (0.3, 0.6, 0.9):
+        with pytest.raises(OSError):
+            data.dump(file := FillingDisk(share * len(whole.getvalue())))
+        for kind in (CompressedDataset, host.ReplayBuffer):
+            with pytest.raises((KeyError, OSError)):
+                kind.load(file, host.InfiniteBuffer())
+
+
 def check_stored_samples():
     paths = sorted(Path(__file__).parents[2].glob("data/formats/adapters_v*/d3rlpy.pkl"))
     assert len(paths) > 1
@@ -132,6 +159,7 @@ def check_stored_samples():
 
 check_every_public_method()
 check_a_row_that_was_read_ahead_and_then_written()
+check_a_dump_that_meets_a_full_disk()
 check_stored_samples()
 check_pickers_slicers_and_lists()
 check_a_dataset(sys.argv[1])

@@ -2,12 +2,13 @@
 
 import pickle
 from functools import partial
+from pathlib import Path
 
 import host_methods
 import numpy as np
 import pytest
 import torch
-from array_helpers import shaded
+from array_helpers import full_disk_at, shaded
 from tianshou import data
 from tianshou.data import Batch
 
@@ -199,3 +200,14 @@ def test_a_camera_that_turns_up_late_is_compressed_and_searched_for_nan_once(mon
 def test_a_manager_of_plain_columns_is_refused():
     with pytest.raises(ValueError, match="use CompressedVectorReplayBuffer"):
         fill(data.ReplayBufferManager([adapter.CompressedReplayBuffer(9) for _ in range(2)]), "pictures", range(1))
+
+
+def test_a_save_that_meets_a_full_disk_leaves_the_last_one():
+    buffer = fill(adapter.CompressedReplayBuffer(20, codec="none"), "pictures", range(2))
+    buffer.save_hdf5("buffer.hdf5")
+    before = Path("buffer.hdf5").read_bytes()
+    fill(buffer, "pictures", range(2, 20))
+    with full_disk_at(len(before)), pytest.raises(OSError):
+        buffer.save_hdf5("buffer.hdf5")
+    assert list(Path().iterdir()) == [Path("buffer.hdf5")]
+    assert Path("buffer.hdf5").read_bytes() == before

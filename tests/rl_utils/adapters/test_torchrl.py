@@ -14,7 +14,7 @@ import host_methods
 import numpy as np
 import pytest
 import torch
-from array_helpers import shaded
+from array_helpers import fails_at_line, full_disk_at, shaded
 from helpers import DATA
 from tensordict import TensorDict
 from torchrl.data import (
@@ -30,6 +30,7 @@ from torchrl.data import (
 )
 from torchrl.envs import ToTensorImage
 
+from rl_utils.adapters import torchrl as adapter
 from rl_utils.adapters.torchrl import CompressedStorage, _pictures_in
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.errors import UserError
@@ -83,6 +84,7 @@ def arrays_of(storage):
 
 def drawn(buffer):
     torch.manual_seed(0)
+    np.random.seed(0)  # The prioritised sampler draws from NumPy's global generator.
     batch = buffer.sample()
     for future in getattr(buffer, "_prefetch_queue", ()):
         future.result()
@@ -330,3 +332,40 @@ def test_the_stored_sample_of_its_format_opens():
     storage = CompressedStorage(3)
     storage.load_state_dict(torch.load(DATA / "formats" / "torchrl_storage_v1.pt", weights_only=True))
     assert storage[torch.arange(2)]["pixels"].equal(FRAMES[:2])
+
+
+def loaded_from(folder):
+    storage = CompressedStorage(60)
+    storage.loads(Path(folder))
+    return storage[torch.arange(len(storage))]
+
+
+def test_a_dump_that_meets_a_full_disk_leaves_the_last_one():
+    storage = CompressedStorage(60, codec="none")
+    storage.set(range(3), steps(0, 3))
+    storage.dumps("dump")
+    files = sorted(Path("dump").rglob("*"))
+    storage.set(range(60), steps(9, 60))
+    with full_disk_at(100_000), pytest.raises(OSError):
+        storage.dumps("dump")
+    assert sorted(Path("dump").rglob("*")) == files
+    assert_same(loaded_from("dump"), steps(0, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_kind", [CompressedStorage, LazyTensorStorage])
+def test_a_dump_that_is_interrupted_at_any_line_leaves_the_old_rows_or_the_new(first_kind):
+    old, new = first_kind(60), CompressedStorage(60, codec="none")
+    old.set(range(2), steps(0, 2))
+    new.set(range(3), steps(9, 3))
+    lengths = set()
+    for line in itertools.count(1):
+        old.dumps(folder := f"dump-{line}")
+        failed = fails_at_line(line, KeyboardInterrupt, partial(new.dumps, folder), within=adapter.__file__)
+        rows = loaded_from(folder)
+        assert_same(rows, steps(0, 2) if len(rows) == 2 else steps(9, 3))
+        if not failed:
+            break
+        lengths.add(len(rows))
+    assert lengths == {2, 3}
+    assert len(rows) == 3

@@ -15,6 +15,7 @@ import pytest
 import torch
 from array_helpers import assert_counts, drawn, fails_at_line, shaded
 from helpers import DATA
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.data import DataLoader, TensorDataset
 
 from rl_utils.compressed_array import CompressedArray, CompressedTensor
@@ -309,3 +310,54 @@ def test_it_takes_data_from_any_device_and_decodes_tiles_on_its_own():
         on_host = CompressedTensor(plain.shape, plain.dtype)
         on_host[:] = plain.to("fake")
         assert torch.equal(on_host, plain)
+
+
+class Memory(torch.nn.Module):
+    def __init__(self, images):
+        super().__init__()
+        self.register_buffer("images", images)
+
+    def forward(self, rows):
+        found = self.images[rows]
+        self.images[rows] = found // 2
+        return found
+
+
+TRACERS = {
+    "trace": lambda module, rows: torch.jit.trace(module, rows, check_trace=False),
+    "script": lambda module, rows: torch.jit.script(module),
+    "export": lambda module, rows: torch.export.export(module, (rows,)).module(),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_traced_module_reads_and_writes_the_rows_of_each_call(tracer):
+    results = []
+    for images in (holding(PICTURES), PICTURES.clone()):
+        traced = TRACERS[tracer](Memory(images), torch.tensor([1, 2]))
+        results.append([traced(torch.tensor([7, 8])), traced(torch.tensor([8, 9])), images[torch.arange(24)]])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_torch_func_reads_the_rows_that_it_is_given():
+    ours, rows = holding(PICTURES), torch.tensor([[7, 8], [3, 0]])
+    for transform in (torch.func.functionalize, torch.func.vmap):
+        assert torch.equal(transform(lambda rows: ours[rows])(rows), PICTURES[rows])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_what_would_record_wrong_values_raises(monkeypatch):
+    ours, rows = holding(PICTURES), torch.tensor([1, 2])
+    for read in (lambda rows: ours[rows], lambda rows: ours[1:3] + 1):
+        with pytest.raises(RuntimeError, match="as constants"):
+            make_fx(read)(rows)
+    with pytest.raises(RuntimeError, match="storage"):
+        torch.jit.save(torch.jit.script(Memory(ours)), "module.pt")
+        torch.jit.load("module.pt")
+    monkeypatch.setattr(CompressedTensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        ours[1] + 1
