@@ -8,6 +8,7 @@ import torch
 
 from rl_utils import compressed_array
 from rl_utils._files.snapshots import is_savable, restore, snapshot
+from rl_utils._upgrade.buffers import upgrade_pickle, upgrade_state
 from rl_utils.codecs import as_user_error
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.errors import UserError, notice
@@ -62,12 +63,9 @@ class SavedBuffer:
         """A state that does not fit is refused, and changes nothing."""
         names = self._saved_names()
         parts = self._spread({key: vars(self)[name] for key, name in names.items()})
-        if "version" not in state:
-            from rl_utils._upgrade.buffers import upgrade_state
-
-            state = upgrade_state(state, parts)
-        elif state["version"] != _VERSION:
+        if state.get("version", _VERSION) != _VERSION:
             raise UserError(f"the saved buffer is damaged or newer: version {state['version']}, not {_VERSION}")
+        state = upgrade_state(state, parts)
         state = self._spread({key: value for key, value in state.items() if key != "version"})
         groups = state.pop("pictures", [])
         state |= {key: None for group in groups for key in group["arrays"]}
@@ -98,9 +96,7 @@ class SavedBuffer:
                 setattr(self, names.get(key, key), _copy(saved))
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        from rl_utils._upgrade.buffers import upgrade_pickle
-
-        vars(self).update(upgrade_pickle(attributes))
+        vars(self).update(upgrade_pickle(attributes, type(self)))
 
     def _rows_of_a_column(self) -> tuple[int, int]:
         """How many are in use, and how many there are. A buffer with no `capacity` has no columns."""

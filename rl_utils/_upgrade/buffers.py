@@ -1,11 +1,14 @@
 """Buffers as earlier releases saved and pickled them."""
 
+import math
+import warnings
 from typing import Any
 
 import numpy as np
 
 from rl_utils._upgrade.stores import open_store
-from rl_utils.compressed_array import CompressedArray, save_together
+from rl_utils.codecs import as_user_error
+from rl_utils.compressed_array import CompressedArray, load_together, save_together
 from rl_utils.errors import UserError, notice
 from rl_utils.rows import NumberQueue
 from rl_utils.transitions import picture_layout
@@ -14,7 +17,37 @@ _RENAMED = {"frames": "clips", "priorities": "tree", "content": "rows"}  # Rainb
 
 
 def upgrade_state(state: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
-    """A state from a checkpoint of up to version 3, under today's keys. `parts` are the buffer's own."""
+    """A saved state of any release, as the buffer takes it today. `parts` are the buffer's own."""
+    if "version" not in state:
+        state = _upgrade_unnumbered(state, parts)
+    return _with_plain_vectors(state, parts)
+
+
+def _with_plain_vectors(state: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+    """Up to release 0.4, DQN's buffer compressed vectors as images of one row. Today they are plain columns."""
+    state = dict(state)
+    for group in state.get("pictures", []):
+        if not all(isinstance(parts.get(name), np.ndarray) for name in group["arrays"]):
+            continue
+        arrays: dict[str, CompressedArray] = {}
+        with as_user_error(), warnings.catch_warnings(action="ignore"):  # The array warns of vectors.
+            for name, layout in group["arrays"].items():
+                arrays[name] = CompressedArray(**layout, share=next(iter(arrays.values()), None))
+            load_together(arrays, [group])
+        state |= {name: _as_vectors(array, parts[name].shape[1:]) for name, array in arrays.items()}
+        state["pictures"] = [other for other in state["pictures"] if other is not group]
+    return state
+
+
+def _as_vectors(array: CompressedArray | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Rows of another size keep their shape, for which the buffer then refuses them."""
+    with warnings.catch_warnings(action="ignore"):  # The array warns when it is decoded whole.
+        rows = np.array(array)
+    return rows.reshape(len(rows), *shape) if math.prod(rows.shape[1:]) == math.prod(shape) else rows
+
+
+def _upgrade_unnumbered(state: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+    """A state from a checkpoint of up to version 3, under the keys of version 4."""
     renamed = _RENAMED if "waiting" in state or "content" in state else {}
     state = {renamed.get(key, key.removeprefix("_")): value for key, value in state.items() if key != "waiting"}
     if "sequences" in state and "dropped" in parts:  # Recurrent SAC saved only the sequences that it held.
@@ -24,7 +57,7 @@ def upgrade_state(state: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any
         state |= _upgrade_checksums(state["rows"], parts)
     if "keys" in state and "observations" in parts:
         own = parts["observations"]
-        state = _upgrade_pictures(state, own.codec, own.frame_axes)
+        state = _upgrade_pictures(state, getattr(own, "codec", None), getattr(own, "frame_axes", None))
         state["pictures"] = save_together(
             {name: state.pop(name) for name in ("observations", "next_observations") if name in state}
         )
@@ -68,8 +101,22 @@ def _upgrade_pictures(
     return new | {"observations": both.lazy[:, 0].copy(), "next_observations": both.lazy[:, 1].copy()}
 
 
-def upgrade_pickle(attributes: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a buffer that an earlier release pickled, as its class has them today."""
+def upgrade_pickle(attributes: dict[str, Any], buffer_class: type) -> dict[str, Any]:
+    """The attributes of a buffer that any release pickled, as its class has them today."""
+    attributes = _upgrade_attributes(attributes)
+    # A user's copy of an old script still expects its vectors compressed.
+    is_ours = any(
+        base.__name__ == "CompressedReplayBuffer" and base.__module__.startswith("cleanrl_compressed.")
+        for base in buffer_class.__mro__
+    )
+    shape = attributes.get("observation_shape")
+    if is_ours and "has_successor" in attributes and shape is not None and len(shape) < 2:
+        for name in ("observations", "next_observations"):
+            attributes[name] = _as_vectors(attributes[name], shape)
+    return attributes
+
+
+def _upgrade_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     attributes = dict(attributes)
     if "_clips" in attributes:
         attributes.pop("_waiting", None)  # Rainbow's

@@ -487,18 +487,21 @@ class CompressedArray:
         return {"shape": self.shape, "dtype": self.dtype.str, "frame_axes": self.frame_axes}
 
 
-def read_together(*reads: tuple[CompressedArray, Any], device: Any = None) -> Any:
+def read_together(*reads: tuple[CompressedArray | np.ndarray, Any], device: Any = None) -> Any:
     """`[array[index] for array, index in reads]`, as tensors if there is a `device`.
 
     Observations and next observations have most of their frames in common, and one read decodes those once.
+    The arrays may also be plain ndarrays, as a buffer of vectors has.
     """
-    first = reads[0][0]
+    first: Any = reads[0][0]
 
     def select() -> np.ndarray:
         """All the ids in one array, which is empty if the reads cannot be made as one."""
         each = []
         for array, index in reads:
-            if array._family is not first._family or array.dtype != first.dtype or array.frame_axes != first.frame_axes:
+            if not isinstance(array, CompressedArray) or array._family is not first._family:
+                return _NO_IDS
+            if array.dtype != first.dtype or array.frame_axes != first.frame_axes:
                 return _NO_IDS
             if type(index) is np.ndarray and index.dtype.kind == "i" and array._ids.flags.c_contiguous:
                 each.append(array._ids.take(index, axis=0))  # For small rows, this is several times as quick as [].
@@ -510,13 +513,16 @@ def read_together(*reads: tuple[CompressedArray, Any], device: Any = None) -> An
                 return _NO_IDS
         return np.array(each)
 
-    if len(ids := first._family.snapshot(select)):
+    if isinstance(first, CompressedArray) and len(ids := first._family.snapshot(select)):
         if device is not None and not is_cpu(device):
             return first._decode_on(ids, device).unbind()
         pictures = first._decode(ids)
         arrays = [pictures[at] for at in range(len(reads))]  # Iterating over an ndarray would end in a slow IndexError.
         return arrays if device is None else send(device, *arrays)
-    return [np.array(array[index]) if device is None else array.tensor(index, device) for array, index in reads]
+    if device is not None and all(isinstance(array, CompressedArray) for array, _ in reads):
+        return [array.tensor(index, device) for array, index in reads]  # type: ignore[union-attr]
+    arrays = [np.array(array[index]) for array, index in reads]
+    return arrays if device is None else send(device, *arrays)
 
 
 _NO_IDS = np.zeros(0, np.int32)
