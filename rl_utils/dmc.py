@@ -19,7 +19,7 @@ _NO_BOUND = 1e10  # how MuJoCo writes that an action has none
 
 def _import_suite(env_id: str) -> Any:
     import_extra("dm_control", "dmc", env_id)
-    with rendering.mujoco_backend():  # dm_control chooses its backend once, when it is imported.
+    with rendering.mujoco_backend(for_dm_control=True):  # It chooses its backend once, when it is imported.
         try:
             from dm_control import suite
         except Exception as error:  # PyOpenGL, GLFW and MuJoCo share no error type.

@@ -134,17 +134,13 @@ class Pictures(gym.ObservationWrapper):
             picture = cv2.resize(picture, (self._size, self._size), interpolation=cv2.INTER_AREA)
         return np.atleast_3d(picture).transpose(2, 0, 1).copy()
 
-    def close(self) -> None:
-        rendering.release(self.env)
-        super().close()
-
     def _draw(self) -> np.ndarray:
         env = self.unwrapped
         try:
             if isinstance(env, dmc.ControlSuite):
                 # Without smoothed edges, a thin pole could only move by whole pixels. Shrinking smooths them cheaply.
                 return env.picture(2 * self._size if self._fast else self._size)
-            return rendering.render(env)[..., :3]
+            image = rendering.render(env)
         except UserError:
             raise
         except Exception as error:  # OpenGL and pygame share no error type.
@@ -154,3 +150,6 @@ class Pictures(gym.ObservationWrapper):
                 advice = 'pip install "cleanrl-compressed[video]"' if "pygame" in str(error) else one_line(error)
                 raise UserError(f"the env cannot render: {advice}") from error
             raise
+        if image.dtype != np.uint8:  # Nothing declares the range of any other.
+            raise UserError(f"the env's render() must give uint8, from 0 to 255, and gave {image.dtype}")
+        return image

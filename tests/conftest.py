@@ -1,5 +1,7 @@
+import functools
 import multiprocessing
 import os
+import sys
 import tempfile
 
 # Before anything is imported. Child processes inherit these.
@@ -16,7 +18,9 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     NO_PROXY="127.0.0.1,localhost",
 )
-for name in ("HF_TOKEN", "DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "SDL_VIDEODRIVER", "RAY_ADDRESS"):
+# A desktop must change no test. With --display, these two come back.
+DISPLAYS = {name: os.environ.pop(name) for name in ("DISPLAY", "WAYLAND_DISPLAY") if name in os.environ}
+for name in ("HF_TOKEN", "MUJOCO_GL", "MUJOCO_EGL_DEVICE_ID", "PYOPENGL_PLATFORM", "SDL_VIDEODRIVER", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 
 import hypothesis  # noqa: E402
@@ -38,7 +42,8 @@ def only_marked_tests_see_a_gpu(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        # From torch 2.14, importing dynamo reads this function's `__wrapped__`.
+        monkeypatch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: False))
     elif not HAS_CUDA:
         pytest.skip("needs a CUDA device")
 
@@ -78,9 +83,14 @@ def hub(monkeypatch, tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--dummy-accelerator", action="store_true", help="have torch count a device, as beside a GPU")
+    parser.addoption("--display", action="store_true", help="keep the display, for the tests marked `rendering`")
 
 
 def pytest_configure(config):
+    if config.getoption("--display"):
+        if sys.platform == "linux" and not DISPLAYS:
+            raise pytest.UsageError("--display needs a display: start pytest with `xvfb-run -a`")
+        os.environ.update(DISPLAYS)
     if config.getoption("--dummy-accelerator"):
         torch.utils.backend_registration._setup_privateuseone_for_python_backend("dummy")
         torch.ones(1, requires_grad=True).backward()  # This starts autograd's thread for the device.

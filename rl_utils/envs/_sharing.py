@@ -1,101 +1,105 @@
-"""Deciding how many processes share some envs, and how those are started."""
+"""Deciding how many processes share some envs, and how those are started.
 
-import copy
+A user's env may hold a file, a thread, a child process or a robot, and no trial can find that out. So only envs that we
+know get workers without being asked.
+"""
+
+import inspect
 import itertools
 import multiprocessing
-import pickle
-import random
-import statistics
+import re
 import sys
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector.utils import CloudpickleWrapper
 
-from rl_utils.errors import UserError
-from rl_utils.hardware import machine
+from rl_utils.envs.guard import layers
 
-_LEAST_SECONDS = 3e-4  # A process must take this much of a step off the others, since waking it takes a part of that.
-_TRIED_STEPS, _TRIED_SECONDS = 15, 0.1
+Maker = Callable[[], gym.Env]
 
-
-class Plan(NamedTuple):
-    local: int  # how many envs stay in this process
-    shares: Sequence[range] = ()  # the envs of each worker
-    observation_space: Any = None
-    start_method: str = "spawn"
-    is_automatic: bool = False
-    made: Sequence[gym.Env] = ()  # the first envs, if they exist already
+_KNOWN_ENVS = ("ale_py.env", "rl_utils.dmc", "rl_utils.metaworld")  # A step of these outlasts the waking of a worker.
+_KNOWN_CODE = ("gymnasium.", "ale_py.", "rl_utils.")
+_ARITHMETIC = {"np", "numpy", "sign", "clip", "float", "int", "abs", "min", "max"}
+# A process loads one of these when it connects to a display or starts to draw.
+_GRAPHICS_LIBRARIES = re.compile(rb"/lib(X11|wayland-client|EGL|GLX?|OSMesa|vulkan)[._-]")
 
 
-def plan_for(makers: Sequence[Callable[[], gym.Env]], env_id: str, asynchronous: Any, keeps_first: bool) -> Plan:
-    """`Workers` explains the arguments."""
-    count, is_automatic = len(makers), asynchronous is None
-    if is_automatic:
-        processes = 1 if multiprocessing.current_process().daemon else machine.usable_cores()  # It may start none.
-    else:
-        processes = count if asynchronous is True else asynchronous or 1
-    if processes < 1:
-        raise UserError(f"{env_id} cannot be shared among {processes} processes")
-    processes = min(processes, count)
-    if processes == 1 and (asynchronous is not True or keeps_first):
-        return Plan(count)
+def shares(count: int, processes: int) -> list[range]:
+    """The envs of each process, as evenly as they go."""
+    ends = [count * number // processes for number in range(processes + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(ends)]
 
-    generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    memory = _memory_of(makers[0])
-    env = makers[0]()
-    # A maker that counts its calls, say to hand out levels, would begin its count anew in each worker.
-    if is_automatic and (memory is None or _memory_of(makers[0]) != memory):
-        return Plan(count, made=[env])
+
+def is_known(env: gym.Env) -> bool:
+    """Whether this is Atari, dm_control or Meta-World, and each wrapper is ours or Gymnasium's."""
+    return type(env.unwrapped).__module__ in _KNOWN_ENVS and all(map(_is_known_layer, layers(env)))
+
+
+def users_modules(env: gym.Env) -> list[str]:
+    """The modules, but for the main program, from which the layers that we do not know are imported."""
+    modules = {type(layer).__module__ for layer in layers(env)} - {"__main__"}
+    return sorted(module for module in modules if not module.startswith(_KNOWN_CODE))
+
+
+def _is_known_layer(layer: gym.Env) -> bool:
+    functions = filter(callable, vars(layer).values())  # A wrapper such as TransformReward holds a user's function.
+    return type(layer).__module__.startswith(_KNOWN_CODE) and all(map(_is_known_function, functions))
+
+
+def _is_known_function(function: Any) -> bool:
+    """Whether it is ours or Gymnasium's, or is plain arithmetic, such as `lambda reward: np.sign(float(reward))`."""
+    if isinstance(function, partial):
+        return _is_known_function(function.func)
+    if isinstance(function, np.ufunc) or str(getattr(function, "__module__", "")).startswith(_KNOWN_CODE):
+        return True
+    if not inspect.isfunction(function) or function.__closure__ or function.__defaults__:
+        return False
+    return set(function.__code__.co_names) <= _ARITHMETIC and not any(map(inspect.iscode, function.__code__.co_consts))
+
+
+def state_of(maker: Maker) -> bytes | None:
+    """The maker with all the variables that it uses, or None if it cannot be sent to a worker."""
     try:
-        with env:  # This one is thrown away, so the envs that count never notice the trial.
-            if is_automatic:
-                processes = min(processes, int(count * _seconds_a_step(env) / _LEAST_SECONDS))
-            space = env.observation_space
-        # An env that draws from a global generator would get other numbers in another process.
-        draws = pickle.dumps(generators[:2]) != pickle.dumps((random.getstate(), np.random.get_state()))
-        draws = draws or not generators[2].equal(torch.get_rng_state())
-    finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        torch.set_rng_state(generators[2])
-    if is_automatic and (draws or processes < 2):
-        return Plan(count)
-
-    shares = [range(*ends) for ends in itertools.pairwise(count * at // processes for at in range(processes + 1))]
-    local = len(shares.pop(0)) if asynchronous is not True or keeps_first else 0
-    # A renderer's threads do not survive a fork. A fork server would die of a SIGTERM to the whole process group, and
-    # its workers would then count as dead.
-    default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    can_fork = default == "fork" and "OpenGL" not in sys.modules
-    return Plan(local, shares, space, "fork" if can_fork else "spawn", is_automatic)
-
-
-def _memory_of(maker: Callable[[], gym.Env]) -> bytes | None:
-    """All that a worker would be told of it, or None if it cannot be told."""
-    try:
-        return pickle.dumps(CloudpickleWrapper(maker))
+        with sent_with_variables(maker):
+            return cloudpickle.dumps(maker)
     except Exception:  # An object's own __reduce__ can raise anything.
         return None
 
 
-def _seconds_a_step(env: gym.Env) -> float:
-    """The median over a few random actions, or 0 if the env will not take those."""
-    seconds: list[float] = []
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(0)
-    try:
-        env.reset(seed=0)
-        while len(seconds) < _TRIED_STEPS and (len(seconds) < 3 or sum(seconds) < _TRIED_SECONDS):
-            action, began = actions.sample(), time.perf_counter()
-            _, _, terminated, truncated, _ = env.step(action)
-            seconds.append(time.perf_counter() - began)
-            if terminated or truncated:
-                env.reset()
-    except Exception:  # If it is the env's fault, the real ones will show it.
-        return 0
-    return statistics.median(seconds)
+@contextmanager
+def sent_with_variables(maker: Maker) -> Iterator[None]:
+    """Pickle a user's `make_env` with the module's variables that it uses. Its name alone would lose their values."""
+    names = {function.__module__ for function in _functions_in(maker)} - cloudpickle.list_registry_pickle_by_value()
+    with ExitStack() as stack:
+        for name in names:
+            if name in sys.modules and not name.startswith(_KNOWN_CODE):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
+
+
+def _functions_in(value: Any) -> Iterator[Callable[..., Any]]:
+    if isinstance(value, partial):
+        for part in (value.func, *value.args):
+            yield from _functions_in(part)
+    elif inspect.isfunction(value):
+        yield value
+
+
+def forks_by_default() -> bool:
+    return (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+
+def can_fork() -> bool:
+    """Neither CUDA nor a renderer survives a fork, and a child that uses the parent's display kills the parent too."""
+    if not forks_by_default() or torch.cuda.is_initialized():
+        return False
+    libraries = Path("/proc/self/maps")
+    return libraries.exists() and not _GRAPHICS_LIBRARIES.search(libraries.read_bytes())

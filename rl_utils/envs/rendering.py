@@ -1,23 +1,33 @@
-"""Getting a picture from an env on a machine that may have no display."""
+"""Getting an image from an env, with or without a display, and without spoiling the images of any other env."""
 
 import ctypes.util
+import importlib
 import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 
+from rl_utils.envs import _egl
+from rl_utils.envs.guard import layers
 from rl_utils.errors import UserError, import_extra
+from rl_utils.observations import as_planes
 
 MUJOCO_ADVICE = (
     "with no display, MuJoCo needs EGL (Debian: apt install libegl1 libgl1-mesa-dri), "
     "or OSMesa (apt install libosmesa6) and MUJOCO_GL=osmesa"
 )
+# An env's `close` may call these, which end the library for all the envs of the process.
+_SHUTDOWNS = (("glfw", "terminate"), ("pygame", "quit"), ("pygame.display", "quit"))
+
+gpu: int | None = None
+"""The CUDA device that MuJoCo should draw on. `on_gpu_of` sets it."""
 
 
 def is_headless() -> bool:
@@ -33,13 +43,51 @@ def require_encoder() -> Any:
     return import_extra("imageio_ffmpeg", "video", "recording video")
 
 
+# ---- Choosing how MuJoCo draws ----
+
+
+@contextmanager
+def on_gpu_of(device: torch.device) -> Iterator[None]:
+    """Have MuJoCo's EGL draw on a run's own GPU, if it can. Otherwise every run on a machine takes the first."""
+    global gpu
+    before = gpu
+    if device.type == "cuda":
+        # Asking for the current device would start CUDA, after which no worker can be forked.
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        gpu = current if device.index is None else device.index
+    try:
+        yield
+    finally:
+        gpu = before
+
+
+@contextmanager
+def mujoco_backend(for_dm_control: bool = False) -> Iterator[None]:
+    """Surrounds the start of a renderer. It chooses the backend and the GPU, unless the user has."""
+    with ExitStack() as stack:
+        if "MUJOCO_GL" not in os.environ and is_headless():  # MuJoCo would look for a display, and fail.
+            stack.enter_context(_setting("MUJOCO_GL", _headless_backend()))
+        if os.environ.get("MUJOCO_GL") == "egl" and "MUJOCO_EGL_DEVICE_ID" not in os.environ and gpu is not None:
+            number = _egl.device_number(gpu, counts_as_cuda=not for_dm_control and _mujoco_knows_cuda())
+            if number is not None:
+                stack.enter_context(_setting("MUJOCO_EGL_DEVICE_ID", str(number)))
+        yield
+
+
+def _headless_backend() -> str:
+    for backend, library in (("egl", "EGL"), ("osmesa", "OSMesa")):
+        if ctypes.util.find_library(library):
+            return backend
+    raise UserError(MUJOCO_ADVICE)
+
+
+def _mujoco_knows_cuda() -> bool:
+    return hasattr(importlib.import_module("mujoco.egl").EGL, "EGL_CUDA_DEVICE_NV")
+
+
 @contextmanager
 def _setting(name: str, value: str) -> Iterator[None]:
-    """Set an environment variable for the block only.
-
-    Left behind, a MuJoCo backend that does not work would break `import mujoco` in child processes, and SDL's dummy
-    driver would pass for a display.
-    """
+    """Set an environment variable for the block only. Left behind, it could break `import mujoco` in a child."""
     os.environ[name] = value
     try:
         yield
@@ -47,49 +95,37 @@ def _setting(name: str, value: str) -> Iterator[None]:
         del os.environ[name]
 
 
-@contextmanager
-def mujoco_backend() -> Iterator[None]:
-    """Keep MuJoCo from looking for a display that is not there, unless the user chose its backend."""
-    if "MUJOCO_GL" in os.environ or not is_headless():
-        yield
+# ---- Keeping the envs of one process apart ----
+
+
+def isolate(env: gym.Env) -> None:
+    """Make each of Gymnasium's MuJoCo renderers in this env draw and close without regard to any other.
+
+    As they come, they draw into whichever OpenGL context is current, which may be another env's or none. They leave
+    their buffers to the garbage collector, which frees them there too. And closing one terminates GLFW for all.
+    """
+    module = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
+    if module is None:  # Then no env has such a renderer.
         return
-    backends = [name for name, library in (("egl", "EGL"), ("osmesa", "OSMesa")) if ctypes.util.find_library(library)]
-    if not backends:
-        raise UserError(MUJOCO_ADVICE)
-    with _setting("MUJOCO_GL", backends[0]):
-        yield
+    for layer in layers(env):
+        for renderer in vars(layer).values():
+            if isinstance(renderer, module.MujocoRenderer) and "render" not in vars(renderer):
+                vars(renderer).update(render=partial(_draw, renderer), close=partial(_free, renderer))
+
+
+def _draw(renderer: Any, *arguments: Any, **options: Any) -> Any:
+    is_new = renderer.viewer is None
+    if not is_new:
+        renderer.viewer.make_context_current()
+    with _starting_a_viewer() if is_new else nullcontext():
+        return type(renderer).render(renderer, *arguments, **options)
 
 
 @contextmanager
-def on_gpu_of(device: torch.device) -> Iterator[None]:
-    """Have MuJoCo's EGL draw on a run's own GPU, unless the user chose one. Otherwise every run takes the first."""
-    number = ""
-    if device.type == "cuda" and "MUJOCO_EGL_DEVICE_ID" not in os.environ:
-        index = torch.cuda.current_device() if device.index is None else device.index
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # CUDA counts only these, and EGL counts all.
-        number = visible.split(",")[index].strip() if visible else str(index)
-    with _setting("MUJOCO_EGL_DEVICE_ID", number) if number.isdecimal() else nullcontext():
-        yield
-
-
-def render(env: gym.Env) -> np.ndarray:
-    """`env.render()`, for an env whose render_mode is rgb_array."""
-    if env.has_wrapper_attr("mujoco_renderer"):
-        viewer = env.get_wrapper_attr("mujoco_renderer").viewer
-        if viewer is None:
-            return _render_with_a_new_viewer(env)
-        # Gymnasium draws into whichever OpenGL context is current, and that may be another env's.
-        viewer.make_context_current()
-    elif is_headless() and "SDL_VIDEODRIVER" not in os.environ:
-        with _setting("SDL_VIDEODRIVER", "dummy"):
-            return np.ascontiguousarray(env.render())
-    return np.ascontiguousarray(env.render())
-
-
-def _render_with_a_new_viewer(env: gym.Env) -> np.ndarray:
+def _starting_a_viewer() -> Iterator[None]:
     try:
         with mujoco_backend():
-            return np.ascontiguousarray(env.render())
+            yield
     except Exception as error:
         # Gymnasium's half-made viewer would print a second traceback when it is freed. Free it now, quietly.
         hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
@@ -101,12 +137,37 @@ def _render_with_a_new_viewer(env: gym.Env) -> np.ndarray:
         raise
 
 
-def release(env: gym.Env) -> None:
-    """Call this before closing an env that has rendered.
+def _free(renderer: Any) -> None:
+    while renderer._viewers:
+        _, viewer = renderer._viewers.popitem()
+        if getattr(viewer, "window", True):  # The user may have closed it.
+            viewer.make_context_current()
+            viewer.con.free()
+        viewer.free()
+    renderer.viewer = None
 
-    Gymnasium leaves MuJoCo's buffers to the garbage collector, which frees them in whichever OpenGL context is
-    current by then. That would spoil the pictures of another env.
-    """
-    if env.has_wrapper_attr("mujoco_renderer") and (viewer := env.get_wrapper_attr("mujoco_renderer").viewer):
-        viewer.make_context_current()
-        viewer.con.free()
+
+def close(env: gym.Env) -> None:
+    """`env.close()`, but GLFW and pygame stay up for the other envs. Both shut themselves down at exit."""
+    with ExitStack() as stack:
+        for name, function in () if env.render_mode == "human" else _SHUTDOWNS:  # A window has to go.
+            if module := sys.modules.get(name):
+                stack.callback(setattr, module, function, getattr(module, function))
+                setattr(module, function, lambda: None)
+        env.close()
+
+
+# ---- Images ----
+
+
+def render(env: gym.Env) -> np.ndarray:
+    """`env.render()` as (height, width, 3) in its own dtype, whether it is RGB, RGBA or gray, and in any layout."""
+    isolate(env)
+    frame: Any = env.render()
+    image = np.asarray(frame.numpy(force=True) if isinstance(frame, torch.Tensor) else frame)
+    planes = as_planes(image.squeeze()) if image.squeeze().ndim in (2, 3) else None
+    if planes is None or len(planes) > 4:
+        found = f"an array of shape {image.shape}" if image.ndim else repr(frame)
+        raise UserError(f"the env's render() must give one RGB, RGBA or gray image, and gave {found}")
+    colours = planes[:3] if len(planes) >= 3 else planes[[0, 0, 0]]  # Any further channel is the opacity.
+    return np.ascontiguousarray(colours.transpose(1, 2, 0))

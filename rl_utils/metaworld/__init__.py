@@ -101,9 +101,7 @@ class MetaWorld(gym.Env):
         return np.hstack([self._picture(name) for name in _CAMERAS])
 
     def close(self) -> None:
-        rendering.release(self._simulator)
         self._simulator.close()
-        self._simulator.mujoco_renderer.viewer = None
 
     def _observe(self) -> Any:
         state = self._state.astype(np.float32)

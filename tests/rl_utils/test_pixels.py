@@ -1,8 +1,6 @@
 """The envs that give pictures: dm_control, those that render, and those whose observations are pictures."""
 
-import ctypes.util
 import gc
-import sys
 
 import gymnasium as gym
 import numpy as np
@@ -14,9 +12,6 @@ from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 
 BALANCE = "dm_control/cartpole-balance-v0"
-needs_egl = pytest.mark.skipif(
-    sys.platform != "linux" or not ctypes.util.find_library("EGL"), reason="needs EGL, to render with no display"
-)
 
 
 class Camera(gym.Env):
@@ -103,7 +98,7 @@ def check_envs_do_not_share_pictures(env_id):
         assert np.array_equal(pictures(env, another_env_comes_and_goes), alone)
 
 
-@needs_egl
+@pytest.mark.rendering
 @pytest.mark.slow
 @pytest.mark.parametrize("env_id", [BALANCE, "Pusher-v5"])
 def test_envs_do_not_spoil_each_others_pictures(env_id):
@@ -111,7 +106,7 @@ def test_envs_do_not_spoil_each_others_pictures(env_id):
     python("-c", f"{path}; import test_pixels; test_pixels.check_envs_do_not_share_pictures({env_id!r})")
 
 
-@needs_egl
+@pytest.mark.rendering
 @pytest.mark.slow
 def test_a_dm_control_episode_is_a_thousand_frames_and_ends_as_a_truncation():
     with drqv2.make_env(BALANCE, action_repeat=250, image_size=24, fast_rendering=True) as env:
@@ -121,7 +116,6 @@ def test_a_dm_control_episode_is_a_thousand_frames_and_ends_as_a_truncation():
     assert 100 < steps[0][1] <= 250 and steps[-1][4]["episode"]["r"] == sum(step[1] for step in steps)
 
 
-@needs_egl
 @pytest.mark.slow
 def test_dm_control_resumes_exactly_in_a_later_episode_and_in_workers():
     flags = "--env-id", "dm_control/reacher-easy-v0", "--action-repeat", 100, "--num-envs", 2, "--fast-rendering"
@@ -131,7 +125,7 @@ def test_dm_control_resumes_exactly_in_a_later_episode_and_in_workers():
     assert weights(train(drqv2, *flags, "--async-envs")).equal(weights(train(drqv2, *flags, run_dir="whole")))
 
 
-@needs_egl
+@pytest.mark.rendering
 @pytest.mark.slow
 def test_a_kept_camera_draws_what_dm_control_does_and_leaves_earlier_pictures_alone():
     with dmc.ControlSuite("dm_control/reacher-easy-v0") as env:
@@ -143,7 +137,6 @@ def test_a_kept_camera_draws_what_dm_control_does_and_leaves_earlier_pictures_al
     assert np.array_equal(ours, theirs) and not np.array_equal(ours[0], ours[1])
 
 
-@needs_egl
 def test_a_mistyped_task_is_told_the_nearest(capsys):
     assert BALANCE in refusal(capsys, train, drqv2, "--env-id", "dm_control/cartpole_balance")
 

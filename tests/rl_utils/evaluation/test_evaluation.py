@@ -1,16 +1,14 @@
 import ctypes.util
-import os
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
 from helpers import PONG, SCRIPTS, Lamp, ddpg, dqn, main, make_toy_env, refusal, rnnsac, scalars, train, weights
 
 from rl_utils.envs import Envs
-from rl_utils.evaluation import Games, videos
+from rl_utils.evaluation import Games
 
 
 class Lasts(Lamp):
@@ -79,19 +77,8 @@ def test_video_needs_no_display(script, env_id, size):
     assert found == size and len(set(frames)) > 5
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is always a display")
-def test_pygame_is_told_of_no_display_only_while_it_renders(monkeypatch):
-    drivers, cartpole = [], gym.make("CartPole-v1").unwrapped
-    picture = np.zeros((16, 16, 3), np.uint8)
-    monkeypatch.setattr(cartpole, "render", lambda: drivers.append(os.environ.get("SDL_VIDEODRIVER")) or picture)
-    recorder = videos.Recorder(Path("video.mp4"))
-    recorder.add_frame(cartpole)
-    recorder.close()
-    assert drivers == ["dummy"] and "SDL_VIDEODRIVER" not in os.environ
-
-
 @pytest.mark.slow
-@pytest.mark.skipif(not any(map(ctypes.util.find_library, ("EGL", "OSMesa"))), reason="nothing here can render MuJoCo")
+@pytest.mark.rendering
 def test_mujoco_video_needs_no_display_and_no_setting():
     run = train(ddpg, "--env-id", "InvertedPendulum-v5", "--eval-episodes", 1, "--capture-video")
     size, frames = video_frames(run / "videos" / "step-120.mp4")
