@@ -80,8 +80,6 @@ def _leave_out(trick: str, script: Any) -> None:
     """Put plain torch in the place of one of the things that make the scripts faster."""
     if trick == "PatchEncoder":
         script.PatchEncoder = torch.nn.Sequential
-    elif trick == "scale_pixels":
-        script.scale_pixels = lambda frames: frames.to(torch.float32, memory_format=torch.channels_last) / 255
     elif trick == "channels last":
         script.scale_pixels = lambda frames: frames / 255
         script.fastest_layout = lambda network, device: network.to(device)

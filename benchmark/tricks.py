@@ -15,7 +15,7 @@ from rl_utils.flags.hints import check_values
 # The turns are short, since the gains are smaller than the machine's drift. Adam's moments take some 800 updates to
 # decay into denormal numbers, so that trick gets a long warm-up.
 _RACES = [
-    ("DQN", COURSES["dqn"]._replace(round=200, turn=20), ("channels last", "scale_pixels")),
+    ("DQN", COURSES["dqn"]._replace(round=200, turn=20), ("channels last",)),
     ("Rainbow's preset", COURSES["atari100k"]._replace(round=60, turn=10), ("PatchEncoder",)),
     ("DQN", COURSES["dqn"]._replace(warm_up=6000, round=200, turn=20), ("flushing denormals",)),
 ]
