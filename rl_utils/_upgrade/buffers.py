@@ -20,6 +20,8 @@ def upgrade_state(state: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any
     """A saved state of any release, as the buffer takes it today. `parts` are the buffer's own."""
     if "version" not in state:
         state = _upgrade_unnumbered(state, parts)
+    if "held_out_rows" in parts and "gamma" not in parts:  # Behaviour cloning saved a discount that it never used.
+        state = {key: value for key, value in state.items() if key != "gamma"}
     return _with_plain_vectors(state, parts)
 
 
@@ -101,16 +103,20 @@ def _upgrade_pictures(
     return new | {"observations": both.lazy[:, 0].copy(), "next_observations": both.lazy[:, 1].copy()}
 
 
-def upgrade_pickle(attributes: dict[str, Any], buffer_class: type) -> dict[str, Any]:
+def upgrade_pickle(attributes: dict[str, Any], buffer_class: Any) -> dict[str, Any]:
     """The attributes of a buffer that any release pickled, as its class has them today."""
     attributes = _upgrade_attributes(attributes)
-    # A user's copy of an old script still expects its vectors compressed.
-    is_ours = any(
-        base.__name__ == "CompressedReplayBuffer" and base.__module__.startswith("cleanrl_compressed.")
-        for base in buffer_class.__mro__
-    )
+    # What follows is for our own classes and their subclasses. A user's copy of an old script has not changed.
+    modules = (base.__module__.partition(".") for base in buffer_class.__mro__)
+    script = next((name for package, _, name in modules if package == "cleanrl_compressed"), None)
+    if script is None or any(name[0] == "_" for name in buffer_class._settings):
+        return attributes
+    private, dropped = _PRIVATE_IN_0_4.get(script, "").split(), _DROPPED_SINCE_0_4.get(script, ())
+    attributes = {
+        name[1:] if name in private else name: value for name, value in attributes.items() if name not in dropped
+    }
     shape = attributes.get("observation_shape")
-    if is_ours and "has_successor" in attributes and shape is not None and len(shape) < 2:
+    if "has_successor" in attributes and shape is not None and len(shape) < 2:
         for name in ("observations", "next_observations"):
             attributes[name] = _as_vectors(attributes[name], shape)
     return attributes
@@ -136,3 +142,12 @@ _NOW_PUBLIC = {
     *("_actions", "_rewards", "_terminated", "_has_successor", "_added", "_tree", "_max_priority"),
     *("_episode_starts", "_log_probs", "_steps", "_has_advantages"),
 }
+_PRIVATE_IN_0_4 = {
+    "ddpg_continuous": "_n_envs _shape _rng _next_states _first_states _firsts _actions _rewards _terminated "
+    "_newest_states",
+    "rnnsac_pomdp": "_length _burn_in _features _rng _streams _sequences _dropped _states _recent_states "
+    "_episode_steps _newest_obs _held",
+    "il_offline": "_holdout_fraction _rng _rows _for_training",
+    "cql_offline": "_gamma _holdout_fraction _rng _rows _whole",
+}
+_DROPPED_SINCE_0_4 = {"il_offline": ("_gamma", "_whole"), "cql_offline": ("_for_training",)}

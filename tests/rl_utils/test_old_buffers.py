@@ -1,4 +1,4 @@
-"""A buffer whose vectors are plain columns, and were once compressed as images of one row."""
+"""States and pickles of buffers that have changed since, as when vectors were compressed as images of one row."""
 
 import numpy as np
 import pytest
@@ -75,3 +75,17 @@ def test_plain_columns_are_read_together_too():
     assert torch.equal(first, torch.from_numpy(VALUES[rows]))
     assert torch.equal(second, torch.from_numpy(VALUES[:2]))
     assert not np.shares_memory(second.numpy(), VALUES)
+
+
+def test_behaviour_cloning_takes_a_state_and_a_pickle_that_have_a_discount():
+    class Dataset(SavedBuffer):
+        __module__ = "cleanrl_compressed.il_offline"
+
+        def __len__(self):
+            return 0
+
+    dataset = Dataset()
+    dataset.__setstate__({"_gamma": 0.9, "_whole": [], "_holdout_fraction": 0.1, "held_out_rows": [], "_own": 1})
+    assert vars(dataset).keys() == {"holdout_fraction", "held_out_rows", "_own"}
+    dataset.load_state_dict(dataset.state_dict() | {"gamma": 0.9, "held_out_rows": [3]})
+    assert dataset.held_out_rows == [3]
