@@ -24,8 +24,8 @@ from benchmark.storage import write_dopamine
 from cleanrl_compressed import cql_offline as cql
 from rl_utils import cli, datasets, flags
 from rl_utils._display.terminal import short_errors
-from rl_utils.datasets import _file, _packed
-from rl_utils.datasets._convert import convert
+from rl_utils.datasets._clips.convert import convert
+from rl_utils.datasets._clips.writing import new_clips_file
 from rl_utils.envs import Envs
 from rl_utils.flags.hints import check_values
 from rl_utils.hardware import fastest_layout, machine
@@ -50,7 +50,7 @@ class _Args:
 
 def _write_repeated(small: Any, size: int, path: Path) -> None:
     ((blocks, references),) = ((list(blocks), references) for blocks, references in small.blocks.sections())
-    with _file.writing(path, small.origin, small.observation_shape, small.blocks.codec) as file:
+    with new_clips_file(path, small.origin, small.observation_shape, small.blocks.codec) as file:
         for _ in range(max(size // len(small), 1)):
             file.add(blocks)
         file.end_section(references)
@@ -78,13 +78,13 @@ def _whole_command(path: Path) -> float:
 
 def _sampling(path: Path, tiny: Path) -> dict[str, float]:
     machine.keep_freed_memory()
-    small = datasets.read(tiny)
-    loaded = _packed.pack_into(_packed.room_for([small], "zstd-3", 1), small, 1)
+    # With the file's own codec it would stay on disk, so it is first loaded with another.
+    (loaded,) = datasets.PackedSet([datasets.read(tiny)], "delta").parts
     with path.open("rb") as file:  # The system may have dropped the file from its cache since it was written.
         while file.read(1 << 20):
             pass
     sets = {"in place": datasets.read(path), "in memory": loaded}
-    return time_sampling({name: cql.CompressedDataset([data]) for name, data in sets.items()}, 32)
+    return time_sampling({name: cql.CompressedDataset([data], compression="zstd-3") for name, data in sets.items()}, 32)
 
 
 def _capped(path: Path, cap: int, updates: int) -> dict[str, float]:

@@ -45,24 +45,24 @@ class _Args:
 
 
 def _bytes_row(policy: str, steps: int) -> list[str]:
-    played = robot_steps(policy, steps + 1)
-    space = gym.spaces.Dict({key: gym.spaces.Box(0, 255, rows.shape[1:], rows.dtype) for key, rows in played.items()})
+    recorded = robot_steps(policy, steps + 1)
+    space = gym.spaces.Dict({key: gym.spaces.Box(0, 255, rows.shape[1:], rows.dtype) for key, rows in recorded.items()})
 
     def filled(count: int) -> Any:
         rb = rlpd.CompressedReplayBuffer(count, space, gym.spaces.Box(-1, 1, (4,)))
         for step in range(count):
-            obs, next_obs = ({key: rows[at : at + 1] for key, rows in played.items()} for at in (step, step + 1))
+            obs, next_obs = ({key: rows[at : at + 1] for key, rows in recorded.items()} for at in (step, step + 1))
             rb.add(obs, next_obs, np.zeros(4), [0], [False])
         return rb
 
     filled(min(steps, 20))  # This loads the kernels.
     before = settled_resident()
     rb = filled(steps)
-    size, raw = (settled_resident() - before) / len(rb), sum(rows[0].nbytes for rows in played.values())
+    size, raw = (settled_resident() - before) / len(rb), sum(rows[0].nbytes for rows in recorded.values())
     return [policy, f"{raw:,}", f"{size:,.0f}", f"{size / raw:.3f}"]
 
 
-def _write_lerobot(folder: Path, played: dict[str, np.ndarray], episodes: int, length: int, height: int) -> None:
+def _write_lerobot(folder: Path, recorded: dict[str, np.ndarray], episodes: int, length: int, height: int) -> None:
     """Version 2.1, with LeRobot's settings for video: AV1, a key frame every second frame, and a quality of 30."""
     width = height * 4 // 3 if height >= 480 else height
     features = {key: {"dtype": "video"} for key in _CAMERAS}
@@ -75,15 +75,15 @@ def _write_lerobot(folder: Path, played: dict[str, np.ndarray], episodes: int, l
     (folder / "meta/episodes.jsonl").write_text("\n".join(listed))
     for number in range(episodes):
         rows = slice(number * length, (number + 1) * length)
-        hands = played["hand"][rows].tolist()
+        hands = recorded["hand"][rows].tolist()
         columns = {"action": hands, "hand": hands, "timestamp": np.arange(length) / _FPS}
         pq.write_table(pa.table(columns | {"episode_index": [number] * length}), folder / f"{number}.parquet")
         for key in _CAMERAS:
             with av.open(folder / f"{number}-{key}.mp4", "w") as video:
                 stream: Any = video.add_stream("libsvtav1", _FPS, {"g": "2", "crf": "30", "preset": "12"})
                 stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-                for picture in played[key][rows]:
-                    resized = np.asarray(cv2.resize(picture, (width, height)), np.uint8)
+                for image in recorded[key][rows]:
+                    resized = np.asarray(cv2.resize(image, (width, height)), np.uint8)
                     video.mux(stream.encode(av.VideoFrame.from_ndarray(resized, "rgb24")))
                 video.mux(stream.encode())
 
@@ -97,13 +97,13 @@ def _converting_peak(source: Path, target: Path) -> int:
 
 
 def _batches_row(height: int, steps: int) -> list[str]:
-    played, length, rng = robot_steps("expert", steps), max(steps // 20, 1), np.random.default_rng(0)
+    recorded, length, rng = robot_steps("expert", steps), max(steps // 20, 1), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder, peaks = Path(scratch), []
         for episodes in (2, 20):
-            _write_lerobot(folder / str(episodes), played, episodes, length, height)
+            _write_lerobot(folder / str(episodes), recorded, episodes, length, height)
             peaks.append(in_new_process(_converting_peak, folder / str(episodes), folder / f"{episodes}.demos"))
-        # This is the videos' best case: each stays open, and its pictures are not shrunk.
+        # This is the videos' best case: each stays open, and its images are not shrunk.
         names = [[folder / "20" / f"{number}-{key}.mp4" for key in _CAMERAS] for number in range(20)]
         videos: Any = [[stack.enter_context(av.open(name)) for name in cameras] for cameras in names]
 

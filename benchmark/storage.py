@@ -23,6 +23,7 @@ from cleanrl_compressed.il_offline import CompressedDataset
 from rl_utils import checkpoint, cli, datasets
 from rl_utils._display.terminal import short_errors
 from rl_utils.codecs import check_compression
+from rl_utils.datasets._clips.convert import convert
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.models import find_model, load_model
@@ -116,7 +117,8 @@ def _datasets(args: _Args, folder: Path) -> str:
         paths = {name: folder / f"{name}-{size}" for name in ("Tianshou HDF5", "Dopamine", "ours")}
         _write_tianshou(recording, size, paths["Tianshou HDF5"])
         write_dopamine(recording, size, paths["Dopamine"])
-        datasets.pack(datasets.read(paths["Tianshou HDF5"])).save(paths["ours"])
+        source = datasets.read(paths["Tianshou HDF5"])
+        convert(source, paths["ours"], source.origin)
         for name, path in paths.items():
             rows.append([name, f"{size:,}", *in_new_process(_load, path, args.compression)])
     return table(["Format", "Transitions", "On disk MB", "In memory MB", "Peak growth MB", "Load s"], rows)

@@ -19,6 +19,12 @@ def whole(dataset):
     return rows
 
 
+def packed(dataset, compression="zstd-3", fraction=1.0):
+    """The dataset as a learner holds it: in memory, or in place if it is a file of ours with that codec."""
+    (part,) = datasets.PackedSet([dataset], compression, fraction).parts
+    return part
+
+
 def assert_same(one, other):
     assert all(np.array_equal(a, b) for a, b in zip(one, other, strict=True))
 

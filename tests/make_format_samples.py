@@ -19,9 +19,10 @@ import torch
 from helpers import ARM_DATA, DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rlpd, rnnsac, train
 from torch.utils._pytree import tree_leaves
 
-from rl_utils import checkpoint, datasets
+from rl_utils import checkpoint
 from rl_utils._files import archive
 from rl_utils.compressed_array import CompressedArray
+from rl_utils.datasets.__main__ import convert_file
 from rl_utils.sweep._state import SweepFolder
 from rl_utils.sweep.planning import SweepArgs, plan
 
@@ -140,7 +141,7 @@ def save_log():
 if __name__ == "__main__":
     (DATA / "formats" / sys.argv[1] / "sweep").mkdir(parents=True)
     os.chdir(DATA / "formats" / sys.argv[1])
-    datasets.pack(datasets.read(PONG_DATA)).save("pong.clips")
+    convert_file(str(PONG_DATA), Path("pong.clips"))
     sweep_folder(Path("sweep")).mark_ended(1)
     Path("sweep/rnnsac_pomdp.py").unlink()
     save_arrays(Path("compressed_arrays.pkl"))

@@ -21,7 +21,7 @@ def whole(path):
 
 
 def episodes(count):
-    """Of 5, 6, ... steps. Each has one more observation than actions, and no two pictures are alike."""
+    """Of 5, 6, ... steps. Each has one more observation than actions, and no two images are alike."""
     rng, first = np.random.default_rng(0), 0
     for number in range(count):
         length = 5 + number

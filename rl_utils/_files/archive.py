@@ -6,6 +6,8 @@ little memory beyond the data itself. `docs/formats.md` describes the layout.
 
 import json
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,11 +29,23 @@ def write(path: Path, kind: str, version: int, content: Any, *, deflate: bool = 
 def write_to(file: IO[bytes], kind: str, version: int, content: Any, *, deflate: bool = False) -> None:
     method = zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED
     with zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
-        add_content(archive, kind, version, content)
+        _add_content(archive, kind, version, content)
 
 
-def add_content(archive: zipfile.ZipFile, kind: str, version: int, content: Any) -> None:
-    """Write the tree and its manifest, after any members that the caller has written itself."""
+@contextmanager
+def streaming(file: IO[bytes], kind: str, version: int, name: str, content: dict[str, Any]) -> Iterator[IO[bytes]]:
+    """Yield the first member, which is not compressed and so can be read in place. `content` is saved after it.
+
+    Its entry `start` says where in the file the member begins. The caller may add to it until the block ends.
+    """
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+            content["start"] = file.tell()
+            yield member
+        _add_content(archive, kind, version, content)
+
+
+def _add_content(archive: zipfile.ZipFile, kind: str, version: int, content: Any) -> None:
     manifest = {"format": f"cleanrl-compressed {kind}", "version": version, "content": _pack(content, archive)}
     archive.writestr(_MANIFEST, json.dumps(manifest))
 

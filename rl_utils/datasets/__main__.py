@@ -16,15 +16,15 @@ import tyro
 from tqdm import tqdm
 
 from rl_utils._display.terminal import format_bytes, short_errors
-from rl_utils.datasets._convert import convert
+from rl_utils.datasets._clips.convert import convert
+from rl_utils.datasets._clips.packed_set import PackedSet
+from rl_utils.datasets._clips.writing import FILE_COMPRESSION
 from rl_utils.datasets._dataset import Dataset, spans
+from rl_utils.datasets._demos.file import save_demos
+from rl_utils.datasets._episodes import RobotDataset
 from rl_utils.datasets._errors import listed
-from rl_utils.datasets._file import FILE_COMPRESSION
 from rl_utils.datasets._find import read
 from rl_utils.datasets._origin import common_origin
-from rl_utils.datasets._packed_set import PackedSet
-from rl_utils.datasets._robots import file as robot_file
-from rl_utils.datasets._robots.dataset import RobotDataset
 from rl_utils.errors import UserError
 from rl_utils.observations import shrink
 
@@ -132,7 +132,7 @@ def convert_file(source: str, target: Path, /, env_id: str | None = None, image_
         source: a file, a folder, the id of a local Minari dataset, or that of a LeRobot dataset on the Hub
         target: the file to write, by custom with the suffix .clips for Atari, and .demos for a robot
         env_id: the env to name in the file, for data that names none
-        image_size: shrink a robot's pictures, so that no side is longer than this
+        image_size: shrink a robot's images, so that no side is longer than this
     """
     if image_size is not None and image_size < 8:
         raise UserError(f"--image-size must be 8 or more, not {image_size}")
@@ -141,11 +141,11 @@ def convert_file(source: str, target: Path, /, env_id: str | None = None, image_
     if robots := [part for part in parts if isinstance(part, RobotDataset)]:
         _check_alike(robots, image_size)
         steps = (step for part in robots for step in part.steps(image_size=image_size))
-        robot_file.save(target, tqdm(steps, "converting", len(dataset), unit=" rows", disable=None), origin)
+        save_demos(target, tqdm(steps, "converting", len(dataset), unit=" rows", disable=None), origin)
     elif image_size is None:
         convert(dataset, target, origin)
     else:
-        raise UserError("--image-size is for a robot's pictures: Atari frames stay 84x84")
+        raise UserError("--image-size is for a robot's images: Atari frames stay 84x84")
     print(f"wrote {len(dataset):,} transitions to {target} ({format_bytes(target.stat().st_size)})")
 
 

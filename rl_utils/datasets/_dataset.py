@@ -83,7 +83,7 @@ def conform(raw: Chunk) -> Chunk:
 
 
 def _refuse_colour(chunk: Chunk) -> None:
-    """Three colours have the shape of three frames. But a step moves a stack's frames along by one, and not these."""
+    """An RGB image has the shape of three frames. But a step moves a stack's frames along by one, and no channel."""
     moved_along = (chunk.next_observations[:, :-1] == chunk.observations[:, 1:]).all(axis=(1, 2, 3))
     if chunk.has_next.sum() > 1 and not moved_along[chunk.has_next].any():
         raise InColour("the observations are in colour, not stacks of gray frames")

@@ -1,16 +1,19 @@
-"""Telling the format of a single file from its content."""
+"""Telling a dataset's format from its files' names and content, and opening it."""
 
 from pathlib import Path
 
 from rl_utils._files.kinds import Kind, kind_of
-from rl_utils.datasets import _mapped, _rl_unplugged, _unpickle
+from rl_utils.datasets._clips.file import open_clips
 from rl_utils.datasets._dataset import Dataset
+from rl_utils.datasets._demos.file import DemosFile
 from rl_utils.datasets._errors import NotADataset
 from rl_utils.datasets._io import open_hdf5, open_stream
-from rl_utils.datasets._robots.file import RobotFile
-from rl_utils.datasets._robots.hdf5 import ManiSkill, Robomimic, numbered
-from rl_utils.datasets._sb3 import SB3
-from rl_utils.datasets._tianshou import Tianshou
+from rl_utils.datasets._readers import dopamine, lerobot, minari, rl_unplugged, unpickle
+from rl_utils.datasets._readers.hdf5 import numbered
+from rl_utils.datasets._readers.maniskill import ManiSkill
+from rl_utils.datasets._readers.robomimic import Robomimic
+from rl_utils.datasets._readers.sb3 import SB3
+from rl_utils.datasets._readers.tianshou import Tianshou
 from rl_utils.errors import UserError
 
 # A file with one of these suffixes and no data in it is a shard gone wrong, which a folder must not pass over.
@@ -22,13 +25,28 @@ def has_data_suffix(path: Path) -> bool:
     return path.name.removesuffix(".gz").lower().endswith(DATA_SUFFIXES)
 
 
-def read_file(path: Path) -> Dataset:
+def main_file(path: Path) -> Path:
+    """Minari, Dopamine and LeRobot spread a dataset over several files. This one stands for all of them."""
+    return dopamine.main_file(path) or minari.main_file(path) or lerobot.main_file(path) or path
+
+
+def open_dataset(main: Path) -> Dataset:
+    if dopamine.main_file(main):
+        return dopamine.Dopamine(main.parent, dopamine.number(main))
+    if minari.main_file(main):
+        return minari.open_minari(main)
+    if lerobot.main_file(main):
+        return lerobot.LeRobot(main)
+    return _read_file(main)
+
+
+def _read_file(path: Path) -> Dataset:
     with open_stream(path) as stream:
         kind = kind_of(stream)
     if kind == Kind.DATASET:
-        return _mapped.load(path)
+        return open_clips(path)
     if kind == Kind.ROBOT_DATASET:
-        return RobotFile(path)
+        return DemosFile(path)
     if kind == Kind.HDF5:
         return _read_hdf5(path)
     if kind == Kind.PICKLE:
@@ -41,10 +59,10 @@ def read_file(path: Path) -> Dataset:
 def _read_hdf5(path: Path) -> Dataset:
     file = open_hdf5(path)
     if "_meta" in file or "maxsize" in file.attrs:
-        pictures = _unpickle.loads(file["_pictures"][()].tobytes(), path) if "_pictures" in file else []
-        return Tianshou(path, file, file.attrs, file["_meta"], pictures)
-    if all(name in file for name in _rl_unplugged.COLUMNS):
-        return _rl_unplugged.RLUnplugged(path, file)
+        images = unpickle.loads(file["_pictures"][()].tobytes(), path) if "_pictures" in file else []
+        return Tianshou(path, file, file.attrs, file["_meta"], images)
+    if all(name in file for name in rl_unplugged.COLUMNS):
+        return rl_unplugged.RLUnplugged(path, file)
     if hasattr(file.get("data"), "keys") and numbered(file["data"], "demo"):
         return Robomimic(path, file)
     if numbered(file, "traj"):
@@ -57,14 +75,14 @@ def _read_hdf5(path: Path) -> Dataset:
 
 
 def _read_pickle(path: Path) -> Dataset:
-    content = _unpickle.load(path)
-    name = content.name if isinstance(content, _unpickle.StandIn) else type(content).__name__
+    content = unpickle.load(path)
+    name = content.name if isinstance(content, unpickle.StandIn) else type(content).__name__
     if name == "rl_utils.adapters.sb3._empty_buffer":  # Its first argument is the class that was compressed.
         name = content.args[0].name
     library = name.removeprefix("rl_utils.adapters.").partition(".")[0]
     if library == "tianshou" and "Buffer" in name:
-        fields = _unpickle.Fields(content)
-        return Tianshou(path, fields, fields, _unpickle.Fields(fields["_meta"]), content.state.get("_pictures", []))
+        fields = unpickle.Fields(content)
+        return Tianshou(path, fields, fields, unpickle.Fields(fields["_meta"]), content.state.get("_pictures", []))
     if library in ("stable_baselines3", "sb3_extra_buffers") and name.endswith("ReplayBuffer"):
-        return SB3(path, _unpickle.Fields(content))
+        return SB3(path, unpickle.Fields(content))
     raise NotADataset(path, f"a pickled {name}")

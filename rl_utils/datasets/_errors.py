@@ -27,7 +27,7 @@ class NotADataset(UserError):
 
 
 class InColour(UserError):
-    """Pictures that have the shape of a stack of Atari frames, and are none."""
+    """Images that have the shape of a stack of Atari frames, and are none."""
 
 
 def listed(paths: list[Path]) -> str:

@@ -9,16 +9,16 @@ from typing import Any
 
 from rl_utils._files.locks import LOCK_FILE
 from rl_utils._files.run_folder import STATUS
-from rl_utils.datasets import _dopamine, _minari, log
+from rl_utils.datasets._clips import repeats as atari_repeats
 from rl_utils.datasets._dataset import Chunk, Dataset
-from rl_utils.datasets._detect import has_data_suffix, read_file
+from rl_utils.datasets._demos import repeats as robot_repeats
+from rl_utils.datasets._detect import has_data_suffix, main_file, open_dataset
+from rl_utils.datasets._episodes import RobotDataset
 from rl_utils.datasets._errors import FORMATS, NotADataset, listed, reading
+from rl_utils.datasets._log import MARKER
 from rl_utils.datasets._origin import common_origin
-from rl_utils.datasets._repeats import find_repeats
+from rl_utils.datasets._readers import dopamine, minari
 from rl_utils.datasets._restack import restack
-from rl_utils.datasets._robots import lerobot
-from rl_utils.datasets._robots import repeats as robot_repeats
-from rl_utils.datasets._robots.dataset import RobotDataset
 from rl_utils.errors import UserError, notice
 
 Source = str | PathLike[str] | Dataset
@@ -44,7 +44,7 @@ def read_all(paths: Iterable[Source]) -> list[Dataset]:
         named = [search.named(source) for source in sources]
         found = [part for _, parts in named for part in parts]
         robots = [part for part in found if isinstance(part, RobotDataset)]
-        repeats: dict[Any, Any] = find_repeats([part for part in found if not isinstance(part, RobotDataset)])
+        repeats: dict[Any, Any] = atari_repeats.find_repeats([part for part in found if part not in robots])
         repeats |= robot_repeats.find_repeats(robots)
         for repeat, original in repeats.items():
             search.leave_out(repeat, original)
@@ -57,20 +57,20 @@ def read_all(paths: Iterable[Source]) -> list[Dataset]:
 def _locate(name: str | PathLike[str]) -> Path:
     path = Path(name).expanduser()
     with reading(path):
-        for found in (path, _minari.folder_of_id(str(name))):
+        for found in (path, minari.folder_of_id(str(name))):
             if str(name) and found.exists():
                 return found
     if path.is_symlink():
         raise UserError(f"{path} is a link to {path.readlink()}, which does not exist")
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not (path.parent.exists() or has_data_suffix(path)):
-        from rl_utils.huggingface import pull_dataset  # Only this needs the Hub's modules.
+        from rl_utils.huggingface import pull_dataset  # The Hub's modules are slow to load.
 
         return pull_dataset(str(name))
     raise UserError(f"there is no file, folder or local Minari dataset {str(name)!r}")
 
 
 def _why_empty(path: Path) -> str:
-    if (path / log.MARKER).is_file():
+    if (path / MARKER).is_file():
         return f"{path} is the log of a run that has not reached its first checkpoint yet"
     if (path / STATUS).is_file():
         return (
@@ -137,28 +137,28 @@ class _Search:
         with reading(path):
             if not (path.is_file() or path.is_dir()):
                 raise NotADataset(path, "a pipe, a device or a broken link")
-            main = _main_file(path)
+            main = main_file(path)
         with reading(main.parent if main != path else path):
             if main.resolve() in self._met:
                 return self._repeat(path, "the same data is named or linked twice, and is read once")
             if path.is_dir() and main == path:
                 self._met.add(path.resolve())
                 return self._visit_folder(path)
-            dataset = _open(main)
+            dataset = open_dataset(main)
             self._met.add(main.resolve())
             return [dataset]
 
     def _visit_folder(self, folder: Path) -> list[Dataset]:
         parts, visited = [], set()
         # Links come last, so that data is reported under its own name. Checkpoint 10 comes after checkpoint 9.
-        for path in sorted(folder.iterdir(), key=lambda path: (_is_local_link(path), _dopamine.number(path), path)):
-            if path.name in (log.MARKER, LOCK_FILE):
+        for path in sorted(folder.iterdir(), key=lambda path: (_is_local_link(path), dopamine.number(path), path)):
+            if path.name in (MARKER, LOCK_FILE):
                 continue
             if path.name.startswith(".") or path.suffix == ".partial":
                 self._left_out["hidden, or still being written"].append(path)
             elif has_data_suffix(path) and not path.exists():
                 raise UserError(f"{path} is a link to {path.readlink()}, which does not exist")
-            elif (main := _main_file(path)) not in visited:  # the files of one dataset are not repeats of each other
+            elif (main := main_file(path)) not in visited:  # the files of one dataset are not repeats of each other
                 visited.add(main)
                 try:
                     parts += self._visit(path)
@@ -174,18 +174,3 @@ class _Search:
 
 def _is_local_link(path: Path) -> bool:
     return path.is_symlink() and path.resolve().is_relative_to(path.parent.resolve())
-
-
-def _main_file(path: Path) -> Path:
-    """Minari, Dopamine and LeRobot spread a dataset over several files. This one stands for all of them."""
-    return _dopamine.main_file(path) or _minari.main_file(path) or lerobot.main_file(path) or path
-
-
-def _open(main: Path) -> Dataset:
-    if _dopamine.main_file(main):
-        return _dopamine.Dopamine(main.parent, _dopamine.number(main))
-    if _minari.main_file(main):
-        return _minari.open_minari(main)
-    if lerobot.main_file(main):
-        return lerobot.LeRobot(main)
-    return read_file(main)

@@ -28,7 +28,7 @@ class Origin:
     recipe: str | None = None  # for our own recordings: the expert and its settings
     frame_stack: int | None = None  # frames in a stored observation; None if single frames are stored
     frames: str | None = None  # whose way of shrinking a pooled screen: "gymnasium", "cleanrl" or "sb3"
-    episodic_life: bool | None = None  # True if an episode is one life, not a whole game
+    episodic_life: bool | None = None  # True if an episode is one life, and not all of them
     mode: int | None = None  # the game's mode and difficulty; None also stands for its default
     difficulty: int | None = None
     full_action_space: bool | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rl_utils.datasets._dataset import Chunk, Dataset
-from rl_utils.datasets._frames import MAX_STACK
+from rl_utils.datasets._stacks import MAX_STACK
 from rl_utils.errors import UserError
 
 

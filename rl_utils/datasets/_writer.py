@@ -10,17 +10,19 @@ from typing import Any, Self
 import numpy as np
 
 from rl_utils.codecs import check_compression
-from rl_utils.datasets import _blocks, _file
+from rl_utils.datasets._clips.blocks import BlockMaker
+from rl_utils.datasets._clips.writing import FILE_COMPRESSION, new_clips_file, new_coding
 from rl_utils.datasets._dataset import FRAME_SHAPE, Chunk, conform, spans
-from rl_utils.datasets._frames import to_pixels
+from rl_utils.datasets._demos.file import StepWriter, is_same, writing_to
+from rl_utils.datasets._episodes import Observation, Step, as_actions
+from rl_utils.datasets._io import check_writable, new_file
 from rl_utils.datasets._origin import Origin
-from rl_utils.datasets._robots import file as robot_file
-from rl_utils.datasets._robots.dataset import Observation, Step, as_actions
+from rl_utils.datasets._stacks import to_pixels
 from rl_utils.errors import UserError
 from rl_utils.hardware import to_numpy
 from rl_utils.observations import flatten
 
-_MOST_JUMPS = 100_000  # that are remembered
+_MOST_JUMPS = 100_000  # how many `_refuse_joined_steps` remembers, which bounds its memory
 
 
 class Writer:
@@ -34,17 +36,17 @@ class Writer:
     """
 
     def __init__(
-        self, path: str | PathLike[str], origin: Origin | None = None, *, compression: str = _file.FILE_COMPRESSION
+        self, path: str | PathLike[str], origin: Origin | None = None, *, compression: str = FILE_COMPRESSION
     ) -> None:
         self._path, self._origin, self._compression = Path(path).expanduser(), origin or Origin(), compression
         check_compression(compression)
-        _file.check_writable(self._path)
+        check_writable(self._path)
         self._cleanup: ExitStack | None = None
-        self._maker: _blocks.BlockMaker | None = None
+        self._maker: BlockMaker | None = None
         self._successor: np.ndarray | None = None  # the observation with which the last row's episode goes on
         self._jumped_to: dict[int, int] = {}  # the hash of a next observation, and its row
         self._rows_seen = 0
-        self._robot: robot_file.StepWriter | None = None
+        self._robot: StepWriter | None = None
         self._robot_successor: Observation = {}
 
     def __enter__(self) -> Self:
@@ -86,7 +88,7 @@ class Writer:
         count = len(actions)
         truncations = np.zeros(count, bool) if truncations is None else truncations
         has_next = np.ones(count, bool) if has_next is None else has_next
-        if self._robot or (self._maker is None and _is_a_robots(observations, to_numpy(actions))):
+        if self._robot or (self._maker is None and _is_robot_data(observations, to_numpy(actions))):
             self._add_robot_steps(
                 observations, actions, rewards, next_observations, terminations, truncations, has_next
             )
@@ -113,12 +115,12 @@ class Writer:
         if any(len(column) != len(actions) for column in columns):
             raise UserError(f"{len(actions)} actions need as many observations, next ones, rewards and ends")
         if self._robot is None:
-            file = self._cleanup.enter_context(_file.new_file(self._path))
-            self._robot = self._cleanup.enter_context(robot_file.writing_to(file, self._origin))
+            file = self._cleanup.enter_context(new_file(self._path))
+            self._robot = self._cleanup.enter_context(writing_to(file, self._origin))
         for row, action in enumerate(actions):
             obs = {key: to_numpy(part[row]) for key, part in observations.items()}
             next_obs = {key: np.array(to_numpy(part[row])) for key, part in successors.items()} if has_next[row] else {}
-            starts = self._origin.shuffled or not robot_file.is_same(obs, self._robot_successor)
+            starts = self._origin.shuffled or not is_same(obs, self._robot_successor)
             self._robot.add(
                 Step(obs, action, rewards[row], next_obs or None, terminations[row], truncations[row], starts)
             )
@@ -129,9 +131,9 @@ class Writer:
             assert self._cleanup is not None
             shape = chunk.observations.shape[1:]
             origin = dataclasses.replace(self._origin, frame_stack=shape[0])
-            self._coding = _file.coding(shape, self._compression)
-            self._file = self._cleanup.enter_context(_file.writing(self._path, origin, shape, self._coding.codec))
-            self._maker = _blocks.BlockMaker(self._coding)
+            self._coding = new_coding(shape, self._compression)
+            self._file = self._cleanup.enter_context(new_clips_file(self._path, origin, shape, self._coding.codec))
+            self._maker = BlockMaker(self._coding)
         self._coding.check(chunk.observations)
         ends = chunk.terminations | chunk.truncations
         self._refuse_joined_steps(chunk)
@@ -161,7 +163,7 @@ class Writer:
                 self._jumped_to[hash(next_obs.tobytes())] = self._rows_seen
 
 
-def _is_a_robots(observations: Any, actions: np.ndarray) -> bool:
+def _is_robot_data(observations: Any, actions: np.ndarray) -> bool:
     if isinstance(observations, Mapping | tuple) or len(np.shape(observations[:1])) < 3:
         return True
     # A buffer may keep discrete actions as (n, 1) floats, but those are whole numbers.

@@ -30,7 +30,7 @@ from rl_utils.run._schedule import Schedule
 from rl_utils.run.signals import Abandoned, Signals
 
 if TYPE_CHECKING:
-    from rl_utils.datasets.log import DatasetLog
+    from rl_utils.datasets import DatasetLog
 
 __all__ = ["Run"]
 
@@ -165,11 +165,10 @@ class Run:
         if folder is None or self.finished:
             return None
         # Imported here, so that a run which keeps no log loads no reader of datasets.
-        from rl_utils.datasets import recording
-        from rl_utils.datasets.log import DatasetLog
+        from rl_utils.datasets import DatasetLog, origin_of_env
 
         with self._generators.preserved():  # A user's env may draw from them as it is made.
-            origin = recording.with_spaces(recording.origin_of_env(make_env, self._args.env_id), envs)
+            origin = origin_of_env(make_env, self._args.env_id)
         origin = dataclasses.replace(origin, recipe=f"the training of {self._args.algorithm}, seed {self._args.seed}")
         shape, run_id = envs.single_observation_space.shape, self._folder.status["id"]
         self._log = self.closing(DatasetLog(Path(folder).expanduser(), run_id, origin, shape, envs.num_envs))

@@ -13,6 +13,7 @@ from helpers import DATA, PONG, PONG_DATA, dqn, il, interrupted_at, main, refusa
 from torch import nn
 
 from rl_utils import datasets
+from rl_utils.datasets._clips.convert import convert
 from rl_utils.errors import UserError
 from rl_utils.models import load_model
 
@@ -254,9 +255,7 @@ def test_an_sb3_expert_plays_on_sb3s_frames():
 @pytest.mark.slow
 def test_a_recording_with_only_the_settings_of_version_1_is_reused(capsys):
     origin = datasets.Origin(PONG, 6, None, "reset", True, 4, False, recipe="one")
-    packed = datasets.pack(datasets.read(PONG_DATA))
-    packed.origin = origin
-    packed.save("a.clips")
+    convert(datasets.read(PONG_DATA), Path("a.clips"), origin)
     datasets.record_policy(il.make_env, PONG, None, 5, "a.clips", recipe="one")
     assert "is reused" in capsys.readouterr().err
 

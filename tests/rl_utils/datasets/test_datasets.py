@@ -10,12 +10,13 @@ import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
-from dataset_helpers import SAMPLES, assert_chained, assert_expected, assert_same, edited_hdf5, unzipped, whole
+from dataset_helpers import SAMPLES, assert_chained, assert_expected, assert_same, edited_hdf5, packed, unzipped, whole
 from helpers import PONG, PONG_DATA, python, refusal
 
 from rl_utils import datasets
-from rl_utils.datasets import _dataset, _minari_storage
+from rl_utils.datasets import _dataset
 from rl_utils.datasets.__main__ import _main as command
+from rl_utils.datasets._readers import minari_storage
 from rl_utils.errors import UserError
 
 
@@ -28,7 +29,7 @@ def cases(pattern):
 def small_chunks(monkeypatch):
     """So that the samples have many chunk boundaries."""
     monkeypatch.setattr(_dataset.spans, "__defaults__", (37,))
-    monkeypatch.setattr(_minari_storage, "CHUNK_ROWS", 37)
+    monkeypatch.setattr(minari_storage, "CHUNK_ROWS", 37)
 
 
 @cases("tianshou/*/buffer.*")
@@ -150,7 +151,7 @@ def test_unzipping_and_converting_lose_nothing(path):
         assert_same(whole(other), whole(path))
         assert datasets.read(other).origin == datasets.read(path).origin
     for compression in ("none", "delta", "lz4-block"):
-        assert_same(whole(datasets.pack(datasets.read("out/data"), compression)), whole(path))
+        assert_same(whole(packed(datasets.read("out/data"), compression)), whole(path))
 
 
 @pytest.mark.slow
@@ -170,8 +171,8 @@ def test_a_folder_reads_each_shard_once():
 
 
 def test_a_fraction_is_spread_evenly(monkeypatch):
-    monkeypatch.setattr(datasets._share, "_RUN_ROWS", 40)
-    rows, share = whole(PONG_DATA), whole(datasets.pack(datasets.read(PONG_DATA), fraction=0.25))
+    monkeypatch.setattr(datasets._clips.share, "_RUN_ROWS", 40)
+    rows, share = whole(PONG_DATA), whole(packed(datasets.read(PONG_DATA), fraction=0.25))
     kept = np.arange(160) % 40 < 10
     assert_same(share[:7], (field[kept] for field in rows[:7]))
     assert np.array_equal(share.episode_starts, np.diff(np.cumsum(rows.episode_starts)[kept], prepend=0) > 0)
@@ -192,7 +193,7 @@ def written(content):
 
 
 def own_file_with_a_flipped_bit():
-    datasets.pack(datasets.read(PONG_DATA)).save("good")
+    command(["convert", str(PONG_DATA), "good"])
     data = bytearray(Path("good").read_bytes())
     data[500] ^= 4
     return written(data)

@@ -16,6 +16,7 @@ from dataset_helpers import SAMPLES, assert_same, edited_hdf5, minari_copy, unzi
 from helpers import DATA, PONG_DATA
 
 from rl_utils import datasets
+from rl_utils.datasets.__main__ import convert_file
 from rl_utils.errors import UserError
 
 LOGS = SAMPLES / "dopamine/dqn_replay_logs"
@@ -42,7 +43,7 @@ def test_links_and_copies_count_once(capsys):
     Path("all/run/up").symlink_to("..")
     shutil.copy(PONG_DATA, "all/pong.hdf5.gz")
     Path("all/newest.hdf5.gz").symlink_to("pong.hdf5.gz")
-    datasets.pack(datasets.read(PONG_DATA)).save("all/so converted.clips")
+    convert_file(str(PONG_DATA), Path("all/so converted.clips"))
     assert [str(part.path) for part in datasets.read("all").parts] == ["all/pong.hdf5.gz", "all/run"]
     said = capsys.readouterr().err
     assert all(name in said for name in ("all/latest", "all/run/up", "all/newest.hdf5.gz"))
@@ -50,7 +51,7 @@ def test_links_and_copies_count_once(capsys):
 
 
 def test_data_that_differs_only_at_its_end_or_in_its_suffix_counts_twice(monkeypatch):
-    monkeypatch.setattr(datasets._repeats, "_HEAD_ROWS", 2)
+    monkeypatch.setattr(datasets._clips.repeats, "_HEAD_ROWS", 2)
     edited_hdf5(PONG_DATA, rew=lambda rewards: rewards + (np.arange(len(rewards)) == len(rewards) - 1))
     shutil.copy(PONG_DATA.with_name("buffer.pkl.gz"), "plain")
     assert length("plain") == 2 * 160

@@ -11,12 +11,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from dataset_helpers import SAMPLES, assert_same, whole
+from dataset_helpers import SAMPLES, assert_same, packed, whole
 from helpers import DATA, dqn, il, refusal
 
 from rl_utils import datasets
-from rl_utils.datasets import _blocks, _convert, _file, _mapped, _packed, _share
 from rl_utils.datasets.__main__ import _main
+from rl_utils.datasets._clips import blocks, convert, share, writing
+from rl_utils.datasets._clips.file import ClipsFile
 from rl_utils.errors import UserError
 
 DOPAMINE = SAMPLES / "dopamine" / "dqn_replay_logs"
@@ -59,10 +60,10 @@ def test_coding_a_chunk_at_once_gives_the_blocks_of_coding_it_row_by_row(depth, 
     obs[rng.integers(400, size=4), 0, 0, 0] += 1  # These rows do not go on from the one before, and do slide.
     next_obs[rng.integers(400, size=4), 0, -1, -1] += 1  # These do not slide.
     chunk = rows(400)._replace(observations=obs, next_observations=next_obs)
-    quick, slow = (_blocks.BlockMaker(_file.coding(obs.shape[1:], "delta")) for _ in range(2))
+    quick, slow = (blocks.BlockMaker(writing.new_coding(obs.shape[1:], "delta")) for _ in range(2))
     for start in range(0, 400, 150):
         quick.add_chunk(datasets.Chunk._make(field[start : start + 150] for field in chunk))
-    for row in _blocks.rows_of(chunk):
+    for row in blocks.rows_of(chunk):
         slow.add(*row)
     assert quick.state_dict() == slow.state_dict() and len(slow.blocks) > 12
 
@@ -109,15 +110,13 @@ def test_a_writer_that_fails_leaves_no_file_and_never_overwrites():
 
 @pytest.mark.parametrize("fraction", [0.0001, 0.013, 0.3, 0.97, 1])
 def test_a_fraction_on_disk_is_the_fraction_in_memory(fraction, monkeypatch):
-    monkeypatch.setattr(_share, "_RUN_ROWS", 70)
+    monkeypatch.setattr(share, "_RUN_ROWS", 70)
     expected = rows(1000)._replace(actions=np.arange(1000))
     data = write("a.clips", expected)
-    loaded = datasets.pack(data, "tiles")
-    view, copy = (
-        datasets.pack(data, fraction=fraction),
-        _packed.pack_into(_packed.room_for([loaded], "none", fraction), loaded, fraction),
-    )
-    assert isinstance(view, _mapped.Mapped) and view.fingerprint == copy.fingerprint
+    loaded = packed(data, "tiles")
+    view, copy = packed(data, fraction=fraction), packed(loaded, "none", fraction)
+    assert isinstance(view, ClipsFile)
+    assert view.fingerprint == copy.fingerprint
     found, count = whole(view), max(round(1000 * fraction), 1)
     runs = [range(count * run // 15, count * (run + 1) // 15) for run in range(15)]
     kept = [row + (1000 - count) * number // 15 for number, run in enumerate(runs) for row in run]
@@ -125,8 +124,6 @@ def test_a_fraction_on_disk_is_the_fraction_in_memory(fraction, monkeypatch):
     assert_same(found, whole(copy))
     assert_same(found, whole(pickle.loads(pickle.dumps(view))))
     assert all(np.array_equal(view.column(name), getattr(found, name)) for name in found._fields[4:])
-    view.save("part.clips")
-    assert_same(found, whole("part.clips"))
 
 
 def test_training_holds_only_an_index_and_a_fraction_reads_only_its_blocks(monkeypatch):
@@ -141,7 +138,7 @@ def test_training_holds_only_an_index_and_a_fraction_reads_only_its_blocks(monke
     assert np.array_equal(batch.observations, noise[batch.indices]) and peak < noise.nbytes / 5
     data, sizes, read = datasets.read("a.clips"), [], os.pread
     monkeypatch.setattr(os, "pread", lambda file, size, start: sizes.append(size) or read(file, size, start))
-    assert len(datasets.pack(data, "tiles", 0.01)) == 30 and 0 < sum(sizes) < noise.nbytes / 20
+    assert len(packed(data, "tiles", 0.01)) == 30 and 0 < sum(sizes) < noise.nbytes / 20
 
 
 def test_any_flipped_byte_or_cut_gives_the_right_rows_or_names_the_file():
@@ -200,7 +197,8 @@ def test_convert_upgrades_an_old_file_and_a_run_on_it_still_knows_its_data(versi
     old = datasets.read(DATA / "formats" / version / "pong.clips")
     _main(["convert", str(old.path), "new.clips"])
     new = datasets.read("new.clips")
-    assert isinstance(new, _mapped.Mapped) and (new.origin, new.fingerprint) == (old.origin, old.fingerprint)
+    assert isinstance(new, ClipsFile)
+    assert (new.origin, new.fingerprint) == (old.origin, old.fingerprint)
     assert_same(whole(new), whole(old))
 
 
@@ -208,7 +206,7 @@ def test_convert_joins_files_with_their_own_references_and_goes_on_after_an_inte
     parts = [rows(120 + seed, seed) for seed in range(4)]
     for number, part in enumerate(parts):
         write(f"in/{number}.clips", part, compression="zstd-3" if number == 1 else "gzip1")
-    saved, save = [], _convert._save
+    saved, save = [], convert._save
 
     def stop_at_the_third(job):
         saved.append(job[0].path.name)
@@ -216,7 +214,7 @@ def test_convert_joins_files_with_their_own_references_and_goes_on_after_an_inte
             raise UserError("the disk is full")
         save(job)
 
-    monkeypatch.setattr(_convert, "_save", stop_at_the_third)
+    monkeypatch.setattr(convert, "_save", stop_at_the_third)
     refusal(capsys, _main, ["convert", "in", "all.clips"])
     assert not Path("all.clips").exists()
     _main(["convert", "in", "all.clips"])
@@ -224,24 +222,24 @@ def test_convert_joins_files_with_their_own_references_and_goes_on_after_an_inte
     expected = list(map(np.concatenate, zip(*parts, strict=True)))
     assert_same(whole("all.clips"), expected)
     assert_same(
-        whole(datasets.pack(datasets.read("all.clips"), fraction=0.999)),
-        whole(datasets.pack(datasets.pack(datasets.read("all.clips"), "tiles"), "none", 0.999)),
+        whole(packed(datasets.read("all.clips"), fraction=0.999)),
+        whole(packed(packed(datasets.read("all.clips"), "tiles"), "none", 0.999)),
     )
 
 
 @pytest.mark.slow
 def test_dopamines_checkpoints_are_converted_side_by_side():
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(_convert, "_ROWS_FOR_A_PROCESS", 1)
-        monkeypatch.setattr(_convert, "usable_cores", lambda: 2)
-        monkeypatch.setattr(_convert._file.BlockFile, "add_chunks", None)  # Only other processes can code rows now.
+        monkeypatch.setattr(convert, "_ROWS_FOR_A_PROCESS", 1)
+        monkeypatch.setattr(convert, "usable_cores", lambda: 2)
+        monkeypatch.setattr(writing.BlockWriter, "add_chunks", None)  # Only other processes can code rows now.
         _main(["convert", str(DOPAMINE), "all.clips"])
     assert_same(whole("all.clips"), whole(DOPAMINE))
 
 
 def test_a_worker_that_converts_makes_no_progress_bar(monkeypatch):
     """Its lock would be reported as leaked, in a warning at the end of a sound conversion."""
-    monkeypatch.setattr(_convert, "tqdm", None)
+    monkeypatch.setattr(convert, "tqdm", None)
     part = datasets.read(DOPAMINE).parts[0]
-    _convert._save((part, Path("part.clips"), part.origin))
+    convert._save((part, Path("part.clips"), part.origin))
     assert_same(whole("part.clips"), whole(part))

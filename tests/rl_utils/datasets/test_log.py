@@ -14,7 +14,7 @@ from dataset_helpers import assert_same, whole
 from helpers import DATA, PONG, at_step, cql, dqn, interrupted_at, main, rainbow, refusal, train, weights
 
 from rl_utils import checkpoint, datasets
-from rl_utils.datasets import log
+from rl_utils.datasets import _log
 from rl_utils.envs._restoring import Replayable
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,7 @@ FLAGS = "--total-timesteps", 150, "--num-envs", 3, "--learning-starts", 130, "--
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(log, "_SHARD_ROWS", 30)
+    monkeypatch.setattr(_log, "_SHARD_ROWS", 30)
 
 
 def logged(name, *flags, script=dqn):
@@ -91,7 +91,7 @@ def test_the_folder_can_be_read_while_the_run_goes_on(toy_pixels):
 
 
 def test_an_episode_that_never_ends_is_not_kept_in_memory(toy_pixels, monkeypatch):
-    monkeypatch.setattr(log, "_LONGEST_EPISODE", 5)
+    monkeypatch.setattr(_log, "_LONGEST_EPISODE", 5)
     logged("run")
     assert np.diff(np.flatnonzero(whole("run-log").episode_starts)).max() == 5 and len(datasets.read("run-log")) == 150
 
@@ -174,7 +174,7 @@ def test_a_run_keeps_its_own_log_wherever_it_was_stopped(fault, toy_pixels, monk
     with monkeypatch.context() as patch, pytest.raises(Killed), at_step(81 if fault == "old marker" else 99, kill):
         faults = {
             "old marker": lambda: None,
-            "kill before publishing": lambda: patch.setattr(log.DatasetLog, "publish", lambda log: kill()),
+            "kill before publishing": lambda: patch.setattr(datasets.DatasetLog, "publish", lambda log: kill()),
             "full disk": lambda: patch.setattr(checkpoint, "save", full),
         }
         with at_step(60, faults[fault]):

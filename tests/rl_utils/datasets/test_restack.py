@@ -1,15 +1,13 @@
 import pickle
-from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from dataset_helpers import SAMPLES, assert_same, whole
+from dataset_helpers import SAMPLES, assert_same, packed, whole
 from helpers import PONG_DATA, Lamp
 
 from rl_utils import datasets
-from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 
 
@@ -17,9 +15,10 @@ def recorded(size, padding):
     def make_env(env_id):
         return gym.wrappers.FrameStackObservation(Lamp(), size, padding_type=padding)
 
-    with closing(Envs(make_env, "lamp", 1, 0)) as envs:
-        datasets.record(f"{size}.clips", envs, lambda obs: [1], 300, datasets.Origin(padding=padding))
-    return datasets.read(f"{size}.clips")
+    datasets.record_policy(make_env, "lamp", lambda obs: [1], 300, f"{size}.clips")
+    dataset = datasets.read(f"{size}.clips")
+    dataset.origin = datasets.Origin(padding=padding)  # An env with no spec does not tell.
+    return dataset
 
 
 @pytest.mark.parametrize("padding", ["reset", "zero"])
@@ -29,9 +28,9 @@ def test_a_new_stack_size_gives_what_gymnasium_would_have(stored, wanted, paddin
 
 
 def test_history_does_not_reach_over_a_gap(monkeypatch):
-    monkeypatch.setattr(datasets._share, "_RUN_ROWS", 20)
+    monkeypatch.setattr(datasets._clips.share, "_RUN_ROWS", 20)
     source = datasets.read(SAMPLES / "minari/v0.5.4_stacked")
-    rows = whole(datasets.restack(datasets.pack(source, fraction=0.5), 5))
+    rows = whole(datasets.restack(packed(source, fraction=0.5), 5))
     assert not rows.episode_starts[10] and np.array_equal(rows.observations[10, 0], rows.observations[10, 1])
     assert np.array_equal(rows.observations[11:20], whole(datasets.restack(source, 5)).observations[21:30])
 

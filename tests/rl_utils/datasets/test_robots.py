@@ -106,8 +106,8 @@ def test_shrinking_averages_colours_and_picks_depths():
 
 def test_depth_joins_its_own_camera():
     names = "left/rgb", "left/depth", "top_image", "right/rgb", "top_depth"
-    pictures = dict.fromkeys(names, gym.spaces.Box(0, 255, (1, 1, 16, 16), np.uint8))
-    assert group_by_camera(pictures) == [["left/rgb", "left/depth"], ["top_image", "top_depth"], ["right/rgb"]]
+    images = dict.fromkeys(names, gym.spaces.Box(0, 255, (1, 1, 16, 16), np.uint8))
+    assert group_by_camera(images) == [["left/rgb", "left/depth"], ["top_image", "top_depth"], ["right/rgb"]]
 
 
 def test_a_demo_goes_on_after_a_row_that_is_done():
@@ -184,7 +184,7 @@ def test_the_writer_takes_nested_dicts_and_keeps_every_bit():
     assert not Path("b.demos").exists()
 
 
-def test_a_damaged_picture_is_one_line():
+def test_a_damaged_image_is_one_line():
     data = bytearray(ARM_DATA.read_bytes())
     data[100] ^= 1
     Path("a.demos").write_bytes(data)
@@ -258,7 +258,7 @@ def test_each_kind_of_script_refuses_the_others_data(capsys):
 
 
 @pytest.mark.slow
-def test_converting_holds_no_episodes_pictures():
+def test_converting_holds_no_episodes_images():
     peaks = []
     for count in (2, 2, 30):  # The first loads what is imported late.
         write_robomimic(f"{len(peaks)}.hdf5", count)

@@ -1,4 +1,4 @@
-"""A dataset holds the steps that were played, each once, and a run goes on only with the data that it began with."""
+"""A dataset holds the steps that were taken, each once, and a run goes on only with the data that it began with."""
 
 import os
 import shutil
@@ -34,17 +34,17 @@ def convert(source, target):
 
 @pytest.mark.parametrize("script", [dqn, rainbow])
 @pytest.mark.parametrize("n_envs", [1, 3])
-def test_a_buffer_gives_the_steps_that_were_played(script, n_envs):
-    played = [steps(env, 300) for env in range(n_envs)]
-    for env in played:
+def test_a_buffer_gives_the_steps_that_were_taken(script, n_envs):
+    taken = [steps(env, 300) for env in range(n_envs)]
+    for env in taken:
         env[5][4::10] = True
     space = gym.spaces.Box(0, 255, (4, 12, 12), np.uint8)
     rb = script.CompressedReplayBuffer(280 * n_envs, space, gym.spaces.Discrete(6), n_envs=n_envs, n_step=3)
     for step in range(297):
-        obs, actions, rewards, next_obs, ended, cut = ([env[field][step] for env in played] for field in range(6))
+        obs, actions, rewards, next_obs, ended, cut = ([env[field][step] for env in taken] for field in range(6))
         rb.add(obs, next_obs, actions, rewards, ended, truncations=cut)
     write("steps.clips", *rb.steps())
-    assert_same(whole("steps.clips")[:6], (np.concatenate([env[f][17:297] for env in played]) for f in range(6)))
+    assert_same(whole("steps.clips")[:6], (np.concatenate([env[f][17:297] for env in taken]) for f in range(6)))
 
     batch = rb.sample(32)
     with pytest.raises(UserError, match=r"not single steps.*rb.steps\(\)"):
@@ -118,7 +118,7 @@ def test_a_stored_run_that_counted_its_shards_twice_goes_on(monkeypatch, capsys)
         write(f"data/{seed}.clips", steps(seed, side=84))
     convert("data", "data/all.clips")
     with monkeypatch.context() as patch, interrupted_at(4):
-        patch.setattr(datasets._find, "find_repeats", lambda parts: {})
+        patch.setattr(datasets._clips.repeats, "find_repeats", lambda parts: {})
         patch.setattr(datasets.PackedSet, "state_dict", lambda rows: [part.fingerprint for part in rows.parts])
         train(cql, "--dataset", "data", "--holdout-fraction", 0.5)
     saved = checkpoint.load("run/checkpoint.zip")

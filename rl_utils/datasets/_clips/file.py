@@ -1,9 +1,8 @@
-"""Our own files, read in place: memory holds an index, and each batch reads the blocks that it needs."""
+"""A .clips file, read in place: memory holds an index, and each batch reads the blocks that it needs."""
 
 import copy
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,46 +10,45 @@ import numpy as np
 import torch
 
 from rl_utils._files import archive
-from rl_utils._files.random_access import RandomAccess
-from rl_utils._upgrade.stores import KeyedPictures
+from rl_utils._upgrade.datasets import has_blocks, read_without_blocks
 from rl_utils.codecs import Codec
 from rl_utils.compressed_array import POOL_CODECS, distinct, send_stacks
 from rl_utils.compressed_array import spans as clip_spans
-from rl_utils.datasets import _blocks, _file, _packed
+from rl_utils.datasets._clips.blocks import MOST_FRAMES, field, table_end, tables
+from rl_utils.datasets._clips.indexed import IMAGES, ROWS_AT_ONCE, IndexedDataset, InMemory
+from rl_utils.datasets._clips.share import Share
+from rl_utils.datasets._clips.writing import KIND, USUAL, VERSION, BlockWriter, check_shape
 from rl_utils.datasets._dataset import spans
 from rl_utils.datasets._errors import reading
-from rl_utils.datasets._io import open_seekable
+from rl_utils.datasets._io import RandomAccess, open_seekable
 from rl_utils.datasets._origin import Origin
-from rl_utils.datasets._packed import Packed
-from rl_utils.datasets._share import Share
 from rl_utils.errors import UserError
 
-_ROWS_AT_ONCE = 20_000  # in a pass over a whole file
 _FIRST_FRAME = {"observations": "first", "next_observations": "next_first"}
 _KEY_BITS = 32
 
 
-def load(path: Path) -> Packed:
-    """A file of any version. One from before version 3 is loaded whole."""
+def open_clips(path: Path) -> "ClipsFile | InMemory":
+    """A file of any version. One that has no blocks cannot be read in place, and is loaded whole."""
     file = open_seekable(path)
     try:
-        content = archive.read(path, "dataset", _file.VERSION, file)
-        if "clips" not in content:
-            return Mapped(path, BlocksOnDisk(path, file, content), content)
+        content = archive.read(path, KIND, VERSION, file)
+        if has_blocks(content):
+            return ClipsFile(path, BlocksOnDisk(path, file, content), content)
     except BaseException:
         file.close()
         raise
     file.close()
-    _file.check_shape(content["clips"]["layout"]["shape"])
-    pictures, columns = KeyedPictures(content["clips"], content["columns"]), content["columns"]
-    return Packed(path, Origin(**content["origin"]), pictures, {name: columns[name] for name in _packed.COLUMNS})
+    images, columns = read_without_blocks(content)
+    check_shape(images.shape[2:])
+    return InMemory(path, Origin(**content["origin"]), images, columns)
 
 
 class BlocksOnDisk:
     """A file's blocks. A stack's key is `block << 32 | the place of its first frame`."""
 
     def __init__(self, path: Path, file: IO[bytes], index: dict[str, Any]) -> None:
-        _file.check_shape(index["shape"])
+        check_shape(index["shape"])
         self.shape, self.dtype, self.codec = tuple(index["shape"]), np.dtype(np.uint8), Codec(index["codec"])
         self.observation_nbytes = int(np.prod(self.shape))
         self.references = np.array(index["references"], np.uint8, order="C")
@@ -101,17 +99,17 @@ class BlocksOnDisk:
     def decode(self, keys: np.ndarray, numbers: np.ndarray, blocks: list[bytes], device: Any) -> Any:
         """The stacks at these keys, from the blocks that they name, which are given in ascending order."""
         depth, frame_bytes = self.shape[0], self.references.shape[1]
-        clips = [block[_blocks.table_end(block) :] for block in blocks]
+        clips = [block[table_end(block) :] for block in blocks]
         bases = self._section_bases[self.section_ends.searchsorted(numbers, side="right")]
         frames = (keys.reshape(-1, 1) + np.arange(depth)).ravel()
-        on_host = torch.device(device).type == "cpu"
-        frames, places = (frames, frames) if on_host else distinct(frames)
+        on_cpu = torch.device(device).type == "cpu"
+        frames, places = (frames, frames) if on_cpu else distinct(frames)
         out = np.empty((len(frames), *self.shape[1:]), np.uint8)
-        limit = clip_spans.most_bytes(_blocks.MOST_FRAMES + 2 * depth, frame_bytes)
+        limit = clip_spans.most_bytes(MOST_FRAMES + 2 * depth, frame_bytes)
         with reading(self._path):
             clips = self.codec.decompress_each(clips, limit)
             clip_spans.decode(clips, self.references, bases, frames, _KEY_BITS, frames.argsort(), out)
-        return (out if on_host else send_stacks(device, out, places)).reshape(keys.shape + self.shape)
+        return (out if on_cpu else send_stacks(device, out, places)).reshape(keys.shape + self.shape)
 
 
 def _firsts(lengths: np.ndarray, dtype: type) -> np.ndarray:
@@ -121,12 +119,12 @@ def _firsts(lengths: np.ndarray, dtype: type) -> np.ndarray:
     return np.cumsum(firsts, out=firsts)
 
 
-class Mapped(Packed):
-    """A file of version 3, or an evenly spread share of one. A pickle of it holds only the path."""
+class ClipsFile(IndexedDataset):
+    """A file, or an evenly spread share of one. A pickle of it holds only the path."""
 
     def __init__(self, path: Path, blocks: BlocksOnDisk, index: dict[str, Any]) -> None:
         length = int(index["counts"].sum(dtype=np.int64))
-        super(Packed, self).__init__(path, Origin(**index["origin"]), length)
+        super().__init__(path, Origin(**index["origin"]), length)
         self.blocks = blocks
         self._absolute_path = path.absolute()
         self._content = zlib.crc32(index["checksums"])
@@ -157,17 +155,12 @@ class Mapped(Packed):
         firsts, ends = self.blocks.first_rows, self.blocks.section_ends
         return sorted({0, *firsts[ends[ends < len(firsts)]].tolist()})
 
-    @cached_property
-    def checksums(self) -> dict[str, int]:
-        """Decoding every picture would take minutes. The blocks that hold them have checksums already."""
-        blocks = zlib.crc32(self.blocks.references.data, self._content)
-        return {"sample": self.fingerprint, "numbers": self._checksum_of(_packed.COLUMNS), "blocks": blocks}
-
     def column(self, name: str) -> np.ndarray:
         if name not in self._unusual:
-            return np.concatenate([piece[name] for piece in self._pieces([name])])
-        flags = np.full(len(self), _file.USUAL[name])
-        flags[self._unusual[name]] = not _file.USUAL[name]
+            pieces = (self.take(np.arange(*span), [name]) for span in spans(len(self), ROWS_AT_ONCE))
+            return np.concatenate([piece[name] for piece in pieces])
+        flags = np.full(len(self), USUAL[name])
+        flags[self._unusual[name]] = not USUAL[name]
         return flags
 
     def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
@@ -177,7 +170,7 @@ class Mapped(Packed):
         blocks = self.blocks.read(numbers)
         counts = np.array([block[0] for block in blocks], np.int64)
         in_tables = (counts.cumsum() - counts)[numbers.searchsorted(own_numbers)]
-        table = _blocks.tables(blocks)[in_tables + in_file - self.blocks.first_rows[own_numbers]]
+        table = tables(blocks)[in_tables + in_file - self.blocks.first_rows[own_numbers]]
 
         taken = {}
         for name in names:
@@ -187,60 +180,54 @@ class Mapped(Packed):
                 starts = self._unusual[name]
                 taken[name] = starts.searchsorted(rows, side="right") > starts.searchsorted(rows)
             else:
-                taken[name] = _blocks.field(table, name)
-        if pictures := [name for name in names if name in _packed.PICTURES]:
-            stacks = self.blocks.decode(np.array([taken[name] for name in pictures]), numbers, blocks, device)
-            taken.update(zip(pictures, stacks, strict=True))
+                taken[name] = field(table, name)
+        if images := [name for name in names if name in IMAGES]:
+            stacks = self.blocks.decode(np.array([taken[name] for name in images]), numbers, blocks, device)
+            taken.update(zip(images, stacks, strict=True))
         return taken
 
-    def held_as(self, compression: str, fraction: float) -> Packed | None:
-        if compression in POOL_CODECS[1:] or (
-            compression != "auto" and Codec(compression).family != self.blocks.codec.family
-        ):
-            return None
+    def serves_as(self, compression: str) -> bool:
+        """Whether the file, as it lies on disk, is compressed in the way that is asked for."""
+        if self._share or compression in POOL_CODECS[1:]:
+            return False
+        return compression == "auto" or Codec(compression).family == self.blocks.codec.family
+
+    def copy_to(self, writer: BlockWriter) -> None:
+        """Without decoding any frame."""
+        for blocks, references in self.blocks.sections():
+            writer.add(blocks)
+            writer.end_section(references)
+
+    def share(self, fraction: float) -> "ClipsFile":
+        """A view of an evenly spread fraction. Nothing is read but the index, of which it keeps its own part."""
         if fraction == 1:
             return self
-        return None if self._share else self._shared(Share(len(self), fraction))
-
-    def _file_coding(self) -> _blocks.Coding:
-        return _file.coding(self.observation_shape, self.blocks.codec.name)
-
-    def write_to(self, file: _file.BlockFile) -> None:
-        if self._share:
-            super().write_to(file)
-            return
-        for blocks, references in self.blocks.sections():
-            file.add(blocks)
-            file.end_section(references)
-
-    def _shared(self, share: Share) -> "Mapped":
-        """A view of these rows. Nothing is read but the index, of which it keeps its own part."""
-        view = object.__new__(Mapped)
+        share = Share(len(self), fraction)
+        view = object.__new__(ClipsFile)
         vars(view).update({name: value for name, value in vars(self).items() if name != "checksums"})
         view._share, view._length, view._actions_checksum = share, len(share), None
         view._unusual = {name: share.kept(rows) for name, rows in self._unusual.items()}
         view._unusual["episode_starts"] = share.next_kept(self._unusual["episode_starts"])
-        edges = np.zeros(len(self.blocks.first_rows) + 1, np.int8)  # A run adds 1 at its first block, until its last.
+        # Each run of rows adds 1 at its first block and takes it away after its last: the running sum marks them.
+        edges = np.zeros(len(self.blocks.first_rows) + 1, np.int8)
         np.add.at(edges, self.blocks.numbers_of(share.firsts), 1)
         np.add.at(edges, self.blocks.numbers_of(share.firsts + share.lengths - 1) + 1, -1)
         view.blocks = self.blocks.only(np.flatnonzero(np.cumsum(edges, out=edges)))
         return view
 
     def _checksum_of_actions(self) -> int:
-        if self._actions_checksum is None:
-            checksum = 0
-            for piece in self._pieces(["actions"]):
-                checksum = zlib.crc32(piece["actions"].data, checksum)
-            self._actions_checksum = checksum
+        if self._actions_checksum is None:  # The index has it only for the whole file.
+            self._actions_checksum = super()._checksum_of_actions()
         return self._actions_checksum
 
-    def _pieces(self, names: list[str]) -> Iterator[dict[str, np.ndarray]]:
-        return (self.take(np.arange(start, stop), names) for start, stop in spans(len(self), _ROWS_AT_ONCE))
+    def _checksum_of_images(self) -> dict[str, int]:
+        """Decoding every image would take minutes. The blocks that hold them have checksums already."""
+        return {"blocks": zlib.crc32(self.blocks.references.data, self._content)}
 
 
-def _reopen(path: Path, content: int, fraction: float) -> Packed:
+def _reopen(path: Path, content: int, fraction: float) -> ClipsFile:
     with reading(path):
-        dataset = load(path)
-    if not isinstance(dataset, Mapped) or dataset._content != content:
+        dataset = open_clips(path)
+    if not isinstance(dataset, ClipsFile) or dataset._content != content:
         raise UserError(f"{path} has changed since this dataset was pickled")
-    return dataset if fraction == 1 else dataset._shared(Share(len(dataset), fraction))
+    return dataset.share(fraction)

@@ -9,9 +9,9 @@ from collections.abc import Collection
 
 import numpy as np
 
+from rl_utils.datasets._demos.file import DemosFile
+from rl_utils.datasets._episodes import Episode, RobotDataset, steps_of
 from rl_utils.datasets._errors import reading
-from rl_utils.datasets._robots.dataset import Episode, RobotDataset, steps_of
-from rl_utils.datasets._robots.file import RobotFile
 from rl_utils.errors import UserError
 from rl_utils.observations import as_planes, is_picture, shrink
 
@@ -42,7 +42,7 @@ def find_repeats(datasets: list[RobotDataset]) -> dict[RobotDataset, RobotDatase
 
 def _preference(dataset: RobotDataset) -> tuple[int, ...]:
     """The one that holds most stays. Of two such, that is our own file, and then the one with larger images."""
-    own_step_bytes = sum(part.nbytes for part in dataset.example().values()) if isinstance(dataset, RobotFile) else 0
+    own_step_bytes = sum(part.nbytes for part in dataset.example().values()) if isinstance(dataset, DemosFile) else 0
     return len(dataset), len(dataset.present_keys()), _has_rewards(dataset), own_step_bytes
 
 

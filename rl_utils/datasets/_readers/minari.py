@@ -1,8 +1,9 @@
-"""Minari 0.5 datasets in HDF5, Arrow or Parquet: raw or JPEG, as stacks, single frames or unprocessed screens."""
+"""Minari 0.5 datasets in HDF5, Arrow or Parquet, raw or JPEG: of Atari, and of robots and any other env."""
 
 import dataclasses
 import io
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,13 +14,14 @@ import numpy as np
 
 from rl_utils.atari import shrink
 from rl_utils.datasets._dataset import DEFAULT_STACK, FRAME_SHAPE, Chunk, Dataset
+from rl_utils.datasets._episodes import Episode, RobotDataset
 from rl_utils.datasets._errors import InColour
-from rl_utils.datasets._frames import stack, stack_size, to_pixels
 from rl_utils.datasets._io import open_stream, with_or_without_gz
-from rl_utils.datasets._minari_storage import ArrowEpisodes, HDF5Episodes
-from rl_utils.datasets._origin import origin_of_spec
-from rl_utils.datasets._robots.minari import MinariRobot
+from rl_utils.datasets._origin import Origin, origin_of_spec
+from rl_utils.datasets._readers.minari_storage import ArrowEpisodes, HDF5Episodes
+from rl_utils.datasets._stacks import stack, stack_size, to_pixels
 from rl_utils.errors import UserError, import_extra, notice, one_line
+from rl_utils.observations import BARE_KEY
 
 
 def folder_of_id(dataset_id: str) -> Path:
@@ -78,11 +80,10 @@ def open_minari(metadata_file: Path) -> Dataset:
     shape = tuple(metadata["observation_space"].get("shape", ()))
     is_discrete = (metadata.get("action_space") or {}).get("type", "Discrete") == "Discrete"
     if is_discrete and (_is_screen(shape) or (len(shape) < 4 and FRAME_SHAPE in (shape[:2], shape[1:]))):
-        atari = Minari(path, metadata, episodes)
+        atari = MinariAtari(path, metadata, episodes)
         with suppress(InColour):
-            if 3 in shape and not _is_screen(
-                shape
-            ):  # Three colours have the shape of three frames, so only the content tells.
+            # Three channels have the shape of three frames, so only the content tells.
+            if 3 in shape and not _is_screen(shape):
                 next(iter(atari))
             return atari
     return MinariRobot(path, metadata, episodes)
@@ -92,7 +93,9 @@ def _is_screen(shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and shape[0] >= 210 and shape[1] == 160 and shape[2:] in ((), (3,))
 
 
-class Minari(Dataset):
+class MinariAtari(Dataset):
+    """Stacks, single frames or unprocessed screens."""
+
     format = "minari"
 
     def __init__(self, path: Path, metadata: dict[str, Any], episodes: HDF5Episodes | ArrowEpisodes) -> None:
@@ -138,9 +141,56 @@ class Minari(Dataset):
                 yield stacks
 
     def _pixels(self, rows: Any) -> np.ndarray:
-        # JPEG frames are strings of bytes. The flag for them in the metadata is missing or wrong in some versions.
-        if np.ndim(rows[0]) <= 1 and np.size(rows[0]) != np.prod(self._shape):
-            image = import_extra("PIL.Image", "datasets", "reading JPEG frames")
-            rows = np.stack([np.asarray(image.open(io.BytesIO(bytes(row)), formats=["JPEG"])) for row in rows])
-        rows = rows.reshape(-1, *self._shape)
+        rows = np.stack([_decoded(row, self._shape) for row in rows])
         return to_pixels(np.stack([shrink(screen) for screen in rows]) if self._raw_screens else rows)
+
+
+class MinariRobot(RobotDataset):
+    """Dict or Tuple observations, colour images, or continuous actions."""
+
+    format = "minari"
+
+    def __init__(self, path: Path, metadata: dict[str, Any], episodes: HDF5Episodes | ArrowEpisodes) -> None:
+        self._storage, self._leaves = episodes, {}
+        for place, space in _leaves(metadata["observation_space"], ()):
+            name = "/".join(map(str, place)) or BARE_KEY
+            if space["type"] == "Text":
+                notice(f"left out the observation {name} of {path}: it is text")
+            else:
+                self._leaves[name] = place, space
+        if not self._leaves:
+            raise UserError("it has no observation that is made of numbers")
+        origin = Origin(
+            env_id=(metadata.get("env_spec") or {}).get("id"), n_actions=(metadata.get("action_space") or {}).get("n")
+        )
+        super().__init__(path, origin, sum(episodes.lengths.values()))
+
+    def _episodes(self) -> Iterator[Episode]:
+        for number, length in self._storage.lengths.items():
+            observations: Any = {name: self._rows(number, *leaf) for name, leaf in self._leaves.items()}
+            columns: Any = self._storage.columns(number)
+            yield Episode(**columns, has_next=np.ones(length, bool), observations=observations)
+
+    def _rows(self, episode: int, place: tuple[str | int, ...], space: dict[str, Any]) -> Iterator[np.ndarray]:
+        shape = tuple(space.get("shape", ()))
+        for rows in self._storage.observations(episode, place):
+            for row in rows:
+                yield np.asarray(_decoded(row, shape), space.get("dtype")) if "shape" in space else np.asarray(row)
+
+
+def _leaves(space: dict[str, Any], place: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    """Each part of a space as Minari describes it, with the keys and numbers that lead to it."""
+    if "subspaces" not in space:
+        yield place, space
+        return
+    parts = space["subspaces"]
+    for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+        yield from _leaves(part, (*place, key))
+
+
+def _decoded(row: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A stored row in its space's shape. The metadata's flag for JPEG is wrong in some versions, so the size tells."""
+    if len(shape) > 1 and (isinstance(row, bytes) or (row.ndim == 1 and row.size != math.prod(shape))):
+        pillow = import_extra("PIL.Image", "datasets", "reading JPEG frames")
+        row = pillow.open(io.BytesIO(bytes(row)), formats=["JPEG"])
+    return np.asarray(row).reshape(shape)

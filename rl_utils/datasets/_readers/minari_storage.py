@@ -57,7 +57,7 @@ class ArrowEpisodes:
             return {name: np.array(table[name].to_pylist()[:-1]) for name in _COLUMNS}
 
     def observations(self, episode: int, place: Place = ()) -> Iterator[Any]:
-        """Batches of rows. Each row is flat, or the bytes of a JPEG picture."""
+        """Batches of rows. Each row is flat, or the bytes of a JPEG image."""
         with self._batches(episode, ("observations",)) as batches:
             for batch in batches:
                 column = batch["observations"]
@@ -75,7 +75,7 @@ class ArrowEpisodes:
     @contextmanager
     def _batches(self, episode: int, columns: tuple[str, ...]) -> Iterator[Iterator[Any]]:
         path = with_or_without_gz(self._folder / str(episode) / f"part-0.{self._kind}")
-        # An Arrow episode is one batch, of gigabytes if it is long. Mapped, only the rows in use need memory.
+        # An Arrow episode is one batch, of gigabytes if it is long. ClipsFile, only the rows in use need memory.
         with open_seekable(path) if is_gzipped(path) else self._arrow.memory_map(str(path)) as source:
             try:
                 if self._kind == "parquet":

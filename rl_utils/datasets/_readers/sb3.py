@@ -10,10 +10,10 @@ import lz4.frame
 import numpy as np
 import zstandard
 
-from rl_utils.datasets import _unpickle
 from rl_utils.datasets._dataset import Chunk, Dataset, spans
-from rl_utils.datasets._frames import stack_size, to_pixels
 from rl_utils.datasets._origin import Origin
+from rl_utils.datasets._readers import unpickle
+from rl_utils.datasets._stacks import stack_size, to_pixels
 from rl_utils.errors import UserError
 
 # By the name of sb3-extra-buffers' function, which the pickle holds.
@@ -27,9 +27,9 @@ _BYTE_CODECS: dict[str, Callable[[bytes], bytes]] = {
 }
 
 
-def _decoder(fields: _unpickle.Fields) -> Callable[[bytes], np.ndarray]:
+def _decoder(fields: unpickle.Fields) -> Callable[[bytes], np.ndarray]:
     name = fields["_decompress"].args[0].name.rpartition(".")[2]
-    element, count = (_unpickle.dtype(fields["dtypes"][key]) for key in ("elem_type", "runs_type"))
+    element, count = (unpickle.dtype(fields["dtypes"][key]) for key in ("elem_type", "runs_type"))
 
     def expand_runs(data: bytes) -> np.ndarray:
         runs = len(data) // (count.itemsize + element.itemsize)
@@ -45,7 +45,7 @@ def _decoder(fields: _unpickle.Fields) -> Callable[[bytes], np.ndarray]:
 class SB3(Dataset):
     format = "sb3"
 
-    def __init__(self, path: Path, fields: _unpickle.Fields) -> None:
+    def __init__(self, path: Path, fields: unpickle.Fields) -> None:
         self._shape = fields["obs_shape"]
         if isinstance(self._shape, dict):
             raise UserError("its observations are a Dict space, not frames")
@@ -59,7 +59,7 @@ class SB3(Dataset):
         # With optimize_memory_usage, the newest next_obs has overwritten the oldest row's obs.
         oldest = position + (self._next_observations is None)
         self._rows = np.arange(oldest, position + size) % size if fields["full"] else np.arange(position)
-        actions = _unpickle.Fields(fields["action_space"])
+        actions = unpickle.Fields(fields["action_space"])
         n_actions = int(actions["n"]) if "n" in actions else None
         origin = Origin(n_actions=n_actions, padding="zero", frame_stack=frames)
         super().__init__(path, origin, len(self._rows) * self._dones.shape[1])

@@ -1,4 +1,4 @@
-"""Blocks, the unit in which our own files are written, checked and read: a clip, and the rows that lie in it.
+"""Blocks, the unit in which a .clips file is written, checked and read: a clip, and the rows that lie in it.
 
 | number of rows, one byte | a `ROW` for each | the clip, through its codec |
 """

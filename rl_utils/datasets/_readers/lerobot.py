@@ -13,10 +13,10 @@ import numpy as np
 
 from rl_utils._files.atomic import read_json
 from rl_utils._files.kinds import Kind, kind_of
+from rl_utils.datasets._episodes import Episode, RobotDataset, only_last, sparse_successes
 from rl_utils.datasets._errors import reading
 from rl_utils.datasets._origin import Origin
-from rl_utils.datasets._robots import video
-from rl_utils.datasets._robots.dataset import Episode, RobotDataset, only_last, sparse_successes
+from rl_utils.datasets._readers import video
 from rl_utils.errors import UserError, import_extra, notice, one_line
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.datasets import _unpickle
 from rl_utils.datasets._dataset import Chunk, Dataset, spans
-from rl_utils.datasets._frames import stack
 from rl_utils.datasets._io import open_stream, with_or_without_gz
 from rl_utils.datasets._origin import Origin, registered_options
+from rl_utils.datasets._readers import unpickle
+from rl_utils.datasets._stacks import stack
 from rl_utils.errors import UserError
 
 _FILE_NAME = re.compile(r"(\$store\$_\w+|add_count|invalid_range|episode_end_indices)_ckpt\.(\d+)(\.gz)?")
@@ -44,8 +44,8 @@ class Dopamine(Dataset):
 
         cut = np.zeros(capacity, bool)  # the last rows of truncated episodes
         if self._file("episode_end_indices").exists():
-            ends = _unpickle.load(self._file("episode_end_indices"))
-            cut[[_unpickle.plain(row) for row in (ends.args[0] if isinstance(ends, _unpickle.StandIn) else ends)]] = 1
+            ends = unpickle.load(self._file("episode_end_indices"))
+            cut[[unpickle.plain(row) for row in (ends.args[0] if isinstance(ends, unpickle.StandIn) else ends)]] = 1
         cut &= ~self._terminal
         self._valid = ~cut
         for distance in (1, 2, 3):  # three rows of zeros pad the next episode

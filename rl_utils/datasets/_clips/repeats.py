@@ -1,4 +1,9 @@
-"""Finding the datasets whose rows are in another as well, as shards are in their converted copy."""
+"""Finding the Atari datasets whose rows are in another as well, as shards are in their converted copy.
+
+Robot data is matched episode by episode. That would not do here: shuffled rows have no episodes, and a log has too
+many rows to hash them all at each start. So datasets are matched by their first rows, at the few places where one can
+begin within another.
+"""
 
 import itertools
 import zlib
@@ -7,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rl_utils.datasets._clips.file import ClipsFile
+from rl_utils.datasets._clips.indexed import IndexedDataset
 from rl_utils.datasets._dataset import Dataset, spans
-from rl_utils.datasets._mapped import Mapped
-from rl_utils.datasets._packed import Packed
 from rl_utils.errors import UserError, notice
 
 _HEAD_ROWS = 256  # Two datasets are read through only if so many rows agree.
@@ -51,7 +56,7 @@ def find_repeats(datasets: list[Dataset]) -> dict[Dataset, Dataset]:
 
 def _matches(dataset: Dataset, own_head: bytes, heads: dict[Dataset, bytes]) -> list[_Match]:
     """Where other datasets lie in this one: at its start, where a converted shard begins, or after another match."""
-    seams = dataset.section_starts if isinstance(dataset, Mapped) else [0]
+    seams = dataset.section_starts if isinstance(dataset, ClipsFile) else [0]
     starts, matches = list(seams), []
     for start in starts:  # The list grows on the way.
         end = min([seam for seam in seams if seam > start], default=len(dataset))
@@ -63,7 +68,7 @@ def _matches(dataset: Dataset, own_head: bytes, heads: dict[Dataset, bytes]) -> 
             count = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
             if count == len(other) or start + count in (*seams, len(dataset)):
                 matches.append(_Match(other, start, count))
-                if isinstance(dataset, Packed) and start + count not in (*starts, len(dataset)):
+                if isinstance(dataset, IndexedDataset) and start + count not in (*starts, len(dataset)):
                     starts.append(start + count)
             elif str(dataset.path) < str(other.path) or start:  # Each pair of beginnings is met twice.
                 notice(f"warning: {other.path} begins with {count:,} rows that {dataset.path} has too, and both count")
@@ -86,7 +91,7 @@ def _head(dataset: Dataset, start: int) -> bytes:
 
 def _rows(dataset: Dataset, start: int) -> Iterator[bytes]:
     """Row by row, because formats differ in where their chunks end. Only our own can start after row 0."""
-    if isinstance(dataset, Packed):
+    if isinstance(dataset, IndexedDataset):
         pieces = (dataset.take(start + np.arange(*span), _FIELDS) for span in spans(len(dataset) - start))
     else:
         pieces = (chunk._asdict() for chunk in dataset)

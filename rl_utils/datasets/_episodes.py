@@ -14,7 +14,6 @@ from rl_utils.observations import shrink
 
 Observation = dict[str, np.ndarray]
 _CHUNK_BYTES = 2**25
-_PIECE_BYTES = 2**22
 
 
 class Episode(NamedTuple):
@@ -143,14 +142,6 @@ def sparse_successes(rewards: np.ndarray | None, length: int) -> np.ndarray:
 def only_last(length: int) -> np.ndarray:
     """A flag for each step, which is set for the last."""
     return np.arange(length) == length - 1
-
-
-def in_pieces(stored: Any) -> Iterator[np.ndarray]:
-    """The rows of an HDF5 dataset. One call for each would be slow, and one for all would need the memory."""
-    row_bytes = stored.dtype.itemsize * int(np.prod(stored.shape[1:]))
-    length = max(_PIECE_BYTES // max(row_bytes, 1), (stored.chunks or (1,))[0])
-    for start in range(0, len(stored), length):
-        yield from stored[start : start + length]
 
 
 def as_actions(actions: Any) -> np.ndarray:

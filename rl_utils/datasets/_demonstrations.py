@@ -10,14 +10,14 @@ import numpy as np
 from rl_utils._upgrade.datasets import upgrade_demonstrations_state
 from rl_utils.compressed_array import send_stacks
 from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._demos.file import DemosFile, TemporaryCopy
+from rl_utils.datasets._episodes import RobotDataset
 from rl_utils.datasets._find import Source, read_all
-from rl_utils.datasets._robots.dataset import RobotDataset
-from rl_utils.datasets._robots.file import RobotFile, TemporaryCopy
 from rl_utils.errors import UserError, notice
 from rl_utils.observations import as_input, as_planes, input_space, is_picture, shrink
 
 _FILE_BITS = 40
-_LEAST_SPREAD = 0.02  # Dividing by less would blow up what hardly moves in the data, and does move in the env.
+_LEAST_STD = 0.02  # Normalising by less would blow up what hardly moves in the data, and does move in the env.
 _ROUNDING = 1e-6  # of an action's range: a bound in float64 may lie just inside the same action in float32
 
 
@@ -87,16 +87,16 @@ class Demonstrations:
         for key in (key for key in keys if not np.isfinite(states[key]).all()):
             raise UserError(f"the data's {key} has values that are not finite")
         joined = np.hstack([np.zeros((len(self), 0), np.float32), *states.values()])
-        spread = joined.std(axis=0, dtype=np.float64).clip(min=_LEAST_SPREAD)
-        self.state_statistics = np.stack((joined.mean(axis=0, dtype=np.float64), spread)).astype(np.float32)
-        """(2, size): the mean and the spread of all the vectors, side by side in the order of their names"""
+        std = joined.std(axis=0, dtype=np.float64).clip(min=_LEAST_STD)
+        self.state_statistics = np.stack((joined.mean(axis=0, dtype=np.float64), std)).astype(np.float32)
+        """(2, size): the mean and the standard deviation of the vectors, joined in the order of their names"""
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     @property
     def nbytes(self) -> int:
-        """The memory in use. Pictures stay on disk."""
+        """The memory in use. Images stay on disk."""
         return sum(file.nbytes for file in self._files)
 
     def observations(self, rows: np.ndarray, keys: Sequence[str] | None = None) -> dict[str, np.ndarray]:
@@ -145,19 +145,19 @@ class Demonstrations:
     def _column(self, name: str) -> np.ndarray:
         return np.concatenate([file.numbers[name] for file in self._files])
 
-    def _in_place(self, part: RobotDataset, names: list[str]) -> RobotFile:
+    def _in_place(self, part: RobotDataset, names: list[str]) -> DemosFile:
         is_shrunk = False
         for name, stored in part.example(names).items():
             shape = shrink(stored, self._image_size).shape
             if shape != stored.shape:
                 notice(f"shrinking {name} of {part.path} from {stored.shape} to {shape}")
                 is_shrunk = True
-        if isinstance(part, RobotFile) and not is_shrunk:
+        if isinstance(part, DemosFile) and not is_shrunk:
             return part
         return TemporaryCopy(part, names, self._image_size)
 
     def _take(self, rows: np.ndarray, keys: Sequence[str] | None, are_next: list[bool]) -> Iterator[tuple[Any, ...]]:
-        """For each key: its distinct pictures or vectors, and their places as (len(are_next), batch[, frames])."""
+        """For each key: its distinct images or vectors, and their places as (len(are_next), batch[, frames])."""
         rows = np.asarray(rows)
         if ((rows < 0) | (rows >= len(self))).any():
             raise IndexError(f"rows must be below {len(self)}, and not negative")

@@ -1,9 +1,8 @@
-"""Our own file of robot data: written step by step, and read in place. `docs/formats.md` describes it."""
+"""A .demos file: written step by step, and read in place."""
 
 import dataclasses
 import sys
 import tempfile
-import zipfile
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,19 +16,17 @@ import zstandard
 from tqdm import tqdm
 
 from rl_utils._files import archive
-from rl_utils._files.random_access import RandomAccess
-from rl_utils.datasets import _file
 from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._demos.images import ImageCoder
+from rl_utils.datasets._episodes import Episode, Observation, RobotDataset, Step
 from rl_utils.datasets._errors import reading
-from rl_utils.datasets._io import open_seekable
+from rl_utils.datasets._io import RandomAccess, check_writable, new_file, open_seekable
 from rl_utils.datasets._origin import Origin
-from rl_utils.datasets._robots.dataset import Episode, Observation, RobotDataset, Step
-from rl_utils.datasets._robots.pictures import PictureCoder
 from rl_utils.errors import UserError, one_line
 from rl_utils.observations import is_picture
 
 KIND, VERSION = "robot dataset", 1
-_LARGEST_VECTOR = 2048  # bytes; anything larger, such as a point cloud, stays on disk like a picture
+_LARGEST_VECTOR = 2048  # bytes; anything larger, such as a point cloud, stays on disk like an image
 
 
 class _Column:
@@ -57,12 +54,12 @@ class _Column:
 
 
 class StepWriter:
-    """Writes the pictures as they come, and keeps the numbers. An observation that two steps share is stored once."""
+    """Writes the images as they come, and keeps the numbers. An observation that two steps share is stored once."""
 
     def __init__(self, member: IO[bytes]) -> None:
         self._member = member
         self._parts: dict[str, _Column] = {}
-        self._coders: dict[str, PictureCoder] = {}
+        self._coders: dict[str, ImageCoder] = {}
         self._sizes = array("I")  # of the codes: for each observation, one for each key that has a coder
         self._numbers: dict[str, _Column] = {}
         self._latest: Observation = {}
@@ -102,7 +99,7 @@ class StepWriter:
         if not self._parts:
             self._parts = {key: _Column(key, part) for key, part in observation.items()}
             large = [key for key, part in observation.items() if is_picture(part) or part.nbytes > _LARGEST_VECTOR]
-            self._coders = {key: PictureCoder(observation[key].copy()) for key in large}
+            self._coders = {key: ImageCoder(observation[key].copy()) for key in large}
         if observation.keys() != self._parts.keys():
             raise UserError(f"the observations had the keys {list(self._parts)} at first, and now {list(observation)}")
         for key, column in self._parts.items():
@@ -126,24 +123,23 @@ def is_same(one: Observation, other: Observation) -> bool:
 
 @contextmanager
 def writing_to(file: IO[bytes], origin: Origin) -> Iterator[StepWriter]:
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
-        with container.open(zipfile.ZipInfo("pictures.bin"), "w", force_zip64=True) as member:  # stored as it is
-            start, writer = file.tell(), StepWriter(member)
-            yield writer
-        layout = {"origin": dataclasses.asdict(origin), "start": start}
-        archive.add_content(container, KIND, VERSION, layout | writer.index())
+    content: dict[str, Any] = {"origin": dataclasses.asdict(origin)}
+    with archive.streaming(file, KIND, VERSION, "pictures.bin", content) as member:
+        writer = StepWriter(member)
+        yield writer
+        content |= writer.index()
 
 
-def save(path: Path, steps: Iterable[Step], origin: Origin) -> None:
+def save_demos(path: Path, steps: Iterable[Step], origin: Origin) -> None:
     """The file appears only if all goes well, and never replaces another."""
-    _file.check_writable(path)
-    with _file.new_file(path) as file, writing_to(file, origin) as writer:
+    check_writable(path)
+    with new_file(path) as file, writing_to(file, origin) as writer:
         for step in steps:
             writer.add(step)
 
 
-class RobotFile(RobotDataset):
-    """Memory holds the numbers and where each picture lies. Observations are numbered as they were stored."""
+class DemosFile(RobotDataset):
+    """Memory holds the numbers and where each image lies. Observations are numbered as they were stored."""
 
     format = "cleanrl-compressed"
 
@@ -156,7 +152,7 @@ class RobotFile(RobotDataset):
         self.numbers: dict[str, np.ndarray] = index["steps"]
         self.checksum: int = index["checksum"]  # of the observations
         self._vectors: dict[str, np.ndarray] = index["vectors"]
-        self._coders = {key: PictureCoder(reference) for key, reference in index["references"].items()}
+        self._coders = {key: ImageCoder(reference) for key, reference in index["references"].items()}
         sizes = index["sizes"].astype(np.int64)
         starts = index["start"] + (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape)
         self._places = {key: np.stack((starts[:, at], sizes[:, at]), axis=1) for at, key in enumerate(self._coders)}
@@ -206,7 +202,7 @@ class RobotFile(RobotDataset):
         return {key: rows_of(key) for key in (*self._vectors, *self._coders)}
 
 
-class TemporaryCopy(RobotFile):
+class TemporaryCopy(DemosFile):
     """Some keys of another dataset, shrunk, in a file that has no name, so that not even a kill leaves it behind."""
 
     def __init__(self, source: RobotDataset, keys: Sequence[str], image_size: int | None) -> None:
@@ -238,16 +234,16 @@ def _inherit(path: Path, recipe: Any, index: dict[str, Any], descriptor: Any) ->
     return copy
 
 
-def _convert_again(recipe: Any, checksum: int) -> RobotFile:
+def _convert_again(recipe: Any, checksum: int) -> DemosFile:
     return _unchanged(TemporaryCopy(*recipe), checksum)
 
 
-def _reopen(path: Path, checksum: int) -> RobotFile:
+def _reopen(path: Path, checksum: int) -> DemosFile:
     with reading(path):
-        return _unchanged(RobotFile(path), checksum)
+        return _unchanged(DemosFile(path), checksum)
 
 
-def _unchanged(file: RobotFile, checksum: int) -> RobotFile:
+def _unchanged(file: DemosFile, checksum: int) -> DemosFile:
     if file.content_checksum() != checksum:
         raise UserError(f"{file.path} has changed since this dataset was pickled")
     return file

@@ -1,8 +1,6 @@
-"""Writing our own file format: the blocks, and then an index of them. `docs/formats.md` describes it."""
+"""Writing a .clips file: the blocks, and then an index of them."""
 
 import dataclasses
-import tempfile
-import zipfile
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
@@ -13,17 +11,18 @@ from typing import IO, Any
 import numpy as np
 
 from rl_utils._files import archive
-from rl_utils._files.atomic import replace_atomically
-from rl_utils.codecs import check_compression
+from rl_utils.codecs import Codec, check_compression
 from rl_utils.compressed_array import POOL_CODECS
-from rl_utils.datasets import _blocks
+from rl_utils.datasets._clips.blocks import BlockMaker, Coding, field, tables
 from rl_utils.datasets._dataset import Chunk
-from rl_utils.datasets._frames import MAX_STACK
+from rl_utils.datasets._io import new_file
 from rl_utils.datasets._origin import Origin
-from rl_utils.errors import UserError, one_line
+from rl_utils.datasets._stacks import MAX_STACK
+from rl_utils.errors import UserError
 
-VERSION = 3  # Versions 1 and 2 are a `Packed` as it lies in memory. Version 1 has only stacks of 4.
+KIND, VERSION = "dataset", 3
 FILE_COMPRESSION = "zstd-3"
+# Each flag's value in most rows. The index lists the other rows, so that episodes are known without reading a block.
 USUAL = {"terminations": False, "truncations": False, "has_next": True, "episode_starts": False}
 _MAX_OBSERVATION_BYTES = 2**26
 _MAX_ROWS = 2**32 - 1
@@ -35,25 +34,14 @@ def check_shape(shape: tuple[int, ...]) -> None:
         raise UserError(f"the observations have shape {shape}, which is no stack of up to {MAX_STACK} frames")
 
 
-def coding(shape: tuple[int, ...], compression: str) -> _blocks.Coding:
+def new_coding(shape: tuple[int, ...], compression: str) -> Coding:
     """A file always holds clips of differences, whichever way of storing frames is asked for."""
     check_shape(shape)
     name = check_compression(compression)
-    return _blocks.Coding(shape, FILE_COMPRESSION if name in POOL_CODECS else "delta" if name == "none" else name)
+    return Coding(shape, FILE_COMPRESSION if name in POOL_CODECS else "delta" if name == "none" else name)
 
 
-def check_writable(path: Path) -> None:
-    """Fail now, not after the long work. Data is never overwritten."""
-    if path.exists() or path.is_symlink():
-        raise UserError(f"{path} already exists: choose another name, or delete it")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {one_line(error)}") from error
-
-
-class BlockFile:
+class BlockWriter:
     """Takes blocks, and keeps only their index in memory. A *section* is a run of blocks with the same references."""
 
     def __init__(self, member: IO[bytes]) -> None:
@@ -79,9 +67,9 @@ class BlockFile:
         self._references.append(references)
         self._section_ends.append(len(self._sizes))
 
-    def add_chunks(self, chunks: Iterable[Chunk], coding: _blocks.Coding) -> None:
+    def add_chunks(self, chunks: Iterable[Chunk], coding: Coding) -> None:
         """Code these rows with a new coding, as one section."""
-        maker = _blocks.BlockMaker(coding)
+        maker = BlockMaker(coding)
         for chunk in chunks:
             maker.add_chunk(chunk)
             self.add(maker.take())
@@ -112,42 +100,24 @@ class BlockFile:
         self._sizes.extend(map(len, blocks))
         self._checksums.extend(map(zlib.crc32, blocks))
         self._counts.extend(block[0] for block in blocks)
-        table = _blocks.tables(blocks)
+        table = tables(blocks)
         if self._rows + len(table) > _MAX_ROWS:
             raise UserError(f"one file holds at most {_MAX_ROWS:,} transitions: write a folder of several")
         for name, usual in USUAL.items():
-            self._unusual[name].append((self._rows + np.flatnonzero(_blocks.field(table, name) != usual)).astype("u4"))
-        actions = _blocks.field(table, "actions")
+            self._unusual[name].append((self._rows + np.flatnonzero(field(table, name) != usual)).astype("u4"))
+        actions = field(table, "actions")
         self._actions_checksum = zlib.crc32(actions.data, self._actions_checksum)
         extremes = [*self._action_range, int(actions.min()), int(actions.max())]
         self._action_range = [min(extremes), max(extremes)]
         self._rows += len(table)
 
 
-class NameTaken(UserError):
-    """Another job has written a file of this name, or is writing one."""
-
-
 @contextmanager
-def new_file(path: Path, overwrite: bool = False) -> Iterator[IO[bytes]]:
-    """The file appears at `path` only if the block ends well."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replace_atomically(path, overwrite) as file:
-            yield file
-    except FileExistsError as error:
-        raise NameTaken(f"{path} already exists, or another job is writing it: choose another name") from error
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {one_line(error)}") from error
-
-
-@contextmanager
-def writing(
-    path: Path, origin: Origin, shape: tuple[int, ...], codec: Any, overwrite: bool = False
-) -> Iterator[BlockFile]:
-    with new_file(path, overwrite) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as container:
-        with container.open(zipfile.ZipInfo("blocks.bin"), "w", force_zip64=True) as member:  # stored as it is
-            start, blocks = file.tell(), BlockFile(member)
-            yield blocks
-        layout = {"origin": dataclasses.asdict(origin), "shape": tuple(shape), "codec": codec.name, "start": start}
-        archive.add_content(container, "dataset", VERSION, layout | blocks.index())
+def new_clips_file(
+    path: Path, origin: Origin, shape: tuple[int, ...], codec: Codec, overwrite: bool = False
+) -> Iterator[BlockWriter]:
+    content = {"origin": dataclasses.asdict(origin), "shape": tuple(shape), "codec": codec.name}
+    with new_file(path, overwrite) as file, archive.streaming(file, KIND, VERSION, "blocks.bin", content) as member:
+        writer = BlockWriter(member)
+        yield writer
+        content |= writer.index()

@@ -1,6 +1,6 @@
-"""Coding each picture of a file by itself, so that any one can be read with no other.
+"""Coding each image of a file by itself, so that any one can be read with no other.
 
-A picture is split into its planes. What is like its neighbours is then subtracted, modulo 256: the file's first picture
+An image is split into its planes. What is like its neighbours is then subtracted, modulo 256: the file's first image
 if that helps, as under a fixed camera; green from red and blue; and each row of bytes from the one below. Zstandard
 takes what is left.
 """
@@ -19,8 +19,8 @@ _SETTINGS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_
 _PIECE_BYTES = 2**18  # that a thread decodes at a time
 
 
-class PictureCoder:
-    """For one key's pictures, or other large arrays. A code's first byte says if `reference` was subtracted."""
+class ImageCoder:
+    """For one key's images, or other large arrays. A code's first byte says if `reference` was subtracted."""
 
     def __init__(self, reference: np.ndarray) -> None:
         self.reference = reference
@@ -28,31 +28,31 @@ class PictureCoder:
         self._reference = self._planes.view(np.uint8)
         self._is_rgb = reference.dtype == np.uint8 and len(self._planes) == 3
 
-    def encode(self, picture: np.ndarray) -> bytes:
-        planes = self._as_planes(picture).view(np.uint8)
+    def encode(self, image: np.ndarray) -> bytes:
+        planes = self._as_planes(image).view(np.uint8)
         alone, against = self._differences(planes.copy()), self._differences(planes - self._reference)
         uses_reference = int(_bits(against) < _bits(alone))
         plain = bytes([uses_reference]) + (against if uses_reference else alone).tobytes()
         return zstandard.ZstdCompressor(compression_params=_SETTINGS).compress(plain)
 
     def decode(self, codes: Sequence[bytes]) -> np.ndarray:
-        """A row for each code, in the pictures' own shape, with whole planes in memory. Damage raises ZstdError."""
-        pictures = np.empty((len(codes), *self._planes.shape), self._planes.dtype)
+        """A row for each code, in the images' own shape, with whole planes in memory. Damage raises ZstdError."""
+        images = np.empty((len(codes), *self._planes.shape), self._planes.dtype)
         length = max(_PIECE_BYTES // self._planes.nbytes, 1)
 
         def decode_piece(start: int) -> None:
             decompressor = zstandard.ZstdDecompressor()
-            for code, out in zip(codes[start : start + length], pictures.view(np.uint8)[start:], strict=False):
+            for code, out in zip(codes[start : start + length], images.view(np.uint8)[start:], strict=False):
                 if zstandard.frame_content_size(code) != 1 + out.size:
-                    raise zstandard.ZstdError("a picture has the wrong size")
+                    raise zstandard.ZstdError("an image has the wrong size")
                 _sum_up(np.frombuffer(decompressor.decompress(code), np.uint8), self._reference, self._is_rgb, out)
 
         for_each(decode_piece, range(0, len(codes), length), get_num_threads())
         if not is_picture(self.reference):
-            return pictures.reshape(len(codes), *self.reference.shape)
+            return images.reshape(len(codes), *self.reference.shape)
         axes = find_frame_axes((1, *self.reference.shape), None)
         planes_last = np.moveaxis(self.reference, axes, (-2, -1)).shape
-        return np.moveaxis(pictures.reshape(len(codes), *planes_last), (-2, -1), axes)
+        return np.moveaxis(images.reshape(len(codes), *planes_last), (-2, -1), axes)
 
     @staticmethod
     def _as_planes(array: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Keeping every transition of a training run, as a folder of our own files."""
+"""Keeping every transition of a training run, as a folder of .clips files."""
 
 import shutil
 import zlib
@@ -11,7 +11,10 @@ import numpy as np
 
 from rl_utils._files.atomic import check_version, read_json, replace_atomically, write_json
 from rl_utils._files.locks import FolderLock, lock_folder
-from rl_utils.datasets import _blocks, _file, _mapped
+from rl_utils._upgrade.datasets import is_unmarked_log_ahead
+from rl_utils.datasets._clips.blocks import BlockMaker, rows_of
+from rl_utils.datasets._clips.file import open_clips
+from rl_utils.datasets._clips.writing import FILE_COMPRESSION, new_clips_file, new_coding
 from rl_utils.datasets._dataset import Chunk
 from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError, one_line
@@ -32,8 +35,9 @@ def _shards(folder: Path) -> list[Path]:
 
 
 class DatasetLog:
-    """A shard holds whole episodes, in the order in which they ended, so no row depends on when checkpoints fall.
+    """Keeps every transition of a run in a folder of datasets, the *shards*. `Run.dataset_log` makes one.
 
+    A shard holds whole episodes, in the order in which they ended, so no row depends on when checkpoints fall.
     `publish` writes the shard that is not full yet, with the episodes that are under way at its end. A later
     version of that shard replaces it.
 
@@ -43,8 +47,8 @@ class DatasetLog:
 
     def __init__(self, folder: Path, run_id: str, origin: Origin, shape: tuple[int, ...], n_envs: int) -> None:
         self._folder, self._run_id, self._origin = folder, run_id, origin
-        self._coding = _file.coding(shape, _file.FILE_COMPRESSION)
-        self._makers = [_blocks.BlockMaker(self._coding) for _ in range(n_envs)]  # each env's current episode
+        self._coding = new_coding(shape, FILE_COMPRESSION)
+        self._makers = [BlockMaker(self._coding) for _ in range(n_envs)]  # each env's current episode
         self._lengths = [0] * n_envs
         self._ended: list[bytes] = []  # the blocks of the shard that is not full yet
         self._ended_rows = self._ended_bytes = 0
@@ -105,7 +109,7 @@ class DatasetLog:
             has_next,
             starts,
         )
-        for env, row in enumerate(_blocks.rows_of(chunk)):
+        for env, row in enumerate(rows_of(chunk)):
             self._makers[env].add(*row)
             self._lengths[env] += 1
             if terminations[env] or truncations[env] or self._lengths[env] == _LONGEST_EPISODE:
@@ -176,15 +180,9 @@ class DatasetLog:
         marker = self._read_marker(folder)
         if "checkpoint" in marker:  # A run that was killed just after saving has not published its checkpoint yet.
             return marker["checkpoint"] not in (self._mark(), self._published)
-        # Version 1 names no checkpoint. But between two checkpoints, only full shards of whole episodes are written.
         later = [path for path in _shards(folder) if int(path.stem) >= self._full_shards]
-        if not later:
-            return False
-        last = _mapped.load(later[-1])
-        if len(later) == 1 and len(last) <= sum(block[0] for block in self._last_shard()):
-            return False
-        is_full = len(last) >= _SHARD_ROWS or later[-1].stat().st_size >= _SHARD_BYTES
-        return not (is_full and (last.column("terminations") | last.column("truncations"))[-1])
+        own_rows = sum(block[0] for block in self._last_shard())
+        return is_unmarked_log_ahead(later, open_clips, own_rows, _SHARD_ROWS, _SHARD_BYTES)
 
     def _last_shard(self) -> list[bytes]:
         return [*self._ended, *(block for maker in self._makers for block in (*maker.blocks, *maker.unfinished()))]
@@ -208,6 +206,6 @@ class DatasetLog:
 
     def _write(self, blocks: list[bytes]) -> None:
         path = self._folder / _shard_name(self._full_shards)
-        with _file.writing(path, self._origin, self._coding.shape, self._coding.codec, overwrite=True) as file:
+        with new_clips_file(path, self._origin, self._coding.shape, self._coding.codec, overwrite=True) as file:
             file.add(blocks)
             file.end_section(self._coding.references.frames)

@@ -1,4 +1,4 @@
-"""Saving any dataset in our own format: shard by shard, on several cores, and going on after an interruption."""
+"""Saving any Atari data as a .clips file: shard by shard, on several cores, and going on after an interruption."""
 
 import dataclasses
 import multiprocessing
@@ -13,20 +13,23 @@ from tqdm import tqdm
 
 from rl_utils._files.locks import lock_folder
 from rl_utils.codecs import Codec
-from rl_utils.datasets import _dopamine, _file, _mapped
+from rl_utils.datasets._clips.file import ClipsFile, open_clips
+from rl_utils.datasets._clips.writing import FILE_COMPRESSION, new_clips_file, new_coding
 from rl_utils.datasets._dataset import Chunk, Dataset
 from rl_utils.datasets._errors import reading
+from rl_utils.datasets._io import check_writable
 from rl_utils.datasets._origin import Origin
+from rl_utils.datasets._readers.dopamine import Dopamine
 from rl_utils.errors import notice
 from rl_utils.hardware.machine import keep_freed_memory, usable_cores
 
 _ROWS_FOR_A_PROCESS = 200_000  # Fewer are coded in less time than a process takes to start.
-_CODEC = Codec(_file.FILE_COMPRESSION)
+_CODEC = Codec(FILE_COMPRESSION)
 
 
 def convert(dataset: Dataset, target: Path, origin: Origin) -> None:
     """Each part is first saved in a folder beside the target. A part that is there already is not read again."""
-    _file.check_writable(target)
+    check_writable(target)
     parts = dataset.parts
     if len(parts) == 1 and not _can_be_copied(parts[0]):
         _save((parts[0], target, origin), show_progress=True)
@@ -41,16 +44,16 @@ def convert(dataset: Dataset, target: Path, origin: Origin) -> None:
         with _saving(jobs) as saved:
             for _ in tqdm(saved, "converting", len(jobs), unit=" shards", disable=None):
                 pass
-        with _file.writing(target, origin, dataset.observation_shape, _CODEC) as file:
+        with new_clips_file(target, origin, dataset.observation_shape, _CODEC) as file:
             for part in parts:
-                shard = _mapped.load(shards[part]) if part in shards else part
-                assert isinstance(shard, _mapped.Mapped)
-                shard.write_to(file)
+                shard = open_clips(shards[part]) if part in shards else part
+                assert isinstance(shard, ClipsFile)
+                shard.copy_to(file)
     shutil.rmtree(folder)
 
 
 def _can_be_copied(part: Dataset) -> bool:
-    return isinstance(part, _mapped.Mapped) and part.blocks.codec.family == _CODEC.family
+    return isinstance(part, ClipsFile) and part.serves_as(FILE_COMPRESSION)
 
 
 def _shard_name(part: Dataset) -> str:
@@ -65,7 +68,7 @@ def _shard_name(part: Dataset) -> str:
 def _saving(jobs: list[tuple[Dataset, Path, Origin]]) -> Iterator[Iterator[None]]:
     """Dopamine's checkpoints are many and large, and hold no open file, so other processes can take them."""
     processes = min(usable_cores(), len(jobs), sum(len(part) for part, _, _ in jobs) // _ROWS_FOR_A_PROCESS)
-    if processes < 2 or not all(isinstance(part, _dopamine.Dopamine) for part, _, _ in jobs):
+    if processes < 2 or not all(isinstance(part, Dopamine) for part, _, _ in jobs):
         yield map(_save, jobs)
         return
     # Ctrl-C reaches every process of the terminal. Only this one acts on it, and leaving the block ends the others.
@@ -76,10 +79,10 @@ def _saving(jobs: list[tuple[Dataset, Path, Origin]]) -> Iterator[Iterator[None]
 def _save(job: tuple[Dataset, Path, Origin], show_progress: bool = False) -> None:
     part, path, origin = job
     keep_freed_memory()  # Otherwise each chunk's pages are faulted in anew.
-    coding = _file.coding(part.observation_shape, _CODEC.name)
+    coding = new_coding(part.observation_shape, _CODEC.name)
     # Even a disabled bar makes a lock, which Python reports as leaked when the pool ends its workers.
     chunks = _with_progress(part) if show_progress else part
-    with _file.writing(path, origin, coding.shape, coding.codec) as file:
+    with new_clips_file(path, origin, coding.shape, coding.codec) as file:
         file.add_chunks(chunks, coding)
 
 

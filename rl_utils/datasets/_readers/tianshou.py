@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rl_utils.datasets import _unpickle
 from rl_utils.datasets._dataset import Chunk, Dataset, spans
-from rl_utils.datasets._frames import stack, stack_size, to_pixels
 from rl_utils.datasets._origin import Origin
+from rl_utils.datasets._readers import unpickle
+from rl_utils.datasets._stacks import stack, stack_size, to_pixels
 from rl_utils.errors import UserError
 
 
@@ -32,11 +32,11 @@ class _Ring:
 class Tianshou(Dataset):
     format = "tianshou"
 
-    def __init__(self, path: Path, root: Any, attributes: Any, meta: Any, pictures: list[Any]) -> None:
-        """`pictures` are the keys and the pickled arrays that our adapter keeps apart from `meta`."""
+    def __init__(self, path: Path, root: Any, attributes: Any, meta: Any, images: list[Any]) -> None:
+        """`images` are the keys and the pickled arrays that our adapter keeps apart from `meta`."""
         names = ("obs", "act", "rew", "done", "obs_next", "terminated", "truncated")
         meta = {name: meta[name] for name in names if name in meta}
-        meta |= {key[0]: _unpickle.plain(array) for key, array in pictures if len(key) == 1}
+        meta |= {key[0]: unpickle.plain(array) for key, array in images if len(key) == 1}
         next_writes = np.ravel(root["last_index"][:]) + 1
         if "_offset" in root:
             rings = zip(root["_offset"][:], root["_lengths"][:], next_writes, strict=True)

@@ -1,0 +1,1 @@
+"""Our format for robot data, `.demos`. `docs/formats.md` describes the file."""
