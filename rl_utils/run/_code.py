@@ -38,11 +38,11 @@ def own_modules(script: Path | None, env_id: str) -> dict[str, Path]:
     wanted = [env_id.partition(":")[0].partition(".")[0]] if ":" in env_id else []
     if script and not _is_installed(script):
         wanted += _imported_packages(script)
-        # No statement names what `importlib` loads, so all that lies beside the script counts. Our own scripts lie
-        # beside each other, and never import each other.
-        for package, files in packages.items():
-            if package != "cleanrl_compressed" and any(_is_beside(script, name, path) for name, path in files.items()):
-                wanted.append(package)
+        # No statement names what `importlib` loads, so all that lies beside a user's script counts too.
+        if script.parent.name != "cleanrl_compressed":
+            for package, files in packages.items():
+                if any(_is_beside(script, name, path) for name, path in files.items()):
+                    wanted.append(package)
     while wanted:
         for name, path in packages.pop(wanted.pop(), {}).items():
             found[name] = path
