@@ -44,6 +44,20 @@ def public_modules() -> list[str]:
     return [name for name in names if "." in name and "._" not in name and load(name).exports]
 
 
+def _render_member(member: Any) -> str:
+    if not (member.is_class and member.name.endswith("Args")):
+        # The type of a flag has no docstring: its definition says which values it takes.
+        return griffe2md.render_object_docs(member, _STYLE | {"show_if_no_docstring": member.is_attribute})
+
+    # `--help` gives each flag's meaning and default, so a class of flags only lists their names.
+    flags = [name for name, part in member.members.items() if "instance-attribute" in part.labels]
+    others = [name for name, part in member.members.items() if name not in flags and not name.startswith("_")]
+    text = griffe2md.render_object_docs(member, _STYLE | {"members": others or False, "merge_init_into_class": False})
+    introduction, heading, rest = text.partition("\n#### ")
+    names = ", ".join(f"`{name}`" for name in flags)
+    return f"{introduction}\n\nIts flags, which `--help` explains: {names}.\n{heading}{rest}"
+
+
 def render() -> str:
     links = ", ".join(f"[{name.partition('.')[2]}](#{name.replace('.', '')})" for name in public_modules())
     parts = [_INTRODUCTION, links]
@@ -51,9 +65,7 @@ def render() -> str:
         module = load(name)
         parts += [f"## {name}", module.docstring.value.split("\n\n")[0]]
         for member in sorted(module.exports):
-            # The type of a flag has no docstring: its definition says which values it takes.
-            style = _STYLE | {"show_if_no_docstring": module[member].is_attribute}
-            parts.append(griffe2md.render_object_docs(module[member], style))
+            parts.append(_render_member(module[member]))
     lines = "\n\n".join(parts).splitlines()
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in lines)).strip() + "\n"
 

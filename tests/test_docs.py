@@ -210,7 +210,7 @@ def test_the_commands_in_a_scripts_header(name, short_games, capsys):
         train(dqn, "--env-id", "PongNoFrameskip-v4", run_dir="runs/pong")
     for words in commands([SCRIPTS[name].__doc__]):
         run_documented(words)
-    assert re.search(r"mean return .* over 1 games.*\nvideo: ", capsys.readouterr().out)
+    assert re.search(r"mean return .* over 1 episodes.*\nvideo: ", capsys.readouterr().out)
 
 
 def test_links_lead_somewhere_and_every_page_is_listed():

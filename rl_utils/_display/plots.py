@@ -118,12 +118,12 @@ def learning_curves(
 
 
 def _draw_band(axes: Axes, seeds: Sequence[np.ndarray], style: dict[str, Any]) -> None:
-    steps, mean, spread = mean_curve(seeds)
+    steps, mean, std = mean_curve(seeds)
     if len(steps) == 1:  # A line and a band through one point would not show.
-        axes.errorbar(steps, mean, yerr=np.nan_to_num(spread), marker="o", markersize=4, **style)
+        axes.errorbar(steps, mean, yerr=np.nan_to_num(std), marker="o", markersize=4, **style)
     else:
         axes.plot(steps, mean, marker="." if len(steps) <= 20 else "", **style)
-        axes.fill_between(steps, mean - spread, mean + spread, color=style["color"], alpha=0.18, linewidth=0)
+        axes.fill_between(steps, mean - std, mean + std, color=style["color"], alpha=0.18, linewidth=0)
 
 
 @matplotlib.rc_context(_STYLE)

@@ -21,7 +21,7 @@ def format_bytes(count: float) -> str:
 
 
 def describe(scores: list[float]) -> str:
-    return f"mean return {np.mean(scores):.2f} +/- {np.std(scores):.2f} over {len(scores)} games"
+    return f"mean return {np.mean(scores):.2f} +/- {np.std(scores):.2f} over {len(scores)} episodes"
 
 
 def command(script: Path | None, *arguments: object) -> str:

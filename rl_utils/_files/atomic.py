@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from rl_utils._files.locks import try_lock
+from filelock import lock_descriptor
+
 from rl_utils.errors import UserError, one_line
 
 
@@ -45,7 +46,7 @@ def _claim_partial(path: Path, overwrite: bool, locks: ExitStack) -> Path:
     if sys.platform != "win32":  # Windows cannot rename a file that is held open for its lock.
         file = locks.enter_context(usual.open("ab"))
         try:
-            is_busy = not try_lock(file)
+            is_busy = not lock_descriptor(file.fileno(), blocking=False)
         except OSError:  # This file system has no locks, so nobody uses that name.
             usual.unlink(missing_ok=True)
         else:

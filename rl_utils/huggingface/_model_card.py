@@ -39,7 +39,7 @@ def render(
     """
     score = f"{np.mean(scores):.2f} +/- {np.std(scores):.2f}"
     metrics = {"mean_reward": score}
-    headline = f"Mean return **{score}** (standard deviation) over {len(scores)} games."
+    headline = f"Mean return **{score}** (standard deviation) over {len(scores)} episodes."
     if (success_rate := getattr(scores, "success_rate", None)) is not None:
         metrics["success_rate"] = f"{success_rate:.2f}"
         headline += f" Success rate **{success_rate:.0%}**."
@@ -58,19 +58,19 @@ def render(
 
     if script:
         download = ["hf", "download", repo_id, script, "--local-dir", "."]
-        play = ["python", script, "--evaluate", repo_id]
+        evaluate = ["python", script, "--evaluate", repo_id]
         if ":" in env_id:  # Such an id imports a module, so it is never taken from a download.
-            play += ["--env-id", env_id]
+            evaluate += ["--env-id", env_id]
         if keywords:
-            play += ["--env-kwargs", *keywords]
+            evaluate += ["--env-kwargs", *keywords]
         if bare:
-            # The seed chose the games. It is not among the flags, where it would pass for the seed of the training.
-            play += ["--seed", str(args.seed)]
+            # The seed chose the episodes. Among the flags, it would be mistaken for the seed of the training.
+            evaluate += ["--seed", str(args.seed)]
         sections += [
-            "## Play it",
+            "## Evaluate it",
             "Install cleanrl-compressed with its `hub` extra. The first command downloads the script that "
-            f"{'scored' if bare else 'trained'} this model: read it before you run it.",
-            _block(download, play),
+            f"{'evaluated' if bare else 'trained'} this model: read it before you run it.",
+            _block(download, evaluate),
         ]
     if script and modules:
         names = ", ".join(map(_code, modules))

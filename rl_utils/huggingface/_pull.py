@@ -8,7 +8,7 @@ from rl_utils.flags import saved_args
 from rl_utils.huggingface import _repo
 from rl_utils.huggingface.client import client, is_transient, request
 
-_PATIENCE = 5  # seconds for the Hub to answer, when there is a cached model to play instead
+_PATIENCE = 5  # seconds for the Hub to answer, when there is a cached model to use instead
 
 
 def pull_from_hub(repo_id: str) -> Path:
@@ -47,7 +47,10 @@ def _hub_answers(hub: Any, repo_id: str) -> bool:
 
 
 def _cached_model(hub: Any, repo_id: str) -> Path | None:
-    """The model of the latest commit in the cache, or of an earlier one if that download was cut short."""
+    """The model of the latest commit in the cache, or of an earlier one if that download was cut short.
+
+    `snapshot_download(local_files_only=True)` would give only the latest commit, even one that has no model yet.
+    """
     cache = Path(hub.constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--"))
     main = cache / "refs" / "main"
     latest_commit = main.read_text().strip() if main.is_file() else None

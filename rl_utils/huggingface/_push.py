@@ -37,13 +37,13 @@ def push_to_hub(
     episodic_returns: the scores of `model`, which is by default the folder's best model, else its latest.
         If they come from `Games.play` and the env reports success, the card gives the success rate too.
     folder_path: the run's folder, or None for a bare `model`, whose training is unknown. Then only the flags
-        that play it are published: `env_id`, `eval_*`, and those in `args.env_flags` and `args.network_flags`.
+        that evaluate it are published: `env_id`, `eval_*`, and those in `args.env_flags` and `args.network_flags`.
     video_folder_path: a video, or a folder whose newest `.mp4` is used. The push goes ahead without one.
     private: for a new repo; by default `args.hf_private`.
     """
     hub = client()
     if len(episodic_returns) == 0:
-        raise UserError("push_to_hub needs the score of at least one game")
+        raise UserError("push_to_hub needs the return of at least one episode")
     if private is None:
         private = getattr(args, "hf_private", False)
     folder = None if folder_path is None else Path(folder_path)
@@ -68,7 +68,7 @@ def push_to_hub(
     if video := _newest_video(video_folder_path):
         extras[_repo.VIDEO] = video
 
-    # Playing the model needs these files, under these names.
+    # Evaluating the model needs these files, under these names.
     essentials: _Files = {model_name: model_path}
     if script:
         essentials[script.name] = script
@@ -176,7 +176,7 @@ def _modules_of_run(folder: Path) -> list[str]:
 
 
 def _module_of(args: Any) -> ModuleType | None:
-    """The script that declares these flags, and so can play the model."""
+    """The script that declares these flags, and so can evaluate the model."""
     return sys.modules.get(type(args).__module__) if isinstance(args, RunArgs) else None
 
 

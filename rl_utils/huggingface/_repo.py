@@ -7,13 +7,13 @@ A push records what it wrote in the repo's `args.json`, under "pushed":
 A bare model is one that came with no run folder, so nothing is known of its training.
 """
 
-import re
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_utils._files.atomic import read_json
-from rl_utils._files.run_folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX, STATUS
+from rl_utils._files.run_folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX
+from rl_utils._upgrade.runs import record_of_first_push
 from rl_utils.errors import UserError
 from rl_utils.flags import saved_args
 
@@ -21,8 +21,6 @@ CARD = "README.md"
 VIDEO = "replay.mp4"
 RECORD = "pushed"
 
-# The first release wrote the time with six decimals, and then a count. TensorBoard's writers put a host name there.
-_FIRST_RELEASE_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.\d+")
 # SB3's zoo puts its logs in the first of these, beside the model.
 _ZIPS_THAT_ARE_NO_MODEL = ("train_eval_metrics.zip", CHECKPOINT)
 
@@ -70,16 +68,11 @@ def is_bare(flags: dict[str, Any]) -> bool:
 def earlier_push(flags: dict[str, Any], names: list[str]) -> Push | None:
     """The push that wrote these flags, with those of its files that are still in the repo."""
     record = flags.get(RECORD)
-    if isinstance(record, dict) and isinstance(record.get("files"), list):
-        return Push(str(record.get("model")), [name for name in names if name in record["files"]])
-
-    # The first release kept no record, but its names follow from its flags. It never pushed `status.json`, so a
-    # repo with that file holds a run folder that was uploaded by other means.
-    model = f"{flags.get('exp_name', 'model')}{MODEL_SUFFIX}"
-    if not flags or model not in names or STATUS in names:
+    if not (isinstance(record, dict) and isinstance(record.get("files"), list)):
+        record = record_of_first_push(flags, names)
+    if record is None:
         return None
-    written = (model, flags.get("script"), saved_args.FILE, CARD, VIDEO)
-    return Push(model, [name for name in names if name in written or _FIRST_RELEASE_EVENTS.fullmatch(name)])
+    return Push(str(record.get("model")), [name for name in names if name in record["files"]])
 
 
 def choose_model(repo_id: str, flags: dict[str, Any], names: list[str]) -> str:

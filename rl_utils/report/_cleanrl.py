@@ -36,7 +36,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UserError("it has TensorBoard events, but neither our args.json nor CleanRL's table of hyperparameters")
 
     total = flags["total_timesteps"]
-    evaluation = [score for _, score in scalars.pop("eval/episodic_return", [])]  # CleanRL plays with --save-model.
+    evaluation = [score for _, score in scalars.pop("eval/episodic_return", [])]  # logged with --save-model
     curve = _curve(np.array(scalars["charts/episodic_return"]).reshape(-1, 2), total)
     if evaluation:
         curve[total] = float(np.mean(evaluation))

@@ -1,5 +1,6 @@
 """Which runs are seeds of one experiment, and what to call each experiment."""
 
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -7,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rl_utils.flags import saved_args
 from rl_utils.report._code import differ_in_code, notes_on_code
-from rl_utils.report._defaults import defaults, set_by_env, usual_values
 from rl_utils.report._runs import LeftOut, Result
+from rl_utils.sweep.planning import OUR_SCRIPTS, import_script
 
 # Entries of args.json that are no flags, and the flags that tell the runs of a group apart.
 _NO_SETTINGS = {
@@ -69,7 +71,7 @@ def group_runs(results: list[Result], split_by: Collection[str] = (), ignore: Co
         names -= (_HARMLESS - set(split_by)) | set(ignore)
         assumed = _values_for_older_runs(runs, sorted(names), title, grouping.notes)
 
-        by_env = {name for run in runs for name in set_by_env(run)}
+        by_env = {name for run in runs for name in _set_by_env(run)}
         alike = defaultdict(list)
         for run in runs:
             values = tuple(
@@ -114,14 +116,14 @@ def _text(value: Any) -> str:
 def _setting(run: Result, name: str, by_env: set[str]) -> str:
     """Runs that each have their env's own value of a flag are one experiment."""
     text = _text(run.flags[name])
-    return _USUAL if name in by_env and text == _text(usual_values(run).get(name)) else text
+    return _USUAL if name in by_env and text == _text(_usual_values(run).get(name)) else text
 
 
 def _departures(group: Group) -> set[str]:
     """The settings in which any of its runs departs from its preset or its script's defaults."""
     found = set()
     for run in group.all_runs():
-        usual = usual_values(run)
+        usual = _usual_values(run)
         if not run.has_length_flag:
             usual.pop("total_timesteps", None)
         found |= {name for name in usual.keys() & run.flags.keys() if _text(run.flags[name]) != _text(usual[name])}
@@ -144,7 +146,7 @@ def _values_for_older_runs(runs: list[Result], names: list[str], title: str, not
         if len(having) == len(runs):
             continue
         # A flag that a script gains has the earlier behaviour as its default. A resumed run relies on that too.
-        declared = {_text(found[name]) for found in map(defaults, having) if name in found}
+        declared = {_text(found[name]) for found in map(_plain_defaults, having) if name in found}
         used = {_text(run.flags[name]) for run in having}
         if len(declared) == 1:
             assumed[name] = declared.pop()
@@ -200,3 +202,35 @@ def _differences_within(group: Group, ignored: Iterable[str]) -> list[str]:
         if len({run.steps for run in seeds}) > 1:
             notes.append(f"{group.name} on {env}: a rule for stopping ended the seeds at different steps.")
     return notes
+
+
+# ---- The defaults of a run's flags. A report never runs code that it finds in a run folder. ----
+
+
+def _plain_defaults(result: Result) -> dict[str, Any]:
+    """The plain defaults in the `Args` of a run's script."""
+    return _saved_defaults(result).get("plain", {})
+
+
+def _usual_values(result: Result) -> dict[str, Any]:
+    """What the run's flags would be if only its env and its preset had been given."""
+    return _plain_defaults(result) | _saved_defaults(result).get("preset", {})
+
+
+def _set_by_env(result: Result) -> set[str]:
+    """The flags whose usual value depends on the env."""
+    return set(_saved_defaults(result).get("by_env", ()))
+
+
+def _saved_defaults(result: Result) -> dict[str, Any]:
+    """The defaults that the run saved. If it has none, those of the installed script with its script's name."""
+    if "defaults" in result.flags:
+        return result.flags["defaults"]
+    args_class = _installed_args(result.script_name)
+    return saved_args.defaults(args_class, result.flags.get("env_id"), result.flags.get("preset")) if args_class else {}
+
+
+@functools.cache
+def _installed_args(script_name: str) -> Any:
+    path = OUR_SCRIPTS / script_name
+    return import_script(path).Args if path.is_file() and not script_name.startswith("_") else None

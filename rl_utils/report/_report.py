@@ -1,17 +1,26 @@
 """A report from start to end: read the runs, group them, print the tables, and write the files."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from rl_utils._display import plots
 from rl_utils._display.escaping import markdown_text, printable
+from rl_utils._display.tables import Table, as_csv, as_latex, as_markdown, as_text
+from rl_utils._files.atomic import check_version, read_json, write_json
 from rl_utils.errors import UserError, one_line
-from rl_utils.report import _folder, _summary
+from rl_utils.report import _summary
 from rl_utils.report._atari import plain_id
-from rl_utils.report._formats import Table, as_csv, as_latex, as_markdown, as_text
 from rl_utils.report._groups import group_runs
 from rl_utils.report._runs import LeftOut, Result, read_runs
+
+# A report lists its files in this one, so that the next replaces those and no others.
+_RECORD = "report.json"
+_VERSION = 1
+_FILES = (
+    *("report.md", "scores.csv", "scores.tex", "runs.csv", "settings.csv", "curves.png", "curves.pdf"),
+    *("aggregate.csv", "aggregate.tex", "intervals.png", "intervals.pdf", "improvement.csv", "improvement.tex"),
+)
 
 
 def report(
@@ -23,7 +32,7 @@ def report(
     ignore: Sequence[str],
     seed: int,
 ) -> None:
-    _folder.check(out)
+    _check_folder(out)
     results, left_out = read_runs(folders)
     if not results:
         if left_out:
@@ -62,17 +71,42 @@ def report(
     texts = {"report.md": _markdown_page(list(tables.values()), lists, drawn)}
     texts |= {f"{name}.tex": as_latex(table) for name, table in tables.items()}
     texts |= {f"{name}.csv": as_csv(rows) for name, rows in records.items() if rows}
-    pictures = {name: [out / f"{name}.png", out / f"{name}.pdf"] for name in drawn}
+    plot_files = {name: [out / f"{name}.png", out / f"{name}.pdf"] for name in drawn}
     try:
-        _folder.claim(out, [*texts, *(path.name for paths in pictures.values() for path in paths)])
+        _claim_folder(out, [*texts, *(path.name for paths in plot_files.values() for path in paths)])
         for name, text in texts.items():
             (out / name).write_text(text, encoding="utf-8")
-        plots.learning_curves(_summary.curves(groups), pictures["curves"], [group.name for group in groups])
+        plots.learning_curves(_summary.curves(groups), plot_files["curves"], [group.name for group in groups])
         if aggregates:
-            plots.intervals({aggregate.name: aggregate.estimates for aggregate in aggregates}, pictures["intervals"])
+            plots.intervals({aggregate.name: aggregate.estimates for aggregate in aggregates}, plot_files["intervals"])
     except OSError as error:
         raise UserError(f"cannot write the report to {out}: {one_line(error)}") from error
     _show(f"The tables and plots are in {printable(str(out))}")
+
+
+def _check_folder(folder: Path) -> list[str]:
+    """Refuse a folder in which a report would overwrite someone's file. Returns the files of an earlier report."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--out: {folder} is a file, and the report needs a folder")
+    earlier = []
+    if (folder / _RECORD).exists():
+        record = read_json(folder / _RECORD)
+        if not isinstance(record.get("report_files"), list):
+            raise UserError(f"{folder / _RECORD} was not written by a report: choose another --out")
+        check_version(folder / _RECORD, record.get("format_version"), _VERSION)
+        earlier = [name for name in _FILES if name in record["report_files"]]
+    for name in _FILES:
+        if name not in earlier and (folder / name).exists():
+            raise UserError(f"{folder / name} was not written by a report: choose another --out")
+    return earlier
+
+
+def _claim_folder(folder: Path, names: Collection[str]) -> None:
+    """Make room for these files. An earlier report's are all removed, so that no stale plot lies beside a new table."""
+    for name in _check_folder(folder):
+        (folder / name).unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / _RECORD, {"format_version": _VERSION, "report_files": sorted(names)})
 
 
 def _check_options(

@@ -75,7 +75,7 @@ class Result:
         return list(map(str, versions)) if isinstance(versions, list) else []
 
     def at_final_evaluation(self, name: str) -> Any:
-        """The final value in one of the status's lists of (step, value), or None. Older runs lack these lists."""
+        """The final value in one of the status's lists of (step, value), or None if it has no such list."""
         entries = self.status.get(name)
         for entry in entries if isinstance(entries, list) else []:
             if isinstance(entry, list) and len(entry) == 2 and entry[0] == self.steps:

@@ -78,7 +78,7 @@ def _share_of_wins(*samples: np.ndarray, axis: int) -> np.ndarray:
     return np.mean(shares, axis=0)
 
 
-def mean_and_spread(scores: Sequence[float]) -> tuple[float, float | None]:
+def mean_and_std(scores: Sequence[float]) -> tuple[float, float | None]:
     """The mean, and the sample standard deviation (over n - 1), which one score does not have."""
-    spread = float(np.std(scores, ddof=1)) if len(scores) > 1 else None
-    return float(np.mean(scores)), spread
+    std = float(np.std(scores, ddof=1)) if len(scores) > 1 else None
+    return float(np.mean(scores)), std

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_utils._display.plots import Estimate
+from rl_utils._display.tables import Table
 from rl_utils.report import _cleanrl, _statistics
 from rl_utils.report._atari import CREDIT, find_game
-from rl_utils.report._formats import Table
 from rl_utils.report._groups import Group
 
 # The bootstrap's variance of a mean of n seeds is too small by a factor of (n - 1) / n, and its tails are too short.
@@ -39,13 +39,11 @@ def env_scores(groups: list[Group]) -> list[Record]:
     records = []
     for group in groups:
         for env, runs in group.runs.items():
-            final_mean, final_spread = _statistics.mean_and_spread([run.final for run in runs])
-            best_mean, best_spread = _statistics.mean_and_spread([run.best for run in runs])
+            final_mean, final_std = _statistics.mean_and_std([run.final for run in runs])
+            best_mean, best_std = _statistics.mean_and_std([run.best for run in runs])
             rates = [run.success_rate for run in runs if run.success_rate is not None]
             # A mean over only the seeds that have a rate could leave out those that never succeeded.
-            success_mean, success_spread = (
-                _statistics.mean_and_spread(rates) if len(rates) == len(runs) else (None, None)
-            )
+            success_mean, success_std = _statistics.mean_and_std(rates) if len(rates) == len(runs) else (None, None)
             game = find_game(env)
             record = {
                 "env_id": env,
@@ -54,12 +52,12 @@ def env_scores(groups: list[Group]) -> list[Record]:
                 "fewest_steps": min(run.steps for run in runs),
                 "most_steps": max(run.steps for run in runs),
                 "final_mean": final_mean,
-                "final_sd": final_spread,
+                "final_sd": final_std,
                 "final_human_normalised": game.normalise(final_mean) if game else None,
                 "best_evaluation_mean": best_mean,
-                "best_evaluation_sd": best_spread,
+                "best_evaluation_sd": best_std,
                 "final_success_rate_mean": success_mean,
-                "final_success_rate_sd": success_spread,
+                "final_success_rate_sd": success_std,
             }
             records.append(record)
     return sorted(records, key=lambda record: record["env_id"])
@@ -77,10 +75,10 @@ def env_table(records: list[Record]) -> Table:
             record["group"],
             str(record["seeds"]),
             " to ".join(f"{count:,}" for count in steps),
-            _with_spread(record["final_mean"], record["final_sd"]),
+            _with_std(record["final_mean"], record["final_sd"]),
             _as_percentage(record["final_success_rate_mean"], record["final_success_rate_sd"]),
             "" if normalised is None else f"{normalised:.3f}",
-            _with_spread(record["best_evaluation_mean"], record["best_evaluation_sd"]),
+            _with_std(record["best_evaluation_mean"], record["best_evaluation_sd"]),
         ]
         rows.append(row)
     for name in optional:
@@ -91,14 +89,14 @@ def env_table(records: list[Record]) -> Table:
     return Table("Scores for each env: mean ± sample standard deviation over seeds", columns, rows, name_columns=2)
 
 
-def _with_spread(mean: float, spread: float | None) -> str:
-    decimals = 1 if abs(mean) >= 1 or mean == 0 else 3  # Some envs pay between 0 and 1.
+def _with_std(mean: float, std: float | None) -> str:
+    decimals = 1 if abs(mean) >= 1 or mean == 0 else 3  # Some envs' returns lie between 0 and 1.
     text = f"{mean:,.{decimals}f}"
-    return text if spread is None else f"{text} ± {spread:,.{decimals}f}"
+    return text if std is None else f"{text} ± {std:,.{decimals}f}"
 
 
-def _as_percentage(mean: float | None, spread: float | None) -> str:
-    return " ± ".join(f"{value:.0%}" for value in (mean, spread) if value is not None)
+def _as_percentage(mean: float | None, std: float | None) -> str:
+    return " ± ".join(f"{value:.0%}" for value in (mean, std) if value is not None)
 
 
 def aggregates(groups: list[Group], seed: int) -> list[Aggregate]:
@@ -149,7 +147,7 @@ def _with_interval(estimate: Estimate) -> str:
 
 
 def improvements(aggregates: list[Aggregate], seed: int) -> list[Record]:
-    """The probability of improvement for each pair of groups, on the games that both played."""
+    """The probability of improvement for each pair of groups, on the games that both were run on."""
     if len(aggregates) > _MOST_COMPARED:
         return []
     records = []
@@ -175,9 +173,7 @@ def improvement_table(records: list[Record]) -> Table:
 
 def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
     """What limits the conclusions that the tables allow."""
-    lines = [
-        "The best evaluation is each run's highest. It was chosen after the fact, so it flatters: quote the final."
-    ]
+    lines = ["A run's best evaluation is picked afterwards, which flatters it: quote the final score."]
     for group in groups:
         if count := group.all_runs()[0].flags.get(_cleanrl.TRAINING_SCORE):
             lines.append(
@@ -253,7 +249,6 @@ def run_records(groups: list[Group]) -> list[Record]:
             "folder": run.folder.as_posix(),
             "id": str(run.status.get("id", "")),
             "written_by": str(run.flags.get("written_by", "")),
-            # The first release recorded neither of these.
             "final_episode_returns": _as_json(run.at_final_evaluation("episode_returns")),
             "machines": _as_json(run.status.get("machines")),
             "final_success_rate": run.success_rate,

@@ -13,6 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from rl_utils._files.atomic import write_bytes
 from rl_utils._files.events import OUR_NAME
 from rl_utils._files.run_folder import EVENTS
+from rl_utils._upgrade.runs import event_file_ending
 from rl_utils.errors import UserError, import_extra, notice, one_line
 from rl_utils.flags import RunArgs, saved_args
 
@@ -53,8 +54,7 @@ class Metrics:
 
     def _cut_back(self, status: dict[str, Any], sizes: dict[str, int]) -> None:
         """Remove what this run logged after its checkpoint. Event files that others wrote are left alone."""
-        # The first release put no run id in the name, and no `machines` in the status.
-        ending = f".{status['id']}" if "machines" in status else f".{len(sizes)}"
+        ending = event_file_ending(status, len(sizes))
         for path in self._folder.glob(EVENTS):
             if not OUR_NAME.fullmatch(path.name):
                 continue

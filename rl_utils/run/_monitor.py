@@ -67,14 +67,14 @@ class Monitor:
             self._sums[tag] = self._sums.get(tag, 0.0) + value
             self._counts[tag] = self._counts.get(tag, 0) + 1
 
-    def advance(self, step: int, games: list[tuple[float, int]]) -> None:
+    def advance(self, step: int, episodes: list[tuple[float, int]]) -> None:
         self._restart_pace_if_needed(step)
         self._step = step
         if self._is_rollout and len(self._buffer) == self._buffer.capacity:
             self._full_rollout_sizes = self._present_sizes()
-        if games:  # one point a step, so games that end together are averaged
-            self._scores.extend(score for score, _ in games)
-            score, length = (sum(column) / len(games) for column in zip(*games, strict=True))
+        if episodes:  # A curve has one point a step, so episodes that end together are averaged
+            self._scores.extend(score for score, _ in episodes)
+            score, length = (sum(column) / len(episodes) for column in zip(*episodes, strict=True))
             self._metrics.write(step, {"charts/episodic_return": score, "charts/episodic_length": length})
         if step // _STEPS_PER_POINT > self._point_step // _STEPS_PER_POINT:
             self.flush()

@@ -53,7 +53,7 @@ class Schedule:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.step = self.checkpointed = saved["step"]
         self.evaluations, self.episode_returns = saved["evaluations"], saved["episode_returns"]
-        self.success_rates = saved.get("success_rates", [])  # Older checkpoints have none.
+        self.success_rates = saved["success_rates"]
         extended = saved["total"] != self.total
         self.anchor = (self.step, saved["progress"]) if extended else saved["anchor"]
         self.stopped = saved["stopped"] and not extended

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_utils._display import plots
-from rl_utils._display.escaping import markdown_text
+from rl_utils._display.tables import Table, as_markdown
 from rl_utils._display.terminal import command
 from rl_utils.sweep._state import CURVES, RESULTS, SweepFolder
 from rl_utils.sweep.planning import Trial
@@ -33,7 +33,7 @@ def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
         env: dict(sorted(curves[env].items(), key=lambda item: -np.mean(_best_of_each(item[1]))))
         for env in sorted(curves)
     }
-    lines = [*_table(ranked), ""]
+    lines = [as_markdown(_table(ranked)), ""]
     for by_trial in best_scores.values():
         index, score = max(by_trial.items(), key=lambda item: item[1])
         lines.append(f"best trial ({score:.2f}): {command(script, '--evaluate', folder.run_dir(index))}")
@@ -44,27 +44,27 @@ def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
     print("", *lines, f"curves: {folder.path / CURVES}", sep="\n")
 
 
-def _table(curves: _Curves) -> list[str]:
-    lines = ["| Env | Setting | Seeds | Best return | Last return | Steps |", "|---|---|---|---|---|---|"]
+def _table(curves: _Curves) -> Table:
+    rows = []
     for env, by_setting in curves.items():
         for setting, seeds in by_setting.items():
             last_steps = [curve[-1, 0] for curve in seeds]
             last_scores = [curve[-1, 1] for curve in seeds]
             cells = [
-                markdown_text(env),
-                markdown_text(setting),
+                env,
+                setting,
                 str(len(seeds)),
-                _with_spread(_best_of_each(seeds)),
-                _with_spread(last_scores),
+                _mean_and_std(_best_of_each(seeds)),
+                _mean_and_std(last_scores),
                 f"{np.mean(last_steps):,.0f}",
             ]
-            lines.append(f"| {' | '.join(cells)} |")
-    return lines
+            rows.append(cells)
+    return Table("Settings", ["Env", "Setting", "Seeds", "Best return", "Last return", "Steps"], rows, name_columns=2)
 
 
 def _best_of_each(seeds: list[np.ndarray]) -> list[float]:
     return [curve[:, 1].max() for curve in seeds]
 
 
-def _with_spread(scores: list[float]) -> str:
+def _mean_and_std(scores: list[float]) -> str:
     return f"{np.mean(scores):.2f} +/- {np.std(scores):.2f}"

@@ -16,8 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rl_utils._files.locks import lock_folder
+from rl_utils._files.run_folder import read_status
 from rl_utils.errors import UserError, one_line
-from rl_utils.hardware import machine
 from rl_utils.sweep import _heartbeat
 
 _TIME_TO_SAVE = 120  # seconds, after which a process that has lost its worker ends even if it hangs
@@ -64,7 +65,7 @@ def _train(order: dict[str, Any], worker: _Worker) -> None:
     import torch
 
     from rl_utils import cli
-    from rl_utils._files.run_folder import read_status
+    from rl_utils.hardware import machine
     from rl_utils.sweep.planning import import_script
 
     _wait_for_lock(Path(order["folder"]))
@@ -88,8 +89,6 @@ def _train(order: dict[str, Any], worker: _Worker) -> None:
 
 def _wait_for_lock(folder: Path) -> None:
     """Wait for the lock of an earlier attempt to lapse. If it does not, the run itself will say so."""
-    from rl_utils._files.locks import lock_folder
-
     deadline = time.monotonic() + _LOCK_PATIENCE
     while os.access(folder, os.W_OK) and time.monotonic() < deadline:
         try:

@@ -9,7 +9,7 @@ import pytest
 
 from rl_utils._display.plots import mean_curve
 from rl_utils.report._atari import RANDOM_AND_HUMAN, find_game
-from rl_utils.report._statistics import aggregate, mean_and_spread, probability_of_improvement
+from rl_utils.report._statistics import aggregate, mean_and_std, probability_of_improvement
 
 
 def test_the_iqm_is_over_runs_and_the_median_and_mean_are_over_games():
@@ -68,15 +68,15 @@ def test_the_bootstrap_is_seeded():
     assert aggregate(games, seed=0) == aggregate(games, seed=0) != aggregate(games, seed=1)
 
 
-def test_one_seed_gives_no_interval_and_no_spread():
+def test_one_seed_gives_no_interval_and_no_std():
     assert aggregate([[1, 3], [4]], seed=0)["Mean"] == (3, None, None)
-    assert mean_and_spread([4]) == (4, None) and mean_and_spread([1, 3, 5]) == (3, 2)
+    assert mean_and_std([4]) == (4, None) and mean_and_std([1, 3, 5]) == (3, 2)
 
 
 def test_a_curve_interpolates_its_seeds_but_never_extends_them():
-    steps, mean, spread = mean_curve([np.array([[10, 0], [30, 4]]), np.array([[10, 2], [20, 6]])])
+    steps, mean, std = mean_curve([np.array([[10, 0], [30, 4]]), np.array([[10, 2], [20, 6]])])
     assert steps.tolist() == [10, 20, 30] and mean.tolist() == [1, 4, 4]
-    np.testing.assert_allclose(spread, [2**0.5, 8**0.5, np.nan])
+    np.testing.assert_allclose(std, [2**0.5, 8**0.5, np.nan])
 
 
 def test_all_57_games_are_known_by_their_env_ids():

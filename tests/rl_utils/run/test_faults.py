@@ -178,11 +178,11 @@ def test_the_package_works_where_numba_cannot_cache():
 
 @pytest.mark.parametrize("has_locks", [True, False])
 def test_two_writers_of_one_file_leave_a_whole_one(has_locks, monkeypatch):
-    def no_locks(file):
+    def no_locks(descriptor, blocking):
         raise OSError(errno.ENOLCK, "No locks available")
 
     if not has_locks:
-        monkeypatch.setattr(atomic, "try_lock", no_locks)
+        monkeypatch.setattr(atomic, "lock_descriptor", no_locks)
     path = Path("file")
     with atomic.replace_atomically(path) as slow:
         slow.write(b"slow" * 9999)
