@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl_utils._files.atomic import check_version, read_json, write_json
+from rl_utils._upgrade.flags import with_gained_flags
 from rl_utils._version import VERSION
 from rl_utils.flags import LoggingArgs, RunArgs, presets
 from rl_utils.flags.hints import Role, declared_with
@@ -60,4 +61,4 @@ def write(folder: Path, args: Any, algorithm: str, script: str | None) -> None:
 def read(folder: Path) -> dict[str, Any]:
     saved = read_json(folder / FILE)
     check_version(folder / FILE, saved.get("format_version"), _VERSION)
-    return saved
+    return with_gained_flags(saved)
