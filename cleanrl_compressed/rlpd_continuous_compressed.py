@@ -14,7 +14,7 @@ critics have LayerNorm, and there are ten of them. Observations may be a vector,
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -27,7 +27,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from rl_utils import cli, flags, robots
+from rl_utils import cli, dmc, flags, pixels, robots
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.compressed_array import CompressedArray, read_together
 from rl_utils.datasets import Demonstrations
@@ -44,10 +44,29 @@ from rl_utils.transitions import action_column, as_pictures, episode_ends, rando
 Observations = dict[str, torch.Tensor]
 
 # The flags' defaults are the paper's settings for locomotion. It has other ones for its other kinds of task.
-ADROIT = {"entropy_in_target": False, "hidden_layers": 3}
-ANTMAZE = ADROIT | {"critics_in_target": 1}
-PIXELS = ANTMAZE | {"hidden_layers": 2, "gradient_steps": 1, "alpha": 0.1, "image_size": 64, "frame_stack": 3}
-SAC = {"critics": 2, "layer_norm": False, "actor_follows": "min", "gradient_steps": 1, "target_entropy": -1.0}
+ADROIT = {"total_timesteps": 1_000_000, "entropy_in_target": False, "hidden_layers": 3}
+ANTMAZE = ADROIT | {"total_timesteps": 300_000, "critics_in_target": 1, "reward_shift": -1.0}
+PIXELS = {
+    "total_timesteps": 150_000,  # On dm_control each action is taken twice, so these are 300,000 frames.
+    "from_pixels": True,
+    "image_size": 64,
+    "frame_stack": 3,
+    "centre_pixels": False,
+    "gradient_steps": 1,
+    "critics_in_target": 1,
+    "entropy_in_target": False,
+    "alpha": 0.1,
+}
+
+# Plain SAC, as in Stable-Baselines3.
+SAC = {
+    "critics": 2,
+    "layer_norm": False,
+    "xavier_init": False,
+    "actor_follows": "min",
+    "gradient_steps": 1,
+    "target_entropy": -1.0,
+}
 
 # For sparse rewards on one CPU core. These settings are ours, and were tuned on Meta-World.
 CPU = {
@@ -66,6 +85,9 @@ CPU = {
     "alpha": 0.01,
     "entropy_in_target": False,
     "max_shift": 2,
+    "xavier_init": False,
+    "shared_shift": False,
+    "fresh_features": False,
     "eval_episodes": 20,
 }
 
@@ -90,8 +112,14 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     # The environment
     env_id: str = ""
     """the Gymnasium id of the env, or a task of Meta-World or dm_control; by default the one that the data names"""
+    env_kwargs: flags.EnvKwargs = field(default_factory=dict)
+    """keyword arguments for the env, as in size=5 name=maze"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
+    from_pixels: flags.ForEnv[bool] = False
+    """if the env's observations hold no image, learn from what it renders instead"""
+    action_repeat: flags.ForEnv[flags.Length | None] = None
+    """how often each action is taken; by default twice on dm_control from pixels, and otherwise once"""
 
     # The replay buffer
     compression: str = "auto"
@@ -102,6 +130,8 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     """transitions in one update, of which half are demonstrations if there are any"""
     gamma: flags.Fraction = 0.99
     """the discount factor"""
+    reward_shift: flags.FiniteFloat = 0.0
+    """added to each reward in the critics' targets; logged returns stay the env's own"""
 
     # The networks
     channels: flags.ForNetwork[flags.LayerSizes] = (32, 64, 128, 256)
@@ -116,6 +146,10 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     """how many critics there are"""
     layer_norm: flags.ForNetwork[bool] = True
     """normalise the critics' hidden layers, which bounds their values for actions that they have not seen"""
+    centre_pixels: flags.ForNetwork[bool] = True
+    """scale uint8 pixels to between -0.5 and 0.5, and not to between 0 and 1"""
+    xavier_init: bool = True
+    """start from Xavier's weights and zero biases, and not from torch's defaults"""
 
     # Learning
     learning_rate: flags.LearningRate = 3e-4
@@ -140,6 +174,10 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     """the weight of the cloning loss beside the other losses; the paper has none"""
     max_shift: flags.NonNegativeInt = 4
     """how many pixels a picture may be shifted in each direction; 0 turns the augmentation off"""
+    shared_shift: bool = True
+    """in the critics' target, show the actor and the target network the same shift of the next images"""
+    fresh_features: bool = True
+    """encode the batch again for the actor's update, since the critics' update has changed the encoder"""
 
     # Evaluation
     eval_frequency: flags.PositiveInt = 5000
@@ -159,9 +197,26 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
             self.warn_unless_reached("learning_starts")
 
 
-def make_env(env_id: str, render_mode: str | None = None, **settings: Any) -> gym.Env:
-    """Training, evaluation and video all use this. It gives a flat dict of vectors, and of stacks of pictures."""
-    return robots.Inputs(robots.make(env_id, render_mode), **settings)
+def make_env(
+    env_id: str,
+    render_mode: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    from_pixels: bool = False,
+    action_repeat: int | None = None,
+    image_size: int | None = None,
+    frame_stack: int = 1,
+    observation_keys: tuple[str, ...] = (),
+) -> gym.Env:
+    """Training, evaluation and video all use this. It gives a flat dict of vectors, and of stacks of images."""
+    make = pixels.make if from_pixels else robots.make
+    env = make(env_id, render_mode, env_kwargs)
+    if action_repeat is None:  # The paper repeats actions on dm_control only. A robot's demonstrations have no repeat.
+        action_repeat = 2 if from_pixels and env_id.startswith(dmc.PREFIX) else 1
+    if action_repeat > 1:
+        env = pixels.ActionRepeat(env, action_repeat)
+    if from_pixels and not pixels.has_images(env.observation_space):
+        env = pixels.Pictures(env, image_size or 64)  # It comes after the repeat, since rendering is slow.
+    return robots.Inputs(env, image_size, frame_stack, observation_keys)
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
@@ -299,8 +354,9 @@ class Encoder(nn.Module):
 
     state_statistics: torch.Tensor
 
-    def __init__(self, spaces: Any, channels: tuple[int, ...]) -> None:
+    def __init__(self, spaces: Any, channels: tuple[int, ...], centre_pixels: bool = True) -> None:
         super().__init__()
+        self.centre_pixels = centre_pixels
         self.cameras = group_by_camera(spaces)  # A depth picture joins its camera's colours, as one more channel.
         self.state_keys = [key for key, space in spaces.items() if not is_picture(space)]
         self.convolutions = nn.ModuleList()
@@ -315,12 +371,22 @@ class Encoder(nn.Module):
         self.sizes += [state_size] if self.state_keys else []
         self.register_buffer("state_statistics", torch.stack((torch.zeros(state_size), torch.ones(state_size))))
 
+    def shifted(self, obs: Observations, max_shift: int) -> Observations:
+        """The augmentation: each camera's images get a random shift of their own. States stay as they are."""
+        shifted = dict(obs)
+        for keys in self.cameras if max_shift else ():
+            images = random_shift([obs[key].flatten(1, 2) for key in keys], max_shift)
+            shifted |= {key: image.view(obs[key].shape) for key, image in zip(keys, images, strict=True)}
+        return shifted
+
     def forward(self, obs: Observations, max_shift: int = 0) -> list[torch.Tensor]:
+        obs = self.shifted(obs, max_shift)
         features = []
         for keys, convolutions in zip(self.cameras, self.convolutions, strict=True):
-            pictures = [obs[key].flatten(1, 2) for key in keys]  # (batch, frames x channels, height, width)
-            pictures = random_shift(pictures, max_shift) if max_shift else pictures
-            floats = scale_camera(pictures)  # Colours go from -0.5 to 0.5, and depth is in metres.
+            images = [obs[key].flatten(1, 2) for key in keys]  # (batch, frames x channels, height, width)
+            if not self.centre_pixels:
+                images = [image / 255 if image.dtype == torch.uint8 else image for image in images]
+            floats = scale_camera(images)  # uint8 goes from -0.5 to 0.5, floats stay, and millimetres become metres.
             # The features are listed pixel by pixel, as they lie in memory. Any fixed order would do.
             features.append(convolutions(floats).permute(0, 2, 3, 1).flatten(1))
         if self.state_keys:
@@ -404,6 +470,17 @@ class Critics(nn.Module):
         return (x * layers[-1]["weight"].mT).sum(dim=2, keepdim=True) + layers[-1]["bias"]
 
 
+def xavier_init(module: nn.Module) -> None:
+    """Weights are uniform within sqrt(6 / (inputs + outputs)) of 0, and biases are 0 (Glorot and Bengio, 2010)."""
+    if isinstance(module, nn.Linear | nn.Conv2d) and module.bias is not None:
+        nn.init.xavier_uniform_(module.weight)
+        nn.init.zeros_(module.bias)
+    elif isinstance(module, nn.ParameterDict):  # one layer of all the critics
+        for weight in module["weight"].detach():
+            nn.init.xavier_uniform_(weight)
+        nn.init.zeros_(module["bias"])
+
+
 class Agent(nn.Module):
     """All that a model file holds: the encoder, the actor, the critics, the temperature and the actions' range."""
 
@@ -414,10 +491,12 @@ class Agent(nn.Module):
         super().__init__()
         args, bounds = args or Args(), envs.single_action_space
         hidden_sizes, action_size = [args.hidden_size] * args.hidden_layers, bounds.shape[0]
-        self.encoder = Encoder(envs.single_observation_space, args.channels)
+        self.encoder = Encoder(envs.single_observation_space, args.channels, args.centre_pixels)
         self.actor = Actor(Trunk(self.encoder, args.feature_size), action_size, hidden_sizes)
         trunk = Trunk(self.encoder, args.feature_size)
         self.critics = Critics(trunk, action_size, hidden_sizes, args.critics, args.layer_norm)
+        if args.xavier_init:
+            self.apply(xavier_init)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.register_buffer("action_middle", torch.tensor((bounds.high + bounds.low) / 2))
         self.register_buffer("action_radius", torch.tensor((bounds.high - bounds.low) / 2))
@@ -486,12 +565,15 @@ def critic_loss(
     A critic's errors tend to be upwards, since the actor seeks them out, and the minimum offsets that.
     """
     with torch.no_grad():
-        next_actions, next_log_probs = agent.actor.sample(agent.encoder(batch.next_observations, args.max_shift))
-        next_features = target.encoder(batch.next_observations, args.max_shift)
+        next_obs = agent.encoder.shifted(batch.next_observations, args.max_shift)
+        next_actions, next_log_probs = agent.actor.sample(agent.encoder(next_obs))
+        if not args.shared_shift:
+            next_obs = agent.encoder.shifted(batch.next_observations, args.max_shift)
+        next_features = target.encoder(next_obs)
         next_values = target.critics(next_features, next_actions, args.critics_in_target).amin(dim=0)
         if args.entropy_in_target:
             next_values = next_values - agent.log_alpha.exp() * next_log_probs
-        targets = batch.rewards + args.gamma * (1 - batch.dones) * next_values
+        targets = batch.rewards + args.reward_shift + args.gamma * (1 - batch.dones) * next_values
     features = agent.encoder(batch.observations, args.max_shift)
     values = agent.critics(features, agent.unit_actions(batch.actions))
     loss = (values - targets).square().mean() + cloning_term(agent, features, batch.actions, args)
@@ -567,8 +649,11 @@ def train(args: Args) -> Path:
                 torch._foreach_lerp_(target_weights, critic_weights, args.tau)
             return {"losses/qf_loss": loss, "losses/qf1_values": values[0].mean()}, features
 
-        def actor_step(features: list[torch.Tensor], actions: torch.Tensor) -> dict[str, torch.Tensor]:
-            loss, alpha_loss, entropy = actor_loss_function(agent, features, actions, args)
+        def actor_step(batch: Batch, features: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+            if args.fresh_features:
+                with torch.no_grad():
+                    features = agent.encoder(batch.observations, args.max_shift)
+            loss, alpha_loss, entropy = actor_loss_function(agent, features, batch.actions, args)
             actor_optimizer.zero_grad()
             (loss + alpha_loss).backward(inputs=actor_weights)  # It passes through the critics without training them.
             actor_optimizer.step()
@@ -631,7 +716,7 @@ def train(args: Args) -> Path:
                     for _ in range(args.gradient_steps):
                         batch = sample_both(rb, demos, args.batch_size) if demos else rb.sample(args.batch_size)
                         metrics, features = update_critics(batch)
-                    run.log(metrics | update_actor(features, batch.actions))  # The actor reuses the last batch.
+                    run.log(metrics | update_actor(batch, features))  # The actor reuses the last batch.
 
             run.advance()
 

@@ -50,6 +50,11 @@ def is_picture(part: Any) -> bool:
     return len(part.shape) > 2 or part.dtype == np.uint8 or min(part.shape) >= _SMALLEST_DEPTH_SIDE
 
 
+def is_colour(space: Any) -> bool:
+    """Whether a space is an image whose bounds declare it to hold intensities: from 0 to 1, or from 0 to 255."""
+    return is_picture(space) and bool((space.low == 0).all()) and any((space.high == top).all() for top in (1, 255))
+
+
 def _picture_axes(shape: tuple[int, ...]) -> tuple[int, int]:
     return find_frame_axes((1, *shape), None)
 

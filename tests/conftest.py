@@ -54,6 +54,21 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def forks(monkeypatch):
+    """For envs that render nothing. After an earlier test's renderer, each worker would take seconds to start."""
+    monkeypatch.setattr("rl_utils.envs._sharing.can_fork", lambda: sys.platform == "linux")
+
+
+@pytest.fixture(autouse=True)
+def no_warning_of_an_earlier_tests_renderer(monkeypatch):
+    monkeypatch.setattr("rl_utils.envs.workers._warned_modules", {"helpers", *filter(is_test, sys.modules)})
+
+
+def is_test(module):
+    return module.startswith("test_")
+
+
+@pytest.fixture
 def toy_pixels(monkeypatch):
     import helpers
 

@@ -9,6 +9,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rl_utils.observations import is_colour, is_picture
+
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
 _SUCCESS_KEYS = ("success", "is_success", "succeed")
 
@@ -68,15 +70,23 @@ def observation(value: Any, space: gym.Space, narrow_floats: bool = True) -> Any
         if array.squeeze().shape != tuple(size for size in space.shape if size != 1):
             raise Unclear(f"an observation of shape {array.shape}, but its observation_space has shape {space.shape}")
         array = array.reshape(space.shape)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise Unclear(f"an observation that is not finite: {_shown(array)}")
+    if array.dtype.kind == "f" and not np.isfinite(array).all() and not _may_lack_readings(space):
+        cure = "if that is meant, apply np.nan_to_num with gym.wrappers.TransformObservation"
+        raise Unclear(f"an observation that is not finite: {_shown(array)}; {cure}")
     if array.dtype == space.dtype or (array.dtype.kind == np.dtype(space.dtype).kind == "f" and not narrow_floats):
         return array
     with np.errstate(all="ignore"):
         cast = array.astype(space.dtype)
-    if not (np.isfinite(cast).all() if cast.dtype.kind == "f" else np.array_equal(cast, array)):
+    # A float may be rounded but must not overflow. A whole number must stay as it is.
+    fits = np.isfinite(cast) == np.isfinite(array) if cast.dtype.kind == "f" else cast == array
+    if not fits.all():
         raise Unclear(f"an observation that does not fit its observation_space's {space.dtype}: {_shown(array)}")
     return cast
+
+
+def _may_lack_readings(space: gym.Space) -> bool:
+    """A depth camera gives infinity or NaN for a pixel without a reading, such as one of the sky."""
+    return is_picture(space) and not is_colour(space)
 
 
 def _part(key: Any, value: Any, space: gym.Space, narrow_floats: bool) -> Any:

@@ -3,7 +3,6 @@
 Only where an env lives changes, never what it is asked or in which order. No env is made or stepped just to try it.
 """
 
-import functools
 import multiprocessing
 import multiprocessing.util
 import os
@@ -32,6 +31,8 @@ Job = Callable[[Any, Any], tuple[Any, Any]]  # job(env, argument) gives an obser
 
 _SECONDS_TO_CLOSE = 10  # for an idle worker to close its envs
 _SECONDS_IF_BUSY = 2  # the same for one that is in mid-step, and may never return
+
+_warned_modules: set[str] = set()  # Once is enough, though each evaluation starts workers.
 
 
 def batch(space: gym.Space, observations: Sequence[Any]) -> Any:
@@ -246,8 +247,10 @@ def _users_modules(env: gym.Env, _: None) -> tuple[None, list[str]]:
     return None, _sharing.users_modules(env)
 
 
-@functools.cache  # Once is enough, though each evaluation starts workers.
 def _warn_of_fresh_import(module: str) -> None:
+    if module in _warned_modules:
+        return
+    _warned_modules.add(module)
     notice(
         f"warning: this process has started CUDA or a renderer, so it cannot fork its workers. They import {module} "
         "afresh, without any setting that your program made in it; --no-async-envs avoids that"

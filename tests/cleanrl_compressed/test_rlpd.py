@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -27,6 +28,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from rl_utils import datasets
+from rl_utils.flags import settling
 from rl_utils.metaworld import MetaWorld
 from rl_utils.metaworld.__main__ import _main as record_expert
 
@@ -151,6 +153,82 @@ def test_a_cameras_colours_and_depth_get_one_shift():
     padded = np.pad(depth[0, 0], 1, "edge")
     crops = {padded[y : y + 8, x : x + 8].tobytes() for y in range(3) for x in range(3)}
     assert (colours == shifted).all() and {each.numpy().tobytes() for each in shifted} == crops
+
+
+@pytest.mark.parametrize(("shared_shift", "distinct"), [(True, 1), (False, 2)])
+def test_the_actor_and_the_target_see_one_shift_of_the_next_images(shared_shift, distinct):
+    agent, args = agent_for(shared_shift=shared_shift)
+    target, seen = copy.deepcopy(agent), []
+    for each in (agent, target):
+        each.encoder.convolutions[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+    obs, next_obs = datasets.Demonstrations([ARM_DATA]).tensors(np.arange(8))
+    rlpd.critic_loss(agent, target, rlpd.Batch(obs, torch.full((8, 1), 12.0), next_obs, *torch.zeros(2, 8, 1)), args)
+    assert len(torch.stack(seen[:2]).unique(dim=0)) == distinct
+
+
+@pytest.mark.parametrize("fresh", [True, False])
+def test_the_actor_sees_the_encoder_that_the_critics_have_just_updated(fresh, monkeypatch):
+    critic_loss, actor_loss, batches, matches = rlpd.critic_loss, rlpd.actor_loss, [], []
+
+    def actor_spy(agent, features, *rest):
+        matches.append(features[0].equal(agent.encoder(batches[-1].observations)[0]))
+        return actor_loss(agent, features, *rest)
+
+    monkeypatch.setattr(rlpd, "critic_loss", lambda *given: batches.append(given[2]) or critic_loss(*given))
+    monkeypatch.setattr(rlpd, "actor_loss", actor_spy)
+    train(rlpd, "--total-timesteps", 22, "--max-shift", 0, "--fresh-features" if fresh else "--no-fresh-features")
+    assert matches == [fresh] * 2
+
+
+def test_antmaze_subtracts_one_from_each_reward():
+    agent, args = agent_for("Pendulum-v1", preset="antmaze")
+    agent.critics.layers[-1]["weight"].data.zero_()  # Each value is then 0.
+    obs = {"observation": torch.zeros(1, 3)}
+    batch = rlpd.Batch(obs, torch.zeros(1, 1), obs, torch.zeros(1, 1), rewards=torch.tensor([[4.0]]))
+    assert rlpd.critic_loss(agent, agent, batch, args)[0].item() == 3**2
+
+
+def test_weights_start_as_xaviers():
+    agent, _ = agent_for()
+    critic, convolution = agent.critics.layers[0], agent.encoder.convolutions[0][0]
+    fans = [(critic["weight"], 101 + 16), (convolution.weight, 9 * (3 + 4)), (agent.actor.hidden[0].weight, 100 + 16)]
+    for weight, fan in fans:
+        assert 0.85 < weight.abs().max() / (6 / fan) ** 0.5 <= 1
+    assert not any(weight.any() for name, weight in agent.named_parameters() if name.endswith("bias"))
+
+
+@pytest.mark.rendering
+@pytest.mark.slow
+def test_the_pixels_preset_sees_dm_control_as_the_paper_does():
+    args, seen = rlpd.Args(preset="pixels"), []
+    with rlpd.env_maker(args)("dm_control/cartpole-balance-v0") as env:
+        env.reset(seed=0)
+        obs, reward, *_ = env.step(np.zeros(1, np.float32))
+    assert {key: part.shape for key, part in obs.items()} == {"observation": (3, 3, 64, 64)}
+    assert 1.9 < reward <= 2  # of two frames with the pole upright
+    agent = rlpd.Agent(spaces(env.observation_space, env.action_space), args)
+    agent.encoder.convolutions[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    agent({"observation": torch.from_numpy(obs["observation"][None])})
+    assert np.allclose(seen[0].numpy(), obs["observation"].reshape(1, 9, 64, 64) / 255)
+    assert seen[0].std() > 0.05
+
+
+def test_the_pixels_preset_keeps_an_envs_own_cameras_and_steps():
+    env = rlpd.env_maker(rlpd.Args(preset="pixels"))("Arm-v0")
+    before, after = env.reset(seed=0)[0], env.step(np.float32([14]))[0]
+    assert list(after) == ["joints", "pixels/front"]
+    assert after["joints"] - before["joints"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("preset", ["paper", "pixels", "antmaze"])
+def test_a_run_of_an_earlier_release_keeps_its_behaviour_whatever_its_preset(preset):
+    folder = Path(shutil.copytree(DATA / "formats/v4/rlpd", "run"))
+    saved = json.loads((folder / "args.json").read_text())
+    (folder / "args.json").write_text(json.dumps(saved | {"preset": preset}))
+    args = rlpd.Args(preset=preset)
+    settling.for_resume(args, folder)
+    assert not any((args.from_pixels, args.reward_shift, args.shared_shift, args.fresh_features, args.action_repeat))
+    assert args.centre_pixels
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def test_a_picture_is_taken_in_any_layout(shape, axis, camera):
 def test_what_is_no_picture_and_cannot_render_is_refused(camera):
     with pytest.raises(UserError, match="no render mode rgb_array"):
         drqv2.make_env(camera(shape=(5,), dtype=np.float32))
-    with pytest.raises(UserError, match="one uint8 picture"):
+    with pytest.raises(UserError, match="one uint8 image"):
         drqv2.make_env(camera(dtype=np.float32))
 
 

@@ -17,7 +17,7 @@ from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("forks")]
 both = pytest.mark.parametrize("asynchronous", [False, True])
 
 

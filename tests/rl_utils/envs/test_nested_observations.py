@@ -14,7 +14,7 @@ from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("forks")]
 CAMERA = Box(0, 255, (16, 16, 3), np.uint8)
 
 
@@ -122,8 +122,9 @@ def test_an_atari_script_names_the_shape_and_the_cure(name, shape, cure, monkeyp
 @pytest.mark.parametrize(
     ("space", "cause"),
     [
-        (Tuple([Box(0, 9, (2,)), Box(0, 9, (48, 48))]), r"cameras \(1\) are not single uint8 pictures"),
-        (Box(0, 9, (48, 48)), "one uint8 picture"),
+        (Tuple([Box(0, 9, (2,)), Box(0, 9, (48, 48))]), "one uint8 image.* but 1 is Box"),
+        (Dict(rgb=CAMERA, wrist=Box(0, 1, CAMERA.shape)), "but wrist is Box"),
+        (Box(0, 9, (48, 48)), "one uint8 image"),
     ],
 )
 def test_drqv2_never_draws_an_env_that_has_cameras(space, cause, monkeypatch):
@@ -143,5 +144,5 @@ def test_lqr_ends_like_the_other_tasks_and_says_that_its_actions_have_no_bounds(
         for _ in range(2):
             env.reset(seed=1)
             assert [env.step(np.zeros(1))[2:4] for _ in range(1000)] == [(False, False)] * 999 + [(False, True)]
-    with pytest.raises(UserError, match=r"bounded.*lqr"):
+    with pytest.raises(UserError, match="bounded"):
         drqv2.make_env("dm_control/lqr-lqr_2_1-v0")

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -59,11 +58,9 @@ class Careless(Slow):
 
 
 @pytest.fixture
-def four_cores(monkeypatch):
+def four_cores(monkeypatch, forks):
     monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "fork")
-    # An earlier test's renderer would have each worker start afresh, which takes seconds.
-    monkeypatch.setattr(_sharing, "can_fork", lambda: sys.platform == "linux")
 
 
 def play(kind, asynchronous, num_envs=5):
@@ -247,6 +244,7 @@ def test_a_process_that_has_started_cuda_is_not_forked(monkeypatch):
 @pytest.mark.slow
 def test_workers_that_cannot_be_forked_say_which_module_they_import_afresh(four_cores, monkeypatch, capsys):
     monkeypatch.setattr(_sharing, "can_fork", lambda: False)
+    monkeypatch.setattr(workers, "_warned_modules", set())
     assert play(Slow, 2)[0] == play(Slow, False)[0]
     assert f"They import {__name__} afresh" in capsys.readouterr().err
 
