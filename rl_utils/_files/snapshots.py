@@ -221,8 +221,9 @@ def _restored_items(live: Any, saved: Sequence[Any], name: str, filled: dict[int
             # Such an array only pads the sequence, as in `[zeros] * 4`, and other code may still use it.
             is_padding = isinstance(live, deque) or occurrences[id(item)] > 1
             if is_padding or item.shape != getattr(saved_item, "shape", None):
-                is_tensor = isinstance(item, torch.Tensor) and isinstance(saved_item, torch.Tensor)
-                item, saved_item = None, saved_item.to(item.device) if is_tensor else saved_item
+                if isinstance(item, torch.Tensor) and isinstance(saved_item, torch.Tensor):
+                    saved_item = saved_item.to(item.device)
+                item = None
         items.append(_restored(item, saved_item, _entry_name(name, index), filled))
     return items
 

@@ -59,7 +59,7 @@ def test_train_push_pull_and_follow_the_card(hub, capsys):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_every_script_plays_what_it_pushed(name, hub, toy_pixels, capsys):
+def test_every_script_evaluates_what_it_pushed(name, hub, toy_pixels, capsys):
     env_id = {"ddpg": "Pendulum-v1", "drqv2": "Dot-v0", "rlpd": "Arm-v0", "rnnsac": "CartPole-v1"}.get(
         name, "ALE/Pong-v5"
     )
@@ -145,7 +145,7 @@ def layers(**shapes):
     return state
 
 
-def test_cleanrls_dqn_file_plays_the_actions_that_its_weights_choose(hub, capsys, monkeypatch):
+def test_cleanrls_dqn_file_takes_the_actions_that_its_weights_choose(hub, capsys, monkeypatch):
     state = layers(
         network_0=(32, 4, 8, 8),
         network_2=(64, 32, 4, 4),
@@ -187,7 +187,7 @@ def test_cleanrls_dqn_file_plays_the_actions_that_its_weights_choose(hub, capsys
     assert chosen == expected and len(set(chosen)) > 1
 
 
-def test_cleanrls_ddpg_file_plays(capsys):
+def test_cleanrls_ddpg_file_is_evaluated(capsys):
     bounds = {"action_scale": torch.full((1, 1), 2.0), "action_bias": torch.zeros(1, 1)}
     actor = bounds | layers(fc1=(256, 3), fc2=(256, 256), fc_mu=(1, 256))
     torch.save((actor, layers(fc1=(256, 4), fc2=(256, 256), fc3=(1, 256))), "ddpg_continuous_action.cleanrl_model")

@@ -42,7 +42,7 @@ def push(name, video=False, args=None):
     folder = Path(name)
     folder.mkdir()
     (folder / "args.json").write_text(json.dumps({"format_version": 1, "script": "train.py"}))
-    for file in (f"{name}.cleanrl_model", f"events.out.tfevents.1.5.0.{name}", "train.py", *["game.mp4"] * video):
+    for file in (f"{name}.cleanrl_model", f"events.out.tfevents.1.5.0.{name}", "train.py", *["episode.mp4"] * video):
         (folder / file).write_text(name)
     push_to_hub(args or Args(exp_name=name), [1.0], REPO, "DQN", folder, folder)
 
@@ -197,7 +197,7 @@ def test_the_card_shows_env_kwargs_as_text_and_its_commands_give_them_back(hub):
 
 
 @pytest.mark.slow
-def test_a_bare_model_with_its_own_network_plays_by_its_cards_command(hub, toy_pixels, capsys):
+def test_a_bare_model_with_its_own_network_is_evaluated_by_its_cards_command(hub, toy_pixels, capsys):
     settings = "--env-id", PONG, "--hidden-size", 16, "--frame-stack", 2
     (train(rainbow, *settings) / "rainbow_atari_compressed.cleanrl_model").rename("weights.pt")
     main(rainbow, "--evaluate", "weights.pt", *settings, "--seed", 5, "--eval-episodes", 3, "--upload-model")
@@ -209,7 +209,7 @@ def test_a_bare_model_with_its_own_network_plays_by_its_cards_command(hub, toy_p
 
 
 @pytest.mark.slow
-def test_an_sb3_model_is_pushed_and_plays_again_on_sb3s_frames(hub, monkeypatch):
+def test_an_sb3_model_is_pushed_and_evaluated_again_on_sb3s_frames(hub, monkeypatch):
     env = sb3.common.vec_env.VecFrameStack(sb3.common.env_util.make_atari_env(PONG), 4)
     sb3.DQN("CnnPolicy", env, buffer_size=1, seed=0).save("dqn-Pong")
     monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 5)
@@ -260,7 +260,7 @@ def test_offline_mode_without_a_cached_model_is_refused_at_once(hub, waits, monk
     assert waits == []
 
 
-def test_a_deleted_repo_is_not_played_from_the_cache(hub):
+def test_a_deleted_repo_is_not_loaded_from_the_cache(hub):
     push("first")
     pull_from_hub(REPO)
     del hub.repos[REPO]

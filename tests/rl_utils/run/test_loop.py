@@ -205,7 +205,8 @@ def test_a_file_system_without_flock(number, monkeypatch, capsys):
     monkeypatch.setattr(fcntl, "flock", unsupported)
     with interrupted_at(50):
         train(ddpg)
-    assert capsys.readouterr().err.count("cannot be locked") == 1 and Path("run/.lock").exists()
+    assert capsys.readouterr().err.count("cannot be locked") == 1
+    assert Path("run/.lock").exists()
     train(ddpg)
     assert status()["finished"]
 

@@ -88,7 +88,7 @@ def test_tiles_give_the_weights_of_no_compression_across_a_resume(name):
         (rnnsac.make_env, "CartPole-v1", False),
     ],
 )
-def test_envs_are_restored_in_later_games_and_lives(make_env, env_id, asynchronous, capsys):
+def test_envs_are_restored_in_later_episodes_and_lives(make_env, env_id, asynchronous, capsys):
     def play(envs, steps):
         return [envs.step(envs.action_space.sample())[0].tobytes() for _ in range(steps)]
 
