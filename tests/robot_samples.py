@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import cv2
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -69,6 +70,20 @@ def write_maniskill(path, count=11, raw=False, modes=("pd_joint_pos",)):
     with open(str(path).removesuffix(".h5") + ".json", "w") as file:
         json.dump(about, file)
     return path
+
+
+def write_aloha(folder, count=11, compress=False):
+    Path(folder).mkdir()
+    for number, episode in enumerate(episodes(count)):
+        with h5py.File(Path(folder, f"episode_{number}.hdf5"), "w") as file:
+            file.attrs["compress"] = compress
+            file["action"], file["observations/qpos"] = episode["actions"], episode["state"][:-1]
+            images = episode["front"][:-1]
+            if compress:
+                codes = [cv2.imencode(".jpg", image)[1].ravel() for image in images]
+                images = [np.pad(code, (0, 9 + max(map(len, codes)) - len(code))) for code in codes]
+            file["observations/images/top"] = images
+    return folder
 
 
 def write_lerobot(folder, lengths, columns=None, videos=None):

@@ -65,6 +65,13 @@ def read(path: Path, kind: str, newest_version: int, file: IO[bytes] | None = No
         raise UserError(f"{path} is damaged or is not a {kind}: {one_line(error)}") from error
 
 
+def format_of(path: Path) -> tuple[str, int]:
+    """The kind and the version of a file that `read` has accepted."""
+    with zipfile.ZipFile(path) as archive:
+        manifest = json.loads(archive.read(_MANIFEST))
+    return manifest["format"].removeprefix("cleanrl-compressed "), manifest["version"]
+
+
 def _new_member(archive: zipfile.ZipFile, suffix: str) -> tuple[str, IO[bytes]]:
     name = f"{len(archive.filelist)}{suffix}"
     return name, archive.open(name, "w", force_zip64=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils._files import archive
 from rl_utils._upgrade.stores import KeyedPictures
 from rl_utils.errors import notice
 
@@ -56,7 +57,26 @@ def read_without_blocks(content: dict[str, Any]) -> tuple[Any, dict[str, np.ndar
     return KeyedPictures(content["clips"], content["columns"]), columns
 
 
-def with_unsaid_settings(origin: Any, sticky_actions: float | None) -> Any:
+def upgrade_demos_index(path: Path, index: dict[str, Any]) -> dict[str, Any]:
+    """A .demos file of version 1 has no tasks, and may have been converted when LIBERO was read wrongly."""
+    if "tasks" in index:
+        return index
+    if any(text.lower().startswith("env_name=libero") for text in index["origin"]["other_settings"]):
+        notice(f"warning: if {path} was converted from LIBERO's own files, its actions are a step late: convert again")
+    return index | {"tasks": [None] * int(index["steps"]["episode_starts"].sum())}
+
+
+def is_same_recording(path: Path, stored: Any, wanted: Any, sticky_actions: float | None) -> bool:
+    """Whether two Origins agree in all that the file at `path`, which has the first, could store."""
+    kind, version = archive.format_of(path)
+    if kind == "dataset" and version < 4:
+        wanted = dataclasses.replace(wanted, env_kwargs={}, max_episode_steps=None)
+    if kind == "robot dataset" and version < 2:
+        wanted = dataclasses.replace(wanted, env_kwargs={}, max_episode_steps=None, other_settings=())
+    return _with_unsaid_settings(stored, sticky_actions) == _with_unsaid_settings(wanted, sticky_actions)
+
+
+def _with_unsaid_settings(origin: Any, sticky_actions: float | None) -> Any:
     """A recording of version 1 leaves unsaid the settings that it did not change. `sticky_actions` is its env id's."""
     return dataclasses.replace(
         origin,

@@ -5,6 +5,7 @@ python -m rl_utils.datasets convert IN OUT
 """
 
 import dataclasses
+import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ from rl_utils.datasets._find import read
 from rl_utils.datasets._origin import common_origin
 from rl_utils.errors import UserError
 from rl_utils.observations import shrink
+
+_ROBOT_FIELDS = ("fps", "joint_names", "tasks")  # of an Origin
 
 
 def _describe_episodes(data: PackedSet) -> tuple[str, str]:
@@ -74,9 +77,15 @@ def _describe_robot(dataset: Any) -> dict[str, Any]:
         else:
             lines[name] = "; ".join(f"{form} in {listed(paths)}" for form, paths in paths_by_form.items())
     uncompressed = sum(len(part) * row.nbytes for part in dataset.parts for row in _present_example(part).values())
+    origin = dataset.origin
     return lines | {
-        "env_id": dataset.origin.env_id or "unknown",
-        "other_settings": ", ".join(dataset.origin.other_settings) or "none known",
+        **{f"joints in {key}": ", ".join(names) for key, names in origin.joint_names.items()},
+        "fps": f"{origin.fps:g}" if origin.fps else "unknown",
+        "tasks": listed([repr(task) for task in origin.tasks]) or "unknown",
+        "env_id": origin.env_id or "unknown",
+        "env_kwargs": json.dumps(origin.env_kwargs) if origin.env_kwargs else "none known",
+        "max_episode_steps": origin.max_episode_steps or "unknown",
+        "other_settings": ", ".join(origin.other_settings) or "none known",
         "uncompressed": format_bytes(uncompressed),
     }
 
@@ -115,10 +124,12 @@ def _check_alike(parts: list[RobotDataset], image_size: int | None) -> None:
 def _describe_atari(dataset: Dataset) -> dict[str, Any]:
     data, origin = PackedSet([dataset], FILE_COMPRESSION), dataset.origin
     episodes, scores = ("unknown: the rows are shuffled", "unknown") if origin.shuffled else _describe_episodes(data)
+    settings = {name: value for name, value in dataclasses.asdict(origin).items() if name not in _ROBOT_FIELDS}
     return {
         "episodes": episodes,
         "scores": scores,
-        **{name: "unknown" if value is None else value for name, value in dataclasses.asdict(origin).items()},
+        **{name: "unknown" if value is None else value for name, value in settings.items()},
+        "env_kwargs": json.dumps(origin.env_kwargs) if origin.env_kwargs else "none known",
         "other_settings": ", ".join(origin.other_settings) or "none known",
         "size in memory": f"{format_bytes(data.nbytes)} ({data.nbytes / len(data):.0f} B a transition)",
         "uncompressed": format_bytes(2 * len(data) * math.prod(data.observation_shape)),

@@ -1,6 +1,7 @@
 """Robot data as a learner takes it: checked against its env, and read in random batches."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from rl_utils._upgrade.datasets import upgrade_demonstrations_state
 from rl_utils.compressed_array import send_stacks
 from rl_utils.datasets._dataset import spans
 from rl_utils.datasets._demos.file import DemosFile, TemporaryCopy
-from rl_utils.datasets._episodes import RobotDataset
+from rl_utils.datasets._episodes import Observation, RobotDataset
+from rl_utils.datasets._errors import listed
 from rl_utils.datasets._find import Source, read_all
 from rl_utils.errors import UserError, notice
 from rl_utils.observations import as_input, as_planes, input_space, is_picture, shrink
@@ -31,6 +33,7 @@ class Demonstrations:
     keys: the parts to use, by their new names. By default they are the env's, or with no env all.
     envs: what the data must fit, such as `Envs`. It is checked before any long work.
     needs_rewards: refuse data that has none.
+    clip_actions: accept actions that overstep the env's bounds, and clip them to those.
     """
 
     def __init__(
@@ -43,31 +46,36 @@ class Demonstrations:
         keys: Sequence[str] = (),
         envs: Any = None,
         needs_rewards: bool = False,
+        clip_actions: bool = False,
     ) -> None:
         parts = read_robot_data(sources)
         if not parts:
             raise UserError("demonstrations need at least one dataset")
         self._image_size, self._frame_stack, self._needs_rewards = image_size, frame_stack, needs_rewards
+        bounds = envs.single_action_space if envs else None
+
+        # Check every part before converting any.
         spaces = dict(envs.single_observation_space) if envs else {}
         self._names = [_stored_names(part, rename, list(spaces) or keys) for part in parts]
-        for part, names in zip(parts, self._names, strict=True):
-            example = part.example(list(names.values()))
+        examples = [part.example(list(names.values())) for part, names in zip(parts, self._names, strict=True)]
+        for part, names, example in zip(parts, self._names, examples, strict=True):
             own = {key: self._space(example[name]) for key, name in names.items()}
             _check_spaces(part, own, spaces or own, "the env" if envs else str(parts[0].path))
             spaces = spaces or own
-            _check_numbers(part, envs.single_action_space if envs else None, needs_rewards)
-        self._files = [
-            self._in_place(part, list(names.values())) for part, names in zip(parts, self._names, strict=True)
-        ]
+            _check_numbers(part, bounds, needs_rewards, clip_actions)
+        _check_action_sizes(parts)
+        _tell_differences(parts, examples, image_size, has_env=bool(envs))
+        self._files = [_as_file(part, example, image_size) for part, example in zip(parts, examples, strict=True)]
+
         # An observation's number is that of its file, and then its own within that file.
         owners = np.arange(len(self._files)).repeat([len(file) for file in self._files]) << _FILE_BITS
         self._numbers, successors = owners + self._column("observations"), self._column("next_observations")
         self._next_numbers = np.where(successors >= 0, owners + successors, self._numbers)
 
-        if len({file.numbers["actions"].shape[1] for file in self._files}) > 1:
-            raise UserError("the datasets' actions have different sizes")
         self.actions = self._column("actions")
         """float32 (steps, size), in the env's own units"""
+        if clip_actions and bounds is not None:
+            self.actions = _clipped(self.actions, bounds)
         self.rewards = self._column("rewards") if needs_rewards else np.zeros(len(self), np.float32)
         self.terminated = self._column("terminations")
         self.episodes = self._column("episode_starts").cumsum() - 1
@@ -79,16 +87,11 @@ class Demonstrations:
         if needs_rewards and len(self.transitions) == 0:
             raise UserError("no recorded step has a successor")
         self._episode_firsts = np.flatnonzero(self._column("episode_starts"))[self.episodes]
+
         self.single_observation_space = gym.spaces.Dict(spaces)
-        self.single_action_space = envs.single_action_space if envs else _range_of(self.actions)
-        """the env's, or with no env the range of the recorded actions"""
-        keys = [key for key, space in self.single_observation_space.items() if not is_picture(space)]
-        states = self.observations(np.arange(len(self)), keys)
-        for key in (key for key in keys if not np.isfinite(states[key]).all()):
-            raise UserError(f"the data's {key} has values that are not finite")
-        joined = np.hstack([np.zeros((len(self), 0), np.float32), *states.values()])
-        std = joined.std(axis=0, dtype=np.float64).clip(min=_LEAST_STD)
-        self.state_statistics = np.stack((joined.mean(axis=0, dtype=np.float64), std)).astype(np.float32)
+        self.single_action_space = bounds if envs else _range_of(self.actions)
+        """the env's, or with no env the range of the recorded actions; one that never varied has low == high"""
+        self.state_statistics = self._measure_states()
         """(2, size): the mean and the standard deviation of the vectors, joined in the order of their names"""
 
     def __len__(self) -> int:
@@ -98,6 +101,11 @@ class Demonstrations:
     def nbytes(self) -> int:
         """The memory in use. Images stay on disk."""
         return sum(file.nbytes for file in self._files)
+
+    @property
+    def tasks(self) -> list[str | None]:
+        """For each episode, what the robot was told to do, if the data says."""
+        return [task for file in self._files for task in file.tasks]
 
     def observations(self, rows: np.ndarray, keys: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """Each part at these steps, as a fresh array."""
@@ -118,7 +126,8 @@ class Demonstrations:
     def error_of(self, policy: Callable[[dict[str, np.ndarray]], np.ndarray], rows: np.ndarray) -> float:
         """The mean squared error of a policy's actions at these steps, in halves of each action's range."""
         bounds, total = self.single_action_space, 0.0
-        radius = np.maximum((bounds.high - bounds.low) / 2, 1e-8)
+        # An action that never varied has no range, so its error stays in its own units.
+        radius = np.where(bounds.high > bounds.low, (bounds.high - bounds.low) / 2, 1)
         for start, stop in spans(len(rows)):
             errors = policy(self.observations(rows[start:stop])) - self.actions[rows[start:stop]]
             total += np.square(errors / radius).mean(axis=1).sum(dtype=np.float64)
@@ -145,16 +154,15 @@ class Demonstrations:
     def _column(self, name: str) -> np.ndarray:
         return np.concatenate([file.numbers[name] for file in self._files])
 
-    def _in_place(self, part: RobotDataset, names: list[str]) -> DemosFile:
-        is_shrunk = False
-        for name, stored in part.example(names).items():
-            shape = shrink(stored, self._image_size).shape
-            if shape != stored.shape:
-                notice(f"shrinking {name} of {part.path} from {stored.shape} to {shape}")
-                is_shrunk = True
-        if isinstance(part, DemosFile) and not is_shrunk:
-            return part
-        return TemporaryCopy(part, names, self._image_size)
+    def _measure_states(self) -> np.ndarray:
+        keys = [key for key, space in self.single_observation_space.items() if not is_picture(space)]
+        states = self.observations(np.arange(len(self)), keys)
+        for key in keys:
+            if not np.isfinite(states[key]).all():
+                raise UserError(f"the data's {key} has values that are not finite")
+        joined = np.hstack([np.zeros((len(self), 0), np.float32), *states.values()])
+        std = joined.std(axis=0, dtype=np.float64).clip(min=_LEAST_STD)
+        return np.stack((joined.mean(axis=0, dtype=np.float64), std)).astype(np.float32)
 
     def _take(self, rows: np.ndarray, keys: Sequence[str] | None, are_next: list[bool]) -> Iterator[tuple[Any, ...]]:
         """For each key: its distinct images or vectors, and their places as (len(are_next), batch[, frames])."""
@@ -205,8 +213,6 @@ def _stored_names(part: RobotDataset, rename: Sequence[str], wanted: Sequence[st
             f"{part.path} lacks the observation {', '.join(missing)}, and has {', '.join(names)}: "
             "match them with --rename OLD=NEW, or choose some with --observation-keys"
         )
-    if unused := [key for key in names if wanted and key not in wanted]:
-        notice(f"not using {', '.join(unused)} of {part.path}")
     return {key: names[key] for key in sorted(wanted or names)}
 
 
@@ -229,7 +235,7 @@ def _describe(space: Any) -> str:
     return f"{height}x{width} with {channels} channels of {space.dtype}"
 
 
-def _check_numbers(part: RobotDataset, bounds: Any, needs_rewards: bool) -> None:
+def _check_numbers(part: RobotDataset, bounds: Any, needs_rewards: bool, clip_actions: bool) -> None:
     for number, episode in enumerate(part.episodes()):
         actions, where = episode.actions, f"episode {number} of {part.path}"
         if actions.ndim == 1:
@@ -246,15 +252,54 @@ def _check_numbers(part: RobotDataset, bounds: Any, needs_rewards: bool) -> None
             raise UserError(
                 f"{part.path} has actions of {actions.shape[1]} numbers, and the env takes {bounds.shape[0]}"
             )
+        if clip_actions:
+            continue
         slack = _ROUNDING * (bounds.high - bounds.low)
         for row, at in np.argwhere((actions < bounds.low - slack) | (actions > bounds.high + slack))[:1]:
             raise UserError(
                 f"{where} has actions outside the env's bounds: number {at} is {actions[row, at]:g}, "
-                f"and the env takes {bounds.low[at]:g} to {bounds.high[at]:g}"
+                f"and the env takes {bounds.low[at]:g} to {bounds.high[at]:g}. Accept them with --clip-demonstrations"
             )
 
 
+def _check_action_sizes(parts: list[RobotDataset]) -> None:
+    first, *others = ((part.path, next(part.episodes()).actions.shape[1]) for part in parts)
+    for path, size in others:
+        if size != first[1]:
+            raise UserError(f"{path} has actions of {size} numbers, and {first[0]} of {first[1]}")
+
+
+def _tell_differences(parts: list[RobotDataset], examples: list[Observation], size: int | None, has_env: bool) -> None:
+    """Say how the learner's data and env differ from the recorded ones: once, and not for each of many files."""
+    paths_by_message = defaultdict(list)
+    for part, example in zip(parts, examples, strict=True):
+        if unused := [name for name in part.observation_keys if name not in example]:
+            paths_by_message[f"not using {', '.join(unused)} of"].append(part.path)
+        for name, stored in example.items():
+            if (shape := shrink(stored, size).shape) != stored.shape:
+                paths_by_message[f"shrinking {name} from {stored.shape} to {shape} in"].append(part.path)
+        if has_env and part.origin.env_id and part.origin.other_settings:
+            settings = ", ".join(part.origin.other_settings)
+            paths_by_message[f"warning: an env that is made by its id lacks {settings}, used in"].append(part.path)
+    for message, paths in paths_by_message.items():
+        notice(f"{message} {listed(paths)}")
+
+
+def _as_file(part: RobotDataset, example: Observation, size: int | None) -> DemosFile:
+    """The keys of `example` where they can be read at random."""
+    needs_shrinking = any(shrink(stored, size).shape != stored.shape for stored in example.values())
+    if isinstance(part, DemosFile) and not needs_shrinking:
+        return part
+    return TemporaryCopy(part, list(example), size)
+
+
+def _clipped(actions: np.ndarray, bounds: gym.spaces.Box) -> np.ndarray:
+    clipped = actions.clip(bounds.low, bounds.high).astype(np.float32)
+    if count := int((clipped != actions).any(axis=1).sum()):
+        notice(f"clipped {count:,} of {len(actions):,} actions, by up to {np.abs(clipped - actions).max():g}")
+    return clipped
+
+
 def _range_of(actions: np.ndarray) -> gym.spaces.Box:
-    low, high = actions.min(axis=0), actions.max(axis=0)
-    is_constant = low == high  # A joint that never moves still needs a range to be scaled by.
-    return gym.spaces.Box(low - is_constant, high + is_constant, dtype=np.float32)
+    """A joint that never moved gets no room to move: any would be a guess, in the robot's own units."""
+    return gym.spaces.Box(actions.min(axis=0), actions.max(axis=0), dtype=np.float32)

@@ -9,6 +9,7 @@ from rl_utils.datasets._demos.file import DemosFile
 from rl_utils.datasets._errors import NotADataset
 from rl_utils.datasets._io import open_hdf5, open_stream
 from rl_utils.datasets._readers import dopamine, lerobot, minari, rl_unplugged, unpickle
+from rl_utils.datasets._readers.aloha import Aloha
 from rl_utils.datasets._readers.hdf5 import numbered
 from rl_utils.datasets._readers.maniskill import ManiSkill
 from rl_utils.datasets._readers.robomimic import Robomimic
@@ -67,6 +68,8 @@ def _read_hdf5(path: Path) -> Dataset:
         return Robomimic(path, file)
     if numbered(file, "traj"):
         return ManiSkill(path, file)
+    if "action" in file and hasattr(file.get("observations"), "keys"):
+        return Aloha(path, file)
     if "num_episodes" in file or "episode_terminals" in file:
         raise NotADataset(path, "a d3rlpy dump")
     if "episode_0" in file:

@@ -26,6 +26,7 @@ class Episode(NamedTuple):
     has_next: np.ndarray
     observations: dict[str, Iterable[np.ndarray]]  # T rows, and one more if that is where the last successor is
     next_observations: dict[str, Iterable[np.ndarray]] | None = None  # T rows, if they are stored apart
+    task: str | None = None  # what the robot was told to do
 
 
 class Step(NamedTuple):
@@ -36,6 +37,7 @@ class Step(NamedTuple):
     terminated: bool
     truncated: bool
     starts_episode: bool
+    task: str | None = None
 
 
 class RobotDataset(Dataset):
@@ -122,6 +124,7 @@ def steps_of(episode: Episode, number: int, keys: Sequence[str], image_size: int
             terminated=episode.terminations[row],
             truncated=episode.truncations[row],
             starts_episode=row == 0,
+            task=episode.task,
         )
     if next(pairs, (None, None))[1] is not None:
         raise UserError(f"episode {number} has too many observations for {len(episode.actions)} actions")

@@ -5,7 +5,7 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from isal import isal_zlib
 
 from rl_utils.errors import UserError, one_line
 
-FORMATS = "Tianshou, RL Unplugged, Minari, Dopamine, SB3 replay buffers, robomimic, ManiSkill, LeRobot and our own"
+FORMATS = (
+    "Tianshou, RL Unplugged, Minari, Dopamine, SB3 replay buffers, robomimic, ManiSkill, LeRobot, ALOHA and our own"
+)
 _DAMAGE: Any = (EOFError, OSError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, isal_zlib.error)
 
 
@@ -30,10 +32,10 @@ class InColour(UserError):
     """Images that have the shape of a stack of Atari frames, and are none."""
 
 
-def listed(paths: list[Path]) -> str:
+def listed(items: Sequence[object]) -> str:
     """The first few, for a message."""
-    more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
-    return ", ".join(map(str, paths[:3])) + more
+    more = f" and {len(items) - 3:,} more" if len(items) > 3 else ""
+    return ", ".join(map(str, items[:3])) + more
 
 
 @contextmanager

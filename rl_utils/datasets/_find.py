@@ -18,6 +18,7 @@ from rl_utils.datasets._errors import FORMATS, NotADataset, listed, reading
 from rl_utils.datasets._log import MARKER
 from rl_utils.datasets._origin import common_origin
 from rl_utils.datasets._readers import dopamine, minari
+from rl_utils.datasets._readers.aloha import Aloha
 from rl_utils.datasets._restack import restack
 from rl_utils.errors import UserError, notice
 
@@ -44,7 +45,8 @@ def read_all(paths: Iterable[Source]) -> list[Dataset]:
         named = [search.named(source) for source in sources]
         found = [part for _, parts in named for part in parts]
         robots = [part for part in found if isinstance(part, RobotDataset)]
-        repeats: dict[Any, Any] = atari_repeats.find_repeats([part for part in found if part not in robots])
+        others = [part for part in found if not isinstance(part, RobotDataset)]
+        repeats: dict[Any, Any] = atari_repeats.find_repeats(others)
         repeats |= robot_repeats.find_repeats(robots)
         for repeat, original in repeats.items():
             search.leave_out(repeat, original)
@@ -164,7 +166,11 @@ class _Search:
                     parts += self._visit(path)
                 except NotADataset as error:
                     self._left_out[f"not a dataset that can be read, but {error.kind}"].append(path)
-        return parts
+        # By name, ALOHA's episode_10 would come before episode_2.
+        episodes = sorted(
+            (part for part in parts if isinstance(part, Aloha)), key=lambda part: (part.path.parent, part.number)
+        )
+        return [part for part in parts if not isinstance(part, Aloha)] + episodes
 
     def _repeat(self, path: Path, reason: str) -> list[Dataset]:
         self._repeats += 1

@@ -1,11 +1,13 @@
 """The settings of the env that made a dataset: reading them from a Gymnasium spec, and merging several."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from rl_utils.errors import UserError, notice
@@ -33,6 +35,29 @@ class Origin:
     difficulty: int | None = None
     full_action_space: bool | None = None
     other_settings: tuple[str, ...] = ()  # in words, whatever else set the env apart from the usual one
+    # The keyword arguments that the env was made with, as plain JSON values. An Atari game's are in the fields above.
+    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    max_episode_steps: int | None = None  # the env's time limit
+    fps: float | None = None  # a robot's steps a second
+    # For "action" and for each vector of the observations: what each of its numbers is called.
+    joint_names: dict[str, list[str]] = dataclasses.field(default_factory=dict, hash=False)
+    tasks: tuple[str, ...] = ()  # what a robot was told to do, each text once
+
+    def __post_init__(self) -> None:
+        # Otherwise this would be found only when the file is closed, after all the recording.
+        if unsavable := [name for name, value in self.env_kwargs.items() if not _is_plain(value)]:
+            raise UserError(f"env_kwargs must hold plain JSON values, and {unsavable[0]} is none")
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(vars(Origin()) | attributes)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str | np.bool_ | np.integer | np.floating)
 
 
 class _HasOrigin(Protocol):
@@ -41,7 +66,8 @@ class _HasOrigin(Protocol):
 
 # One policy cannot be scored on two games, or on two kinds of observation.
 _MUST_AGREE = ("env_id", "n_actions", "max_pooled", "frame_skip", "frame_stack", "full_action_space")
-_SHOULD_AGREE = ("sticky_actions", "padding", "frames", "mode", "difficulty")
+_SHOULD_AGREE = ("sticky_actions", "padding", "frames", "mode", "difficulty", "max_episode_steps", "fps")
+_WORDS = ("other_settings", "tasks")  # Merging keeps each text once.
 
 
 def common_origin(datasets: Sequence[_HasOrigin], **wanted: Any) -> Origin:
@@ -50,15 +76,49 @@ def common_origin(datasets: Sequence[_HasOrigin], **wanted: Any) -> Origin:
     Fields of `wanted` that are not None take precedence, but `env_id` must still be the game that the data names.
     """
     origins = [dataset.origin for dataset in datasets]
-    merged = {field.name: _merge(field.name, origins, wanted.get(field.name)) for field in dataclasses.fields(Origin)}
-    merged["shuffled"] = any(origin.shuffled for origin in origins)
-    merged["other_settings"] = tuple(dict.fromkeys(text for origin in origins for text in origin.other_settings))
+    merged: dict[str, Any] = {}
+    for name in (field.name for field in dataclasses.fields(Origin)):
+        if name == "shuffled":
+            merged[name] = any(origin.shuffled for origin in origins)
+        elif name in _WORDS:
+            merged[name] = tuple(dict.fromkeys(text for origin in origins for text in getattr(origin, name)))
+        elif wanted.get(name) is not None and name != "env_id":
+            merged[name] = wanted[name]
+        elif name == "env_kwargs":
+            merged[name] = _common_kwargs(origins, merged["env_id"])
+        elif name == "joint_names":
+            merged[name] = _common_joint_names(origins)
+        else:
+            merged[name] = _merge(name, origins, wanted.get(name))
     return Origin(**merged)
 
 
+def _common_kwargs(origins: list[Origin], env_id: str | None) -> dict[str, Any]:
+    """Those of data that names no env are for a simulator's own maker, such as robosuite's, and not for `env_id`."""
+    all_kwargs = [origin.env_kwargs for origin in origins if origin.env_id or not env_id]
+    agreed, disputed = {}, []
+    for name, value in {name: value for kwargs in all_kwargs for name, value in kwargs.items()}.items():
+        if all(name in kwargs and kwargs[name] == value for kwargs in all_kwargs):
+            agreed[name] = value
+        else:
+            disputed.append(name)
+    if disputed and env_id:
+        notice(f"warning: the datasets' envs differ in {', '.join(disputed)}: choose a value with --env-kwargs")
+    return agreed
+
+
+def _common_joint_names(origins: list[Origin]) -> dict[str, list[str]]:
+    agreed = {}
+    for key in dict.fromkeys(key for origin in origins for key in origin.joint_names):
+        variants = list(dict.fromkeys(tuple(each.joint_names[key]) for each in origins if key in each.joint_names))
+        if len(variants) == 1:
+            agreed[key] = list(variants[0])
+        else:
+            notice(f"warning: the datasets disagree about the joints in {key}: {' and '.join(map(str, variants))}")
+    return agreed
+
+
 def _merge(name: str, origins: list[Origin], wanted: Any) -> Any:
-    if wanted is not None and name != "env_id":
-        return wanted
     values = [getattr(origin, name) for origin in origins]
     if name not in ("mode", "difficulty"):  # for these two, None is a value: the default
         values = [value for value in (wanted, *values) if value is not None]
@@ -96,6 +156,37 @@ def game_variant(env: gym.Env, mode: int | None, difficulty: int | None, full_ac
     return gym.make(spec, mode=mode, difficulty=difficulty, full_action_space=all_actions)
 
 
+# These change nothing that a policy sees or does.
+_PASSIVE_WRAPPERS = {"RecordEpisodeStatistics", "RecordVideo", "HumanRendering", "OrderEnforcing", "PassiveEnvChecker"}
+
+
+def robot_origin(spec: dict[str, Any]) -> Origin:
+    """The description in the `EnvSpec` of any env, given as a dict. `other_settings` has what cannot be made again."""
+    kwargs, unsavable = _plain_kwargs(spec)
+    # `Inputs` only arranges the observations, and every learner of ours adds it itself.
+    wrappers = [wrapper["name"] for wrapper in spec.get("additional_wrappers") or ()]
+    wrappers = [name for name in wrappers if name not in (*_PASSIVE_WRAPPERS, "TimeLimit", "Inputs")]
+    return Origin(
+        env_id=spec.get("id"),
+        env_kwargs=kwargs,
+        max_episode_steps=spec.get("max_episode_steps"),
+        other_settings=(*(f"the argument {name}" for name in unsavable), *(f"the wrapper {name}" for name in wrappers)),
+    )
+
+
+def _plain_kwargs(spec: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A spec's keyword arguments as JSON values, and the names of any others that its id does not bring along."""
+    registered, plain, others = registered_options(spec.get("id")), {}, []
+    for name, value in (spec.get("kwargs") or {}).items():
+        if name == "render_mode":  # Whoever makes the env chooses how to watch it.
+            continue
+        if _is_plain(value):
+            plain[name] = json.loads(json.dumps(value, default=lambda number: number.item()))
+        elif repr(value) != repr(registered.get(name)):
+            others.append(name)
+    return plain, others
+
+
 # The wrappers that skip frames and make one of them, and what they set in an Origin.
 _OWN_FRAME_WRAPPERS: dict[str, dict[str, Any]] = {
     "CleanRLFrames": {"frames": "cleanrl", "max_pooled": True},
@@ -107,7 +198,7 @@ _DESCRIBED_WRAPPERS = {
     *_OWN_FRAME_WRAPPERS,
     *("AtariPreprocessing", "MaxAndSkipObservation", "ResizeObservation", "FrameStackObservation"),
     *("EpisodicLife", "FireOnReset", "FireToServe", "ClipReward", "TransformReward"),
-    *("RecordEpisodeStatistics", "RecordVideo", "OrderEnforcing", "PassiveEnvChecker"),
+    *_PASSIVE_WRAPPERS,
 }
 _DESCRIBED_OPTIONS = {
     *("frameskip", "repeat_action_probability", "mode", "difficulty", "full_action_space"),
@@ -115,8 +206,8 @@ _DESCRIBED_OPTIONS = {
 }
 
 
-def origin_of_spec(spec: dict[str, Any], raw_screens: bool = False) -> Origin:
-    """The settings in a Gymnasium `EnvSpec`, given as a dict. Those that have no field go to `other_settings`."""
+def atari_origin(spec: dict[str, Any], raw_screens: bool = False) -> Origin:
+    """The settings in the `EnvSpec` of Atari data, given as a dict. Those with no field go to `other_settings`."""
     if not spec:
         return Origin(max_pooled=False if raw_screens else None)
     options = registered_options(spec.get("id")) | (spec.get("kwargs") or {})
@@ -133,6 +224,8 @@ def origin_of_spec(spec: dict[str, Any], raw_screens: bool = False) -> Origin:
         difficulty=options.get("difficulty"),
         full_action_space=options.get("full_action_space"),
         other_settings=_other_settings(spec, options, wrappers),
+        env_kwargs={} if "game" in options else _plain_kwargs(spec)[0],
+        max_episode_steps=spec.get("max_episode_steps"),
         **_frame_settings(options.get("frameskip"), wrappers, raw_screens),
     )
 

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from rl_utils._upgrade.datasets import with_unsaid_settings
+from rl_utils._upgrade.datasets import is_same_recording
 from rl_utils.datasets._clips.blocks import BlockMaker, rows_of
 from rl_utils.datasets._clips.writing import FILE_COMPRESSION, new_clips_file, new_coding
 from rl_utils.datasets._dataset import Chunk
@@ -21,7 +21,7 @@ from rl_utils.datasets._detect import open_dataset
 from rl_utils.datasets._episodes import Step, as_actions
 from rl_utils.datasets._errors import reading
 from rl_utils.datasets._io import NameTaken, check_writable
-from rl_utils.datasets._origin import Origin, origin_of_spec, registered_options
+from rl_utils.datasets._origin import Origin, atari_origin, registered_options, robot_origin
 from rl_utils.envs import Envs
 from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError, notice
@@ -71,7 +71,8 @@ def record_policy(
     path = Path(path).expanduser()
     with closing(build_env(make_env, env_id)) as env:
         is_atari = _is_like_atari(env)
-        origin = dataclasses.replace(_atari_origin(env) if is_atari else Origin(env_id=env_id), recipe=recipe)
+        origin = _origin_of_frames(env) if is_atari else dataclasses.replace(robot_origin(_spec_of(env)), env_id=env_id)
+    origin = dataclasses.replace(origin, recipe=recipe)
     if is_atari and episodes is not None:
         raise UserError("Atari data is recorded by its number of steps, not of episodes")
     if recipe and _was_recorded_as(path, origin):
@@ -95,7 +96,7 @@ def record_policy(
 def origin_of_env(make_env: Callable[..., gym.Env], env_id: str) -> Origin:
     """The settings of an env with stacks of frames and discrete actions, read from its wrappers and its spaces."""
     with closing(build_env(make_env, env_id)) as env:
-        return _atari_origin(env)
+        return _origin_of_frames(env)
 
 
 def _is_like_atari(env: gym.Env) -> bool:
@@ -104,12 +105,12 @@ def _is_like_atari(env: gym.Env) -> bool:
     return is_stack and isinstance(env.action_space, gym.spaces.Discrete)
 
 
-def _atari_origin(env: gym.Env) -> Origin:
+def _origin_of_frames(env: gym.Env) -> Origin:
     frames: Any = env.observation_space
     actions = env.action_space
     if len(frames.shape or ()) != 3 or frames.dtype != np.uint8 or not isinstance(actions, gym.spaces.Discrete):
         raise UserError(f"a dataset holds uint8 stacks of frames and discrete actions, not {frames} and {actions}")
-    origin = origin_of_spec(_spec_of(env))
+    origin = atari_origin(_spec_of(env))
     clipped = origin.clipped_rewards
     while isinstance(env, gym.Wrapper) and clipped is None:  # A spec does not tell what a TransformReward does.
         if isinstance(env, gym.wrappers.TransformReward):
@@ -130,13 +131,13 @@ def _spec_of(env: gym.Env) -> dict[str, Any]:
 def _was_recorded_as(path: Path, origin: Origin) -> bool:
     if not path.is_file():
         return False
+    sticky_actions = registered_options(origin.env_id).get("repeat_action_probability")
     try:
         with reading(path):
             stored = open_dataset(path).origin
+            return is_same_recording(path, stored, origin, sticky_actions)
     except UserError:  # It is some other file, which `check_writable` protects.
         return False
-    sticky_actions = registered_options(origin.env_id).get("repeat_action_probability")
-    return with_unsaid_settings(stored, sticky_actions) == with_unsaid_settings(origin, sticky_actions)
 
 
 def _step(envs: Envs, policy: _Policy) -> Chunk:

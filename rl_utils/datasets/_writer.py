@@ -76,12 +76,15 @@ class Writer:
         terminations: Any,
         truncations: Any = None,
         has_next: Any = None,
+        *,
+        task: str | None = None,
     ) -> None:
         """Add any number of rows, as arrays or tensors. They mean what the fields of a `Chunk` do.
 
         Atari's stacks may have their frames first or last, as uint8 or as floats from 0 to 1. Rewards and ends may be
         (n,) or (n, 1). Observations that are a dict, nested or not, or that come with continuous actions, are a
-        robot's. They are kept as they are, and their rewards may be None.
+        robot's. They are kept as they are, and their rewards may be None. `task` says what the robot was told to do
+        in the episodes that begin in these rows.
         """
         if self._cleanup is None:
             raise RuntimeError("call add inside `with Writer(...) as writer:`")
@@ -89,10 +92,11 @@ class Writer:
         truncations = np.zeros(count, bool) if truncations is None else truncations
         has_next = np.ones(count, bool) if has_next is None else has_next
         if self._robot or (self._maker is None and _is_robot_data(observations, to_numpy(actions))):
-            self._add_robot_steps(
-                observations, actions, rewards, next_observations, terminations, truncations, has_next
-            )
+            flags = terminations, truncations, has_next
+            self._add_robot_steps(observations, actions, rewards, next_observations, flags, task)
             return
+        if task is not None:
+            raise UserError("only a robot's episodes have a task")
         count = len(observations)
         numbers = [to_numpy(part).reshape(-1) for part in (actions, rewards, terminations, truncations, has_next)]
         if any(len(part) != count for part in (next_observations, *numbers)):
@@ -106,7 +110,9 @@ class Writer:
             chunk = Chunk(obs, actions, rewards, next_obs.copy(), ended, cut, has_next, unknown_starts)
             self._add_chunk(conform(chunk))
 
-    def _add_robot_steps(self, observations: Any, actions: Any, rewards: Any, successors: Any, *flags: Any) -> None:
+    def _add_robot_steps(
+        self, observations: Any, actions: Any, rewards: Any, successors: Any, flags: tuple[Any, ...], task: str | None
+    ) -> None:
         assert self._cleanup is not None
         observations, successors, actions = flatten(observations), flatten(successors), as_actions(to_numpy(actions))
         terminations, truncations, has_next = (to_numpy(flag).reshape(-1).astype(bool) for flag in flags)
@@ -122,7 +128,7 @@ class Writer:
             next_obs = {key: np.array(to_numpy(part[row])) for key, part in successors.items()} if has_next[row] else {}
             starts = self._origin.shuffled or not is_same(obs, self._robot_successor)
             self._robot.add(
-                Step(obs, action, rewards[row], next_obs or None, terminations[row], truncations[row], starts)
+                Step(obs, action, rewards[row], next_obs or None, terminations[row], truncations[row], starts, task)
             )
             self._robot_successor = {} if terminations[row] or truncations[row] else next_obs
 

@@ -20,7 +20,7 @@ from rl_utils.datasets._origin import Origin
 from rl_utils.datasets._stacks import MAX_STACK
 from rl_utils.errors import UserError
 
-KIND, VERSION = "dataset", 3
+KIND, VERSION = "dataset", 4
 FILE_COMPRESSION = "zstd-3"
 # Each flag's value in most rows. The index lists the other rows, so that episodes are known without reading a block.
 USUAL = {"terminations": False, "truncations": False, "has_next": True, "episode_starts": False}

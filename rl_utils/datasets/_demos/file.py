@@ -16,6 +16,7 @@ import zstandard
 from tqdm import tqdm
 
 from rl_utils._files import archive
+from rl_utils._upgrade.datasets import upgrade_demos_index
 from rl_utils.datasets._dataset import spans
 from rl_utils.datasets._demos.images import ImageCoder
 from rl_utils.datasets._episodes import Episode, Observation, RobotDataset, Step
@@ -25,7 +26,7 @@ from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError, one_line
 from rl_utils.observations import is_picture
 
-KIND, VERSION = "robot dataset", 1
+KIND, VERSION = "robot dataset", 2
 _LARGEST_VECTOR = 2048  # bytes; anything larger, such as a point cloud, stays on disk like an image
 
 
@@ -62,6 +63,7 @@ class StepWriter:
         self._coders: dict[str, ImageCoder] = {}
         self._sizes = array("I")  # of the codes: for each observation, one for each key that has a coder
         self._numbers: dict[str, _Column] = {}
+        self._tasks: list[str | None] = []  # one for each episode
         self._latest: Observation = {}
         self._observations = 0
         self._checksum = 0
@@ -83,6 +85,8 @@ class StepWriter:
             raise UserError("some steps have rewards, and others have none")
         for name, value in numbers.items():
             self._numbers[name].append(np.asarray(value))
+        if step.starts_episode:
+            self._tasks.append(step.task)
 
     def index(self) -> dict[str, Any]:
         if not self._numbers:
@@ -93,6 +97,7 @@ class StepWriter:
             "references": {key: coder.reference for key, coder in self._coders.items()},
             "sizes": np.array(self._sizes, np.uint32).reshape(self._observations, len(self._coders)),
             "checksum": self._checksum,
+            "tasks": self._tasks,
         }
 
     def _store(self, observation: Observation) -> int:
@@ -128,6 +133,7 @@ def writing_to(file: IO[bytes], origin: Origin) -> Iterator[StepWriter]:
         writer = StepWriter(member)
         yield writer
         content |= writer.index()
+        content["origin"]["tasks"] = tuple(dict.fromkeys([*origin.tasks, *filter(None, content["tasks"])]))
 
 
 def save_demos(path: Path, steps: Iterable[Step], origin: Origin) -> None:
@@ -146,11 +152,12 @@ class DemosFile(RobotDataset):
     def __init__(self, path: Path) -> None:
         file = open_seekable(path)
         self._file, self._absolute_path = RandomAccess(file), path.absolute()
-        self._use_index(path, archive.read(path, KIND, VERSION, file))
+        self._use_index(path, upgrade_demos_index(path, archive.read(path, KIND, VERSION, file)))
 
     def _use_index(self, path: Path, index: dict[str, Any]) -> None:
         self.numbers: dict[str, np.ndarray] = index["steps"]
         self.checksum: int = index["checksum"]  # of the observations
+        self.tasks: list[str | None] = index["tasks"]
         self._vectors: dict[str, np.ndarray] = index["vectors"]
         self._coders = {key: ImageCoder(reference) for key, reference in index["references"].items()}
         sizes = index["sizes"].astype(np.int64)
@@ -180,7 +187,7 @@ class DemosFile(RobotDataset):
 
     def _episodes(self) -> Iterator[Episode]:
         firsts = np.flatnonzero(self.numbers["episode_starts"]).tolist()
-        for start, stop in zip(firsts, [*firsts[1:], len(self)], strict=True):
+        for start, stop, task in zip(firsts, [*firsts[1:], len(self)], self.tasks, strict=True):
             steps = {name: column[start:stop] for name, column in self.numbers.items()}
             now, after, has_next = steps["observations"], steps["next_observations"], steps["next_observations"] >= 0
             is_chain = np.array_equal(now[1:], after[:-1])  # Then each observation is decoded only once.
@@ -192,6 +199,7 @@ class DemosFile(RobotDataset):
                 has_next=has_next,
                 observations=self._rows(np.append(now, after[-1]) if is_chain and has_next[-1] else now),
                 next_observations=None if is_chain else self._rows(np.where(has_next, after, now)),
+                task=task,
             )
 
     def _rows(self, numbers: np.ndarray) -> dict[str, Any]:

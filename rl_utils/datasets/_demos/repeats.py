@@ -25,8 +25,9 @@ def find_repeats(datasets: list[RobotDataset]) -> dict[RobotDataset, RobotDatase
     repeats = {}
     for dataset in sorted(datasets, key=_preference, reverse=True):
         originals: dict[int, RobotDataset] = {}  # for each episode that is in a kept dataset
+        own_actions = set(actions[dataset])
         for other in kept:
-            if suspects := set(actions[dataset]) & set(actions[other]):
+            if suspects := own_actions.intersection(actions[other]):
                 originals |= dict.fromkeys(_episodes_within(dataset, other, suspects), other)
         if not originals:
             kept.append(dataset)

@@ -63,7 +63,12 @@ class LeRobot(RobotDataset):
         if reason := self._why_incomplete(None):
             raise UserError(reason)
         self._absent = {key: self._why_incomplete(key) for key in self._videos}
-        super().__init__(self._root, Origin(), sum(episode["length"] for episode in self._listed))
+        origin = Origin(
+            fps=self._positive_entry("fps") if self._info.get("fps") else None,
+            joint_names=self._joint_names(),
+            tasks=tuple(dict.fromkeys(filter(None, map(_task, self._listed)))),
+        )
+        super().__init__(self._root, origin, sum(episode["length"] for episode in self._listed))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LeRobot, (self._absolute_info_file,)
@@ -94,6 +99,16 @@ class LeRobot(RobotDataset):
         if left_out := [name for name in others if name not in keys]:
             notice(f"left out {', '.join(left_out)} of {self._root}: not an observation, action, reward or end")
         return keys
+
+    def _joint_names(self) -> dict[str, list[str]]:
+        found = {}
+        for key, name in {"action": self._columns["actions"], **{key: key for key in self._keys}}.items():
+            feature = self._features[name]
+            names = _flat_names(feature.get("names"))
+            # Where there are not as many names as numbers, they name the axes, as an image's do.
+            if feature["dtype"] not in ("video", "image") and names and feature.get("shape") == [len(names)]:
+                found[key] = names
+        return found
 
     def _list_episodes(self) -> list[dict[str, Any]]:
         meta = self._root / "meta"
@@ -156,6 +171,7 @@ class LeRobot(RobotDataset):
                 truncations=self._flags(table, "truncations") | (only_last(length) & ~terminations),
                 has_next=~only_last(length),
                 observations={key: self._observations(episode, table, key) for key in self._keys},
+                task=_task(episode),
             )
 
     def _terminations(self, table: Any, rewards: np.ndarray | None) -> np.ndarray:
@@ -217,6 +233,22 @@ class LeRobot(RobotDataset):
                     raise UserError(f"{path} has only the names of the images of {key}, and not the images")
                 image = pillow.open(io.BytesIO(cell["bytes"].as_py()), formats=["PNG", "JPEG", "TIFF"])
                 yield np.asarray(image.convert("RGB") if image.mode == "P" else image)  # "P" indexes a palette.
+
+
+def _flat_names(names: Any) -> list[str]:
+    """LeRobot's versions write ["a", "b"], {"motors": ["a", "b"]} or {"a": 0, "b": 1}."""
+    if isinstance(names, dict):
+        is_numbered = all(isinstance(number, int) for number in names.values())
+        names = sorted(names, key=names.__getitem__) if is_numbered else list(names.values())
+    if isinstance(names, list):
+        return [name for part in names for name in _flat_names(part)]
+    return [names] if isinstance(names, str) else []
+
+
+def _task(episode: dict[str, Any]) -> str | None:
+    """An episode that has several tasks gets them in one text."""
+    tasks = episode.get("tasks") or []
+    return (tasks if isinstance(tasks, str) else "; ".join(map(str, tasks))) or None
 
 
 def _as_number(value: Any, name: str, path: Path) -> float:

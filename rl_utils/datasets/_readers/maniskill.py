@@ -31,10 +31,17 @@ class ManiSkill(RobotDataset):
         modes = {episode["control_mode"] for episode in content.get("episodes", []) if "control_mode" in episode}
         if len(modes) > 1:
             raise UserError(f"{path} mixes the control modes {' and '.join(sorted(modes))}, whose actions differ")
-        env_id = content.get("env_info", {}).get("env_id")  # The id alone does not make that env again.
-        settings = [f"env_id={env_id}"] * bool(env_id) + [f"control_mode={mode}" for mode in modes]
-        length = sum(len(file[name]["actions"]) for name in self._names)
-        super().__init__(path, Origin(other_settings=tuple(settings)), length)
+        env = content.get("env_info") or {}
+        kwargs = (env.get("env_kwargs") or {}) | ({"control_mode": min(modes)} if modes else {})
+        # Its envs give batches of tensors, and so are not what `env_id` promises: an env that a script can train in.
+        settings = [f"env_id={env['env_id']}"] if env.get("env_id") else []
+        origin = Origin(
+            other_settings=(*settings, *(f"control_mode={mode}" for mode in modes)),
+            env_kwargs={name: value for name, value in kwargs.items() if name != "render_mode"},
+            max_episode_steps=env.get("max_episode_steps"),
+            fps=(kwargs.get("sim_config") or {}).get("control_freq"),
+        )
+        super().__init__(path, origin, sum(len(file[name]["actions"]) for name in self._names))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ManiSkill, (self._absolute_path,)

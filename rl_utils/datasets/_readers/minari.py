@@ -17,7 +17,7 @@ from rl_utils.datasets._dataset import DEFAULT_STACK, FRAME_SHAPE, Chunk, Datase
 from rl_utils.datasets._episodes import Episode, RobotDataset
 from rl_utils.datasets._errors import InColour
 from rl_utils.datasets._io import open_stream, with_or_without_gz
-from rl_utils.datasets._origin import Origin, origin_of_spec
+from rl_utils.datasets._origin import atari_origin, robot_origin
 from rl_utils.datasets._readers.minari_storage import ArrowEpisodes, HDF5Episodes
 from rl_utils.datasets._stacks import stack, stack_size, to_pixels
 from rl_utils.errors import UserError, import_extra, notice, one_line
@@ -102,7 +102,7 @@ class MinariAtari(Dataset):
         self._episodes, self._shape = episodes, tuple(metadata["observation_space"]["shape"])
         self._raw_screens = _is_screen(self._shape)
         frames = None if self._raw_screens else stack_size(self._shape)
-        origin = origin_of_spec(metadata.get("env_spec") or {}, self._raw_screens)
+        origin = atari_origin(metadata.get("env_spec") or {}, self._raw_screens)
         origin = dataclasses.replace(
             origin,
             n_actions=(metadata.get("action_space") or {}).get("n"),
@@ -160,9 +160,8 @@ class MinariRobot(RobotDataset):
                 self._leaves[name] = place, space
         if not self._leaves:
             raise UserError("it has no observation that is made of numbers")
-        origin = Origin(
-            env_id=(metadata.get("env_spec") or {}).get("id"), n_actions=(metadata.get("action_space") or {}).get("n")
-        )
+        n_actions = (metadata.get("action_space") or {}).get("n")
+        origin = dataclasses.replace(robot_origin(metadata.get("env_spec") or {}), n_actions=n_actions)
         super().__init__(path, origin, sum(episodes.lengths.values()))
 
     def _episodes(self) -> Iterator[Episode]:

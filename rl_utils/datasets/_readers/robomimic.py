@@ -11,7 +11,7 @@ from rl_utils.datasets._episodes import Episode, RobotDataset, only_last, sparse
 from rl_utils.datasets._io import open_hdf5
 from rl_utils.datasets._origin import Origin
 from rl_utils.datasets._readers.hdf5 import columns_of, numbered, optional
-from rl_utils.errors import UserError
+from rl_utils.errors import UserError, notice
 from rl_utils.observations import flatten
 
 
@@ -30,8 +30,18 @@ class Robomimic(RobotDataset):
         # LIBERO's row t has the observation after action t, and the one before action 0 is not stored.
         self._is_libero = "bddl_file_name" in data.attrs and not flatten(data[self._names[0]].get("next_obs", {}))
         self._marks_every_end = all(np.any(optional(data[name], "dones", [])[-1:]) for name in self._names)
-        env_name = json.loads(data.attrs.get("env_args", "{}")).get("env_name")
-        origin = Origin(other_settings=(f"env_name={env_name}",) if env_name else ())  # That is no Gymnasium id.
+        env = _json_attribute(data, "env_args")
+        kwargs = env.get("env_kwargs") or {}
+        # LIBERO gives one task for the file, and RoboCasa one for each demo.
+        instruction = "".join(_json_attribute(data, "problem_info").get("language_instruction") or "") or None
+        self._tasks = {name: _json_attribute(data[name], "ep_meta").get("lang") or instruction for name in self._names}
+        origin = Origin(
+            other_settings=(f"env_name={env['env_name']}",) if env.get("env_name") else (),  # That is no Gymnasium id.
+            env_kwargs=kwargs,
+            max_episode_steps=None if kwargs.get("ignore_done") else kwargs.get("horizon"),
+            fps=kwargs.get("control_freq"),
+            tasks=tuple(dict.fromkeys(filter(None, self._tasks.values()))),
+        )
         lengths = [max(len(data[name]["actions"]) - self._is_libero, 0) for name in self._names]
         super().__init__(path, origin, sum(lengths))
 
@@ -54,6 +64,7 @@ class Robomimic(RobotDataset):
                 has_next=(has_next_obs or self._is_libero) | ~only_last(len(actions[steps])),
                 observations=columns_of(demo["obs"]),
                 next_observations=columns_of(demo["next_obs"]) if has_next_obs else None,
+                task=self._tasks[name],
             )
 
     def _terminations(self, demo: Any, rewards: np.ndarray | None) -> np.ndarray:
@@ -63,3 +74,15 @@ class Robomimic(RobotDataset):
             was_successful_before = len(dones) > 1 and dones[-2]
             dones[-1] = was_successful_before or sparse_successes(rewards, len(dones))[-1]
         return dones
+
+
+def _json_attribute(group: Any, name: str) -> dict[str, Any]:
+    """It only describes the demos, so they can be read without it."""
+    try:
+        content = json.loads(group.attrs.get(name, "{}"))
+    except (TypeError, ValueError):
+        content = None
+    if not isinstance(content, dict):
+        notice(f"left out the attribute {name} of {group.name} in {group.file.filename}: it is no JSON object")
+        return {}
+    return content

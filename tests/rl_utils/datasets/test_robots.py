@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import ARM_DATA, DATA, PONG_DATA, arm_expert, il, record_arm, refusal, rlpd, spaces, train
-from robot_samples import episodes, whole, write_maniskill, write_robomimic
+from robot_samples import episodes, whole, write_aloha, write_maniskill, write_robomimic
 
 from rl_utils import datasets
 from rl_utils.datasets.__main__ import _main
@@ -26,11 +26,14 @@ SAMPLES = DATA / "datasets" / "robots"
 LEROBOT = {"observation.images.front": "front", "observation.images.wrist": "wrist", "observation.state": "state"}
 MINARI = {"pixels/front": "front", "pixels/wrist": "wrist", "arm/0": "state"}
 MANISKILL = {"agent/qpos": "state", "sensor_data/hand/rgb": "wrist", "sensor_data/hand/depth": "depth"}
+ALOHA = {"qpos": "state", "images/top": "front"}
 SAME = {name: name for name in ("front", "wrist", "state")}
 CASES = {  # how to get it; its keys; its episodes; whether it has their last observations; how far `front` may be off
     "robomimic": (lambda: write_robomimic("a.hdf5"), SAME, 11, True, 0),
     "robomimic without next_obs": (lambda: write_robomimic("a.hdf5", next_obs=False), SAME, 11, False, 0),
     "maniskill": (lambda: write_maniskill("a.h5"), MANISKILL, 11, True, 0),
+    "aloha": (lambda: write_aloha("a"), ALOHA, 11, False, 0),
+    "aloha with JPEG": (lambda: write_aloha("a", compress=True), ALOHA, 11, False, 2),
     "minari hdf5": (lambda: SAMPLES / "minari_dict_hdf5", MINARI, 3, True, 2),
     "minari arrow": (lambda: SAMPLES / "minari_dict_arrow", MINARI, 3, True, 2),
     "minari colour": (lambda: SAMPLES / "minari_colour", {"observation": "front"}, 3, True, 2),
@@ -56,14 +59,17 @@ def test_each_format_gives_what_was_written_and_so_does_its_converted_copy(case,
     assert np.array_equal(data.actions, column(lambda episode: episode["actions"])) and data.actions.dtype == np.float32
     assert np.array_equal(data.episode_starts, column(lambda episode: np.arange(len(episode["actions"])) == 0))
     assert np.array_equal(data.has_next, has_last | ~np.roll(data.episode_starts, -1))
-    if case == "lerobot 2.1":
-        assert data.rewards is None and not data.terminations.any() and data.truncations.sum() == 3
+    if case == "lerobot 2.1" or "aloha" in case:
+        assert data.rewards is None
+        assert not data.terminations.any()
+        assert data.truncations.sum() == count
     else:
         assert np.array_equal(data.rewards, column(lambda episode: episode["rewards"]))
         assert np.array_equal(data.terminations, column(lambda episode: episode["dones"]))
 
     _main(["convert", str(path), "a.demos"])
     torch.testing.assert_close(whole("a.demos"), data, rtol=0, atol=0)
+    assert datasets.read("a.demos").origin == datasets.read(path).origin
     _main(["info", "a.demos"])
     assert f" {count}\n" in capsys.readouterr().out
     _main(["convert", str(path), "small.demos", "--image-size", "8"])
@@ -203,8 +209,11 @@ def test_a_recording_holds_whole_episodes_of_the_env(num_envs):
     assert whole("b").observations["observation"].shape == (31, 4) and whole("b").actions.tolist() == [1] * 31
 
 
-def test_the_stored_sample_of_our_format_opens():
-    torch.testing.assert_close(whole(ARM_DATA), whole(record_arm("a.demos")), rtol=0, atol=0)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_samples_of_our_format_open(version):
+    torch.testing.assert_close(
+        whole(DATA / "formats" / f"robot_v{version}.demos"), whole(record_arm("a.demos")), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("image_size", [None, 8])
