@@ -183,10 +183,12 @@ def test_a_trial_has_its_own_gpu_and_continues_on_another_node_when_its_own_is_k
 
 # Python runs this in each process as it starts.
 NO_FLOCK = """
-import errno, fcntl
+import errno, fcntl, os
+from pathlib import Path
 
 def flock(file, operation, real=fcntl.flock):
-    if "sweep" in str(getattr(file, "name", "")):
+    status = os.fstat(file if isinstance(file, int) else file.fileno())
+    if any(os.path.samestat(status, path.stat()) for path in Path("sweep").rglob(".lock")):
         raise OSError(errno.ENOSYS, "Function not implemented")
     real(file, operation)
 
