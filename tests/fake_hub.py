@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.blobs = {}, set(), {}
         self.commits, self.downloads, self.commit_errors = 0, [], []
+        self.tags = {}  # for each tag of any repo, the files at that commit
         self.role = "write"
         self.refusals = []  # (status, headers), for the next requests to the repo and account API
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -70,14 +71,22 @@ class Handler(BaseHTTPRequestHandler):
         hub.repos.setdefault(repo, {})
         self.reply({"url": f"{hub.url}/{repo}"}, 409 if exists else 200)
 
-    def tree(self, hub, repo):
-        self.reply(
-            [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.repos[repo].items()]
-        )
+    def at_revision(self, hub, repo, revision):
+        """The id and the files of a commit. A tag's id is its hash, and the id of main counts the commits."""
+        for tag, files in hub.tags.items():
+            if revision in (tag, commit := hashlib.sha1(tag.encode()).hexdigest()):
+                return commit, files
+        return f"{hub.commits:040}", hub.repos[repo]
 
-    def dataset(self, hub, repo):
-        files = [{"rfilename": name} for name in hub.repos[repo]]
-        self.reply({"id": repo, "sha": f"{hub.commits:040}", "siblings": files})
+    def tree(self, hub, repo, revision="main"):
+        _, files = self.at_revision(hub, repo, revision)
+        self.reply([{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()])
+
+    def dataset(self, hub, repo, revision):
+        if revision and "." in revision and revision not in hub.tags:
+            return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
+        commit, files = self.at_revision(hub, repo, revision)
+        return self.reply({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
 
     def preupload(self, hub, repo):
         names = [file["path"] for file in json.loads(self.body)["files"]]
@@ -110,10 +119,11 @@ class Handler(BaseHTTPRequestHandler):
             {"commitUrl": f"{hub.url}/{repo}/commit/{hub.commits:040}", "commitOid": f"{hub.commits:040}"}
         )
 
-    def resolve(self, hub, repo, name):
-        data = hub.repos[repo][name]
+    def resolve(self, hub, repo, revision, name):
+        commit, files = self.at_revision(hub, repo, revision)
+        data = files[name]
         hub.downloads.append(name)
-        self.reply(data, headers={"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": f"{hub.commits:040}"})
+        self.reply(data, headers={"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": commit})
 
 
 REPO = r"(?P<repo>[^/]+/[^/]+)"
@@ -123,11 +133,11 @@ ROUTES = {
     "/api/validate-yaml": Handler.validate,
     f"/api/models/{REPO}": lambda handler, hub, repo: handler.reply({"id": repo, "private": repo in hub.private}),
     f"/api/models/{REPO}/tree/main": Handler.tree,
-    rf"/api/datasets/{REPO}(?:/revision/\w+)?": Handler.dataset,
-    rf"/api/datasets/{REPO}/tree/\w+": Handler.tree,
+    rf"/api/datasets/{REPO}(?:/revision/([\w.]+))?": Handler.dataset,
+    rf"/api/datasets/{REPO}/tree/(\w+)": Handler.tree,
     f"/api/models/{REPO}/preupload/main": Handler.preupload,
     f"/api/models/{REPO}/commit/main": Handler.commit,
     rf"/{REPO}\.git/info/lfs/objects/batch": Handler.batch,
     r"/blob/(\w+)": Handler.blob,
-    rf"(?:/datasets)?/{REPO}/resolve/\w+/(.+)": Handler.resolve,
+    rf"(?:/datasets)?/{REPO}/resolve/(\w+)/(.+)": Handler.resolve,
 }

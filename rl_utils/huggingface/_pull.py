@@ -1,8 +1,11 @@
 """Getting a repo's model, from the Hub or from the local cache."""
 
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rl_utils._files.atomic import read_json
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import saved_args
 from rl_utils.huggingface import _repo
@@ -68,13 +71,26 @@ def _cached_model(hub: Any, repo_id: str) -> Path | None:
 
 
 def pull_dataset(repo_id: str) -> Path:
-    """Download a LeRobot dataset, or find it in the cache, and return its folder. No code is fetched."""
+    """Download a LeRobot dataset, or find it in the cache, and return its folder. No code is fetched.
+
+    As in LeRobot, the revision is the tag that names the dataset's format version. Without that tag it is `main`.
+    """
     hub = client()
-
-    def download(*patterns: str) -> Path:
-        return Path(hub.snapshot_download(repo_id, repo_type="dataset", allow_patterns=list(patterns)))
-
+    download = partial(hub.snapshot_download, repo_id, repo_type="dataset")
     what = f"download the dataset {repo_id}, which is no local file, folder or Minari dataset either"
-    if not (request(what, lambda: download("meta/info.json")) / "meta" / "info.json").is_file():
+    info = Path(request(what, lambda: download(allow_patterns="meta/info.json")), "meta", "info.json")
+    if not info.is_file():
         raise UserError(f"{repo_id} is no LeRobot dataset: it has no meta/info.json")
-    return request(what, lambda: download("meta/*", "*.parquet", "*.mp4"))
+    version = str(read_json(info).get("codebase_version"))
+    tag = version if re.fullmatch(r"v\d+\.\d+", version) else None
+
+    def download_data() -> str:
+        patterns = ["meta/*", "*.parquet", "*.mp4"]
+        try:
+            return download(allow_patterns=patterns, revision=tag)
+        except hub.errors.RevisionNotFoundError:
+            return download(allow_patterns=patterns)
+        except hub.errors.LocalEntryNotFoundError:  # The Hub is out of reach, and no such tag was ever downloaded.
+            return download(allow_patterns=patterns, local_files_only=True)
+
+    return Path(request(what, download_data))

@@ -17,7 +17,7 @@ from rl_utils import cli
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.flags import ForEnv, RunArgs, saved_args
-from rl_utils.huggingface import _privacy, client, pull_from_hub, push_to_hub
+from rl_utils.huggingface import _privacy, client, pull_dataset, pull_from_hub, push_to_hub
 
 REPO = "user/repo"
 V1 = DATA / "formats" / "v1"
@@ -251,6 +251,17 @@ def test_a_cached_model_is_returned_at_once(hub, waits, monkeypatch, obstacle):
         model.read_text() == "second" and json.loads(model.with_name("args.json").read_text())["exp_name"] == "second"
     )
     assert waits == []
+
+
+@pytest.mark.parametrize("is_tagged", [False, True])
+def test_a_dataset_comes_from_the_tag_of_its_format_also_offline(hub, monkeypatch, is_tagged):
+    info = {"meta/info.json": json.dumps({"codebase_version": "v2.1"}).encode()}
+    hub.repos[REPO] = info | {"data/0.parquet": b"main"}
+    if is_tagged:
+        hub.tags["v2.1"] = info | {"data/0.parquet": b"tagged"}
+    for is_offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+        assert (pull_dataset(REPO) / "data/0.parquet").read_text() == ("tagged" if is_tagged else "main")
 
 
 def test_offline_mode_without_a_cached_model_is_refused_at_once(hub, waits, monkeypatch):
