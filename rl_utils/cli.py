@@ -12,7 +12,7 @@ from rl_utils._display.terminal import script_of, short_errors
 from rl_utils.errors import UserError
 from rl_utils.flags import RunArgs, presets
 from rl_utils.flags.hints import Switch, flag_hints, flag_name, hint_parts
-from rl_utils.run import playing
+from rl_utils.run import evaluating
 
 __all__ = ["launch", "parse"]
 
@@ -26,13 +26,20 @@ def launch(
     play: Callable[..., list[float]],
     argv: Sequence[str] | None = None,
 ) -> None:
-    """Parse the command line, and call `train(args)`, or with --evaluate `play(args, model_path, **output)`."""
+    """Parse the command line, and call `train(args)`, or with --evaluate `play(args, model_path, **output)`.
+
+    In place of `play`, give an `evaluate` with CleanRL's arguments, `args` and the options of `Games`, as our scripts
+    do. It gets its `make_env` from the same script's `env_maker(args)`.
+    """
     with short_errors():
         args = parse(args_class, argv)
         if args.evaluate is None:
             train(args)
         else:
-            playing.evaluate_from_flags(args, args.evaluate, partial(play, args), script_of(play))
+            bound = evaluating.with_flags(play, args) if evaluating.is_evaluate(play) else partial(play, args)
+            evaluating.evaluate_from_flags(
+                args, args.evaluate, bound, script_of(play), getattr(play, "__globals__", {})
+            )
 
 
 def parse(args_class: type[_Args], argv: Sequence[str] | None = None) -> _Args:

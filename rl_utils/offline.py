@@ -1,7 +1,7 @@
 """What every script that learns from a dataset needs: the flags that name the data, and an env to match it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ __all__ = ["DemonstrationArgs", "OfflineArgs", "match_env_to_data"]
 
 @dataclass(kw_only=True)
 class OfflineArgs(flags.RunArgs):
-    """For a script that learns from recorded Atari play. One step is one update."""
+    """For a script that learns from a dataset of Atari transitions. One step is one update."""
 
     # The data. Its files may move before a run resumes, since a checkpoint knows their content.
     dataset: flags.FreeOnResume[tuple[str, ...]] = ()
@@ -28,7 +28,7 @@ class OfflineArgs(flags.RunArgs):
     expert: str | None = None
     """record this DQN first: a model file, an SB3 .zip, a run folder or a Hub repo id"""
     save_dataset: flags.FreeOnResume[str | None] = None
-    """the file to record the expert to, or with --evaluate the model that is played"""
+    """the file to record the expert to, or with --evaluate the model that is evaluated"""
     expert_steps: flags.BufferSize = 100_000
     """transitions to record"""
     expert_epsilon: flags.Fraction = 0.2
@@ -36,11 +36,13 @@ class OfflineArgs(flags.RunArgs):
     dataset_steps: flags.BufferSize = 100_000
     """transitions that --evaluate records with --save-dataset"""
     num_envs: flags.EnvCount = 1
-    """how many envs the expert plays at once"""
+    """how many envs the expert runs at once"""
 
     # The environment. A flag that is left at None follows the expert, or else the data, or else --init-model.
     env_id: str = ""
     """the Gymnasium id of the env; required unless the data or the expert names it"""
+    env_kwargs: flags.EnvKwargs = field(default_factory=dict)
+    """keyword arguments for the env, as in max_num_frames_per_episode=10000"""
     mode: flags.ForEnv[flags.NonNegativeInt | None] = None
     """the game's mode; by default as in the data"""
     difficulty: flags.ForEnv[flags.NonNegativeInt | None] = None
@@ -48,7 +50,7 @@ class OfflineArgs(flags.RunArgs):
     full_action_space: flags.ForEnv[flags.AutoSwitch] = None
     """offer all 18 actions, not only the game's own; by default as in the data"""
     sticky_actions: flags.ForEnv[flags.StickyActions] = None
-    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default as in the data"""
+    """the chance that the emulator repeats an action; 0.25 if given without a value, and by default as in the data"""
     frame_skip: flags.FrameSkip = 4
     """how many emulator frames make one step; data with another skip is refused"""
     frame_stack: flags.ForEnv[flags.FrameStack | None] = None
@@ -56,7 +58,7 @@ class OfflineArgs(flags.RunArgs):
     padding: flags.ForEnv[Literal["reset", "zero"] | None] = None
     """what fills the frame stack after a reset; by default as in the data"""
     max_pooled: flags.ForEnv[flags.AutoSwitch] = None
-    """whether a frame is the maximum of two screens; by default as in the data"""
+    """whether a frame is the maximum of two emulator frames; by default as in the data"""
     cleanrl_frames: flags.CleanRLFrames[flags.AutoSwitch] = None
     """make frames as CleanRL's scripts do; by default as in the data"""
     sb3_frames: flags.SB3Frames[flags.AutoSwitch] = None
@@ -104,13 +106,13 @@ class DemonstrationArgs(flags.RunArgs):
     observation_keys: flags.ForEnv[tuple[str, ...]] = ()
     """use only these parts of the observations; a nested one is named like pixels/front"""
     image_size: flags.ForEnv[flags.PictureSide | None] = None
-    """shrink the pictures of the env and of the data, so that no side is longer than this"""
+    """shrink the images of the env and of the data, so that no side is longer than this"""
     frame_stack: flags.ForEnv[flags.FrameStack] = 1
-    """how many pictures of each camera make one observation"""
+    """how many images of each camera make one observation"""
     cloning_steps: flags.NonNegativeInt = 0
-    """first train the actor to imitate the demonstrations, for this many updates"""
+    """first train the actor by behaviour cloning (BC), for this many updates"""
     holdout_fraction: flags.Fraction = 0.1
-    """the share of the episodes that cloning does not train on, and reports its error on"""
+    """the share of the episodes that behaviour cloning does not train on, and reports its error on"""
 
     def schedule(self) -> tuple[int, int | None]:
         """With no steps in an env, a step is one update of cloning."""
@@ -128,7 +130,7 @@ class DemonstrationArgs(flags.RunArgs):
             raise UserError("--total-timesteps 0 only clones: it needs --cloning-steps")
 
     def read_datasets(self) -> list[Any]:
-        """Open --dataset. With no --env-id, the env is the one that the data names. With none, nothing is played."""
+        """Open --dataset. With no --env-id, the env is the one that the data names. With none, nothing is evaluated."""
         sources = datasets.read_robot_data(self.dataset)
         named = datasets.common_origin(sources).env_id or ""
         # An id that is not registered could name a module, which `gym.make` would import.

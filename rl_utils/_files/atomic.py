@@ -63,6 +63,15 @@ def write_bytes(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def is_plain(value: Any) -> bool:
+    """Whether JSON can hold the value. A tuple counts, and comes back as a list."""
+    if isinstance(value, dict):
+        return all(isinstance(name, str) and is_plain(part) for name, part in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return isinstance(value, None | bool | int | float | str)
+
+
 def write_json(path: Path, content: Any) -> None:
     write_bytes(path, (json.dumps(content, indent=2, default=str) + "\n").encode())
 

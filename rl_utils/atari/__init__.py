@@ -8,6 +8,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
+from rl_utils.envs import making
 from rl_utils.errors import UserError
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "SB3Frames",
     "UnpooledFrames",
     "frames",
+    "is_game",
     "make",
     "stack_shape",
 ]
@@ -30,35 +32,57 @@ _Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 _Reset = tuple[Any, dict[str, Any]]
 
 
-def make(env_id: str, render_mode: str | None = None, sticky_actions: float | None = None) -> gym.Env:
+def _games() -> list[str]:
+    return [name for name, spec in gym.registry.items() if str(spec.entry_point).startswith("ale_py")]
+
+
+def _name(env_id: str) -> str:
+    return env_id.removeprefix("ale_py:")
+
+
+def is_game(env_id: str) -> bool:
+    """Whether the id is an Atari game's, such as PongNoFrameskip-v4, ALE/Pong-v5, ALE/Pong or ale_py:ALE/Pong-v5."""
+    spec = gym.registry.get(_name(env_id)) or gym.registry.get(f"{_name(env_id)}-v5")
+    spec = spec or gym.registry.get(f"{_name(env_id)}-v4")
+    return spec is not None and str(spec.entry_point).startswith("ale_py")
+
+
+def make(
+    env_id: str,
+    render_mode: str | None = None,
+    sticky_actions: float | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+) -> gym.Env:
     """The bare game, one emulator frame a step, whatever frame skip its id implies.
 
     `sticky_actions` is the chance that a frame repeats the last action; None keeps the id's own.
     """
-    games = [name for name, spec in gym.registry.items() if str(spec.entry_point).startswith("ale_py")]
-    if env_id not in games:
-        known = env_id in gym.registry
-        close = [] if known else difflib.get_close_matches(env_id, games, n=2)
+    if not is_game(env_id):
+        known = env_id in gym.registry or ":" in env_id
+        close = [] if known else difflib.get_close_matches(env_id, _games(), n=2)
         raise UserError(
             f"--env-id {env_id!r} is {'not an Atari game' if known else 'unknown'}"
             + (f" (did you mean {' or '.join(close)}?)" if close else "")
-            + "; choose <Game>NoFrameskip-v4 or ALE/<Game>-v5, such as PongNoFrameskip-v4, or edit make_env"
+            + "; choose <Game>NoFrameskip-v4 or ALE/<Game>-v5, such as PongNoFrameskip-v4. "
+            "ppo_compressed.py learns in any env, and rlpd_continuous_compressed.py from a robot's data"
         )
+    for name in {"frameskip", "obs_type"} & set(env_kwargs or ()):
+        raise UserError(f"--env-kwargs {name} is set by the preprocessing: --frame-skip changes the length of a step")
     sticky: dict[str, Any] = {} if sticky_actions is None else {"repeat_action_probability": sticky_actions}
     # The frame wrappers read the screen themselves, so ask for the cheapest observation of the screen's size.
     options = {
-        "render_mode": render_mode,
+        **(env_kwargs or {}),
         "frameskip": 1,
         "obs_type": "grayscale",
         "disable_env_checker": True,  # The checker reads the game's own screens, so they could not be skipped.
         **sticky,
     }
-    env = gym.make(env_id, **options)
+    env = making.make(_name(env_id), render_mode, options)
     if env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP":
         return env
     # Backgammon and VideoCheckers have no NOOP among their own actions, and an episode starts with some.
     env.close()
-    return gym.make(env_id, full_action_space=True, **options)
+    return making.make(_name(env_id), render_mode, options | {"full_action_space": True})
 
 
 def frames(
@@ -73,18 +97,20 @@ def frames(
 
 
 def stack_shape(envs: Any, smallest_side: int = 36) -> tuple[int, ...]:
-    """(frames, height, width). An env that a network for Atari cannot play is refused, with what to do about it.
+    """(frames, height, width). An env that a network for Atari cannot take is refused, with what to do about it.
 
-    DQN's three convolutions leave nothing of a picture with a side below 36.
+    DQN's three convolutions leave nothing of an image with a side below 36.
     """
     space, actions = envs.single_observation_space, envs.single_action_space
     if not isinstance(actions, gym.spaces.Discrete):
-        raise UserError(f"this script needs discrete actions, and the env has {actions}: use DrQ-v2 or DDPG")
+        raise UserError(f"this script needs discrete actions, and the env has {actions}: use ppo_compressed.py")
     shape: tuple[int, ...] = tuple(space.shape or ())
     if len(shape) == 3 and min(shape[1:]) >= smallest_side:
+        if space.dtype != np.uint8 and space.high.max() != 255:  # The network would divide them by 255 again.
+            raise UserError(f"this script needs pixels from 0 to 255, and the env gives {space}: convert them to uint8")
         return shape
     if not isinstance(space, gym.spaces.Box):
-        cure = "pick one picture with gym.wrappers.TransformObservation"
+        cure = "pick one image with gym.wrappers.TransformObservation"
     elif len(shape) < 2:
         cure = "draw the env with gym.wrappers.AddRenderObservation"
     elif len(shape) == 2:

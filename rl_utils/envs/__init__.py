@@ -12,8 +12,9 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import batch_space, iterate
 
+from rl_utils.envs import description, normalisers
 from rl_utils.envs._restoring import Replayable
-from rl_utils.envs.guard import build_env
+from rl_utils.envs.guard import build_env, explaining_copies
 from rl_utils.envs.workers import Job, Workers, batch, survives_pickling
 from rl_utils.errors import notice
 
@@ -36,8 +37,8 @@ class Envs:
     Act on `observations`. `step` returns each env's true next observation, also when its episode
     ended; the first observation of the new episode is then in `observations`, and marked in `episode_starts`.
 
-    `asynchronous` is how many processes share the envs, which changes no result. False is this one alone, and True
-    gives each env its own. None takes the cores that this process may use, where that is faster.
+    `asynchronous` is how many processes share the envs. False is this one alone, and True gives each env its own.
+    None takes the cores that this process may use for Atari, dm_control and Meta-World, and this one for other envs.
 
     Observations have a row for each env. Those of a Dict or Tuple space are dicts or tuples of such arrays.
     """
@@ -46,6 +47,8 @@ class Envs:
     """What each env shows now."""
     episode_starts: np.ndarray
     """For each env, whether that is the first observation of an episode."""
+    has_action_mask: bool
+    """Whether the first reset's `info` had an `action_mask`."""
 
     def __init__(
         self,
@@ -55,7 +58,8 @@ class Envs:
         seed: int,
         asynchronous: bool | int | None = None,
     ) -> None:
-        self._workers = Workers([partial(_make_one, make_env, env_id)] * num_envs, env_id, asynchronous)
+        makers = [partial(_make_one, make_env, env_id, index) for index in range(num_envs)]
+        self._workers = Workers(makers, env_id, asynchronous, seed=(seed, _ENV_STREAM))
         self.num_envs = num_envs
         self.single_observation_space: Any = self._workers.observation_space
         """That of one env."""
@@ -102,6 +106,22 @@ class Envs:
         """The share of the last 20 episodes in which some step succeeded. None if the env reports no success."""
         return success_rate(self._successes)
 
+    def describe(self) -> description.Description:
+        """What a model that is trained on these envs must know of them."""
+        result = self._workers.run(_describe, {0: None})[0][1]
+        result.statistics = self.normaliser_statistics()
+        return result
+
+    def normaliser_statistics(self) -> normalisers.Statistics:
+        """Those of any `NormalizeObservation` wrappers, over all envs."""
+        return normalisers.pooled(self._run(_statistics, [None] * self.num_envs)[1])
+
+    def start_from(self, statistics: normalisers.Statistics) -> None:
+        """Begin anew, with each env's `NormalizeObservation` wrappers set to its share of these statistics."""
+        shares = [each | {"count": each["count"] / self.num_envs} for each in statistics]
+        self._run(_set_statistics, [shares] * self.num_envs)
+        self._restart()
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "histories": self._run(_history, [None] * self.num_envs)[1],
@@ -114,7 +134,7 @@ class Envs:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for generator, saved in zip(self._generators(), state["generators"], strict=True):
             generator.bit_generator.state = saved
-        self._successes = deque(state.get("successes", ()), maxlen=_RECENT_EPISODES)  # Older checkpoints have none.
+        self._successes = deque(state["successes"], maxlen=_RECENT_EPISODES)
         self.observations = state["observations"]
         self.episode_starts = state["episode_starts"]
         replayed, _ = self._run(_replay, state["histories"])
@@ -142,7 +162,9 @@ class Envs:
 
     def _restart(self) -> None:
         seeds = self._rng.integers(2**31, size=self.num_envs).tolist()
-        self.observations = batch(self.single_observation_space, self._run(_reset, seeds)[0])
+        observations, masked = self._run(_reset, enumerate(seeds))
+        self.observations = batch(self.single_observation_space, observations)
+        self.has_action_mask = any(masked)
         self.episode_starts = np.ones(self.num_envs, bool)
 
 
@@ -172,12 +194,29 @@ class _Infos(gym.vector.VectorEnv):
 # ---- These run in the process that holds the env. ----
 
 
-def _make_one(make_env: Callable[..., gym.Env], env_id: str) -> Replayable:
-    return Replayable(build_env(make_env, env_id))
+def _make_one(make_env: Callable[..., gym.Env], env_id: str, index: int) -> Replayable:
+    with explaining_copies(env_id, index, "--num-envs 1"):
+        return Replayable(build_env(make_env, env_id))
 
 
-def _reset(env: Replayable, seed: int) -> tuple[Any, None]:
-    return env.reset(seed=seed)[0], None
+def _reset(env: Replayable, index_and_seed: tuple[int, int]) -> tuple[Any, bool]:
+    index, seed = index_and_seed
+    with explaining_copies(env.guarded.env_id, index, "--num-envs 1"):  # Some envs connect only now.
+        observation, info = env.reset(seed=seed)
+    return observation, info.get("action_mask") is not None
+
+
+def _describe(env: Replayable, _: None) -> tuple[None, description.Description]:
+    return None, description.of_env(env.guarded)
+
+
+def _statistics(env: Replayable, _: None) -> tuple[None, normalisers.Statistics]:
+    return None, normalisers.statistics_of(env)
+
+
+def _set_statistics(env: Replayable, statistics: normalisers.Statistics) -> tuple[None, None]:
+    normalisers.set_statistics(env, statistics, frozen=False)
+    return None, None
 
 
 def _step(env: Replayable, action: Any) -> tuple[Any, Any]:
@@ -192,7 +231,7 @@ def _step(env: Replayable, action: Any) -> tuple[Any, Any]:
 
 def _sendable(env: Replayable, info: dict[str, Any]) -> dict[str, Any]:
     """A worker pickles each `info`. What cannot be pickled, such as a lock or a lambda, is left out."""
-    if env.guarded.has_users_layers and multiprocessing.current_process().daemon:
+    if env.guarded.has_users_layers and multiprocessing.parent_process():
         return {key: value for key, value in info.items() if survives_pickling(value)}
     return info
 

@@ -93,11 +93,10 @@ class Replayable(gym.Wrapper):
                 self.get_wrapper_attr("ale").restoreState(ale_py.ALEState(saved["emulator"]))
             except Exception:  # Another release of ale-py, or another ROM, made it. The emulator may raise anything.
                 return None
-        # Checkpoints of format version 1 have neither normalisers nor a checksum.
         normalisers = list(self._normalisers())
-        restorable = len(normalisers) == len(saved.get("normalisers", []))
+        restorable = len(normalisers) == len(saved["normalisers"])
         if restorable:
-            for (owner, name), value in zip(normalisers, saved.get("normalisers", []), strict=True):
+            for (owner, name), value in zip(normalisers, saved["normalisers"], strict=True):
                 setattr(owner, name, copy.copy(value))
         self._episode_over = True
         observation, _ = self.reset(seed=saved["seed"])
@@ -108,7 +107,7 @@ class Replayable(gym.Wrapper):
                 observation, _ = self.reset()
             elif count in resets or ((terminated or truncated) and count < len(saved["actions"])):
                 return None
-        same_rewards = self._episode and self._episode.checksum == saved.get("checksum", self._episode.checksum)
+        same_rewards = self._episode and saved["checksum"] in (None, self._episode.checksum)
         return observation if restorable and same_rewards else None
 
     def _normalisers(self) -> Iterator[tuple[Any, str]]:

@@ -10,6 +10,7 @@ import difflib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ale_py
@@ -51,6 +52,20 @@ def build_env(make_env: Callable[..., gym.Env], env_id: str, **options: Any) -> 
     return Guarded(env, env_id)
 
 
+@contextmanager
+def explaining_copies(env_id: str, index: int, cure: str) -> Iterator[None]:
+    """Around the making or the first reset of env number `index`. A robot cannot be opened twice."""
+    try:
+        yield
+    except Exception as error:
+        if index == 0 or isinstance(error, UserError):
+            raise
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise UserError(
+            f"cannot open copy {index + 1} of {env_id} ({cause}). If it can be opened only once, give {cure}"
+        ) from error
+
+
 def layers(env: gym.Env) -> Iterator[gym.Env]:
     """Each wrapper from the outside in, and then the env itself."""
     yield env
@@ -69,6 +84,11 @@ def _skip_unread_screens(env: gym.Env) -> None:
         below = kinds[kinds.index(gym.wrappers.AtariPreprocessing) + 1 :]
         if set(below) <= {gym.wrappers.OrderEnforcing, gym.wrappers.TimeLimit, ale_py.AtariEnv}:
             vars(env.unwrapped)["_obs_type"] = "ram"
+
+
+def is_guard(layer: gym.Env) -> bool:
+    """Whether this is one of the wrappers that `build_env` adds."""
+    return isinstance(layer, _Inner | _ScoreTap | Guarded)
 
 
 def _is_users(layer: gym.Env) -> bool:
@@ -161,7 +181,7 @@ class Guarded(gym.Wrapper):
         if not any(map(_keeps_score, layers(env))):
             env = gym.wrappers.RecordEpisodeStatistics(env)
         super().__init__(env)
-        self._env_id = env_id
+        self.env_id = env_id
         self._inner: list[_Inner] = []
         self._succeeded: bool | None = None
         stack: list[Any] = list(layers(self))
@@ -222,7 +242,7 @@ class Guarded(gym.Wrapper):
         """Raise a UserError if an unclear value is to blame. Any other error keeps its traceback."""
         doubts = [guard.doubt for guard in self._inner if guard.doubt]
         if doubts or isinstance(error, values.Unclear):
-            raise UserError(f"{self._env_id} returned {doubts[-1] if doubts else error}") from error
+            raise UserError(f"{self.env_id} returned {doubts[-1] if doubts else error}") from error
 
     def _info(self, info: dict[str, Any]) -> dict[str, Any]:
         score, self._tap.latest = self._tap.latest, None

@@ -1,4 +1,4 @@
-"""Playing whole games with a policy, for scores, for video or on screen."""
+"""Rolling a policy out for whole episodes: for scores, for video or on screen."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -10,10 +10,13 @@ from typing import Any, NamedTuple, Self
 import gymnasium as gym
 import numpy as np
 
-from rl_utils.envs import rendering, success_rate
-from rl_utils.envs.guard import CannotRender, build_env
+from rl_utils.envs import description, normalisers, rendering, success_rate
+from rl_utils.envs.guard import CannotRender, build_env, explaining_copies
 from rl_utils.envs.workers import Workers, batch
 from rl_utils.errors import UserError, notice
+from rl_utils.evaluation.acting import Actor, evaluation_mode
+from rl_utils.evaluation.videos import Recorder
+from rl_utils.models import read_description
 
 __all__ = ["Games", "Scores"]
 
@@ -23,22 +26,42 @@ _POLICY_STREAM, _SEED_STREAM = 3, 4
 _Policy = Callable[[Any], np.ndarray]
 
 
+def policy_stream(seed: int) -> np.random.Generator:
+    return np.random.default_rng([seed, _POLICY_STREAM])
+
+
+def seed_stream(seed: int) -> np.random.Generator:
+    """It gives one seed for each episode, with `integers(2**31)`."""
+    return np.random.default_rng([seed, _SEED_STREAM])
+
+
+def return_so_far(env: gym.Env) -> float:
+    """The return of the episode that is under way, for an env as `build_env` gives it."""
+    # SB3's Monitor keeps the returns of all its episodes under this name, and this one's rewards in `rewards`.
+    returns = env.get_wrapper_attr("episode_returns")
+    return float(sum(env.get_wrapper_attr("rewards")) if isinstance(returns, list) else returns)
+
+
 class Scores(list[float]):
-    """The score of each game: a list of floats that also knows how many of the games succeeded."""
+    """The return of each episode: a list of floats that also knows how many of the episodes succeeded."""
 
     def __init__(self, scores: Iterable[float] = (), success_rate: float | None = None) -> None:
         super().__init__(scores)
         self.success_rate = success_rate
-        """The share of games in which some step succeeded. None if the env reports no success."""
+        """The share of episodes in which some step succeeded. None if the env reports no success."""
 
 
 class Games:
-    """`episodes` games on envs of their own, played side by side so that the policy sees batches.
+    """An evaluation's episodes, on envs of their own. They run side by side, so that the policy sees batches.
 
-    Env i plays games i, i + num_envs, ... to their end. Taking the first games to finish instead would
-    favour short ones. The first game is recorded to `video_path`, by default under `videos/{run_name}/`.
-    A game is cut at `max_steps`, in case the env has no limit of its own (Atari's is 27,000).
+    Env i runs episodes i, i + num_envs, ... to their end. Taking the first episodes to finish instead would
+    favour short ones. On Atari an episode is a whole game, with all its lives. It is cut at `max_steps`, in case the
+    env has no limit of its own (Atari's is 27,000). The first is recorded to `video_path`, by default under
+    `videos/{run_name}/`.
+
     `make_env` is a script's, or one in CleanRL's form, which takes `idx` and returns a function that makes the env.
+    `model` is the file that will be evaluated. An env that does not fit its description is refused, and any
+    `NormalizeObservation` wrapper gets its statistics, frozen. During training, those are given as `statistics`.
     With `save_dataset`, `play` first records `dataset_steps` transitions of its policy to that file.
     `asynchronous` is as for `Envs`, and changes no score.
     """
@@ -59,19 +82,22 @@ class Games:
         save_dataset: str | Path | None = None,
         dataset_steps: int = 100_000,
         asynchronous: bool | int | None = None,
+        model: str | Path | None = None,
+        statistics: normalisers.Statistics | None = None,
     ) -> None:
         if episodes < 0 or num_envs < 1:
-            raise UserError(f"cannot play {episodes} episodes on {num_envs} envs")
+            raise UserError(f"cannot evaluate {episodes} episodes on {num_envs} envs")
         if watch and capture_video:
             raise UserError("an env renders either to a window or to a video, not both")
         if watch:
             rendering.require_display()
         self.num_envs = 1 if watch else max(min(num_envs, episodes), 1)
-        self.rng = np.random.default_rng([seed, _POLICY_STREAM])
+        self.rng = policy_stream(seed)
         """For the policy's own randomness, apart from every stream that training uses."""
         self.episode_starts = np.ones(self.num_envs, bool)
-        """Which rows of the policy's input begin an episode: a recurrent policy resets their state."""
-        self._seeds = np.random.default_rng([seed, _SEED_STREAM]).integers(2**31, size=episodes).tolist()
+        """Which rows of the policy's input begin an episode: a recurrent policy resets their hidden state."""
+        self._seeds = seed_stream(seed).integers(2**31, size=episodes).tolist()
+        self.is_opening = False  # True during the first reset, which is when some envs connect to their hardware
         self._max_steps = max_steps
         self._make_env, self._env_id, self._seed = make_env, env_id, seed
         self._save_dataset, self._dataset_steps = save_dataset, dataset_steps
@@ -83,13 +109,19 @@ class Games:
             makers = [partial(_build_as_cleanrl_does, make_env, env_id, arguments) for arguments in of_each]
         elif watch or capture_video:
             makers[0] = partial(_build_to_render, make_env, env_id, watch)
+        makers = [partial(_make_copy, maker, env_id, index) for index, maker in enumerate(makers)]
+        trained_on = None if model is None else read_description(model)
+        self._statistics = trained_on.statistics if trained_on else statistics
         with ExitStack() as stack:
-            self._workers = Workers(makers, env_id, False if is_cleanrls else asynchronous, watch or capture_video)
+            processes = False if is_cleanrls else asynchronous
+            self._workers = Workers(makers, env_id, processes, watch or capture_video, seed=(seed, _SEED_STREAM))
             stack.callback(self._workers.close)
+            if trained_on:
+                trained_on.check_against(self._workers.run(_describe, {0: None})[0][1], "the env")
+            # Without statistics, one env is enough to warn if any are needed.
+            self._workers.run(_freeze, dict.fromkeys(range(self.num_envs if self._statistics else 1), self._statistics))
             self._recorder = None
             if capture_video and not is_cleanrls and self._can_render():
-                from rl_utils.evaluation.videos import Recorder
-
                 self._recorder = Recorder(video_path or Path("videos", run_name, "replay.mp4"))
                 stack.callback(self._recorder.close)
             self._cleanup = stack.pop_all()
@@ -104,36 +136,44 @@ class Games:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def roll_out(self, act: Callable[..., Any], model: Any, args: Any) -> Scores:
+        """The return of each episode, with actions from a script's `act(model, obs, action_space, args, rng)`."""
+        actor = Actor(act, model, self.single_action_space, args)
+        with evaluation_mode(model):
+            return self.play(lambda obs: actor(obs, self.episode_starts, self.rng))
+
     def play(self, policy: _Policy) -> Scores:
-        """The score of each game. `policy` maps a row of observations for each env to a row of actions."""
+        """The return of each episode. `policy` maps a row of observations for each env to a row of actions."""
         if self._save_dataset is not None:
             self._record(policy, self._save_dataset)
         if not self._seeds:
             return Scores()
         scores, lengths, successes = [0.0] * len(self._seeds), [0] * len(self._seeds), []
         observations: list[Any] = [None] * self.num_envs
-        playing = starting = {index: index for index in range(self.num_envs)}  # env -> game
-        while playing:
-            seeds = {index: self._seeds[game] for index, game in starting.items()}
+        running = starting = {index: index for index in range(self.num_envs)}  # env -> episode
+        self.is_opening = True
+        while running:
+            seeds = {index: (self._seeds[at], index if self.is_opening else 0) for index, at in starting.items()}
             for index, (observation, _) in self._workers.run(_begin, seeds).items():
                 observations[index], self.episode_starts[index] = observation, True
+            self.is_opening = False
             actions = policy(batch(self.single_observation_space, observations))
-            if self._recorder and playing.get(0) == 0:
+            if self._recorder and running.get(0) == 0:
                 self._recorder.add_frame(self._workers.local[0])
-            moves = {index: (actions[index], lengths[game] + 1 >= self._max_steps) for index, game in playing.items()}
+            moves = {index: (actions[index], lengths[at] + 1 >= self._max_steps) for index, at in running.items()}
             results, starting = self._workers.run(_move, moves), {}
-            for index, game in list(playing.items()):
+            for index, episode in list(running.items()):
                 observations[index], (self.episode_starts[index], outcome) = results[index]
-                lengths[game] += 1
+                lengths[episode] += 1
                 if outcome is None:
                     continue
                 if outcome.was_cut:
-                    notice(f"warning: an evaluation game was cut after {self._max_steps:,} steps")
-                scores[game] = outcome.score
+                    notice(f"warning: an evaluation episode was cut after {self._max_steps:,} steps")
+                scores[episode] = outcome.score
                 successes.append(outcome.success)
-                del playing[index]
-                if game + self.num_envs < len(scores):
-                    playing[index] = starting[index] = game + self.num_envs
+                del running[index]
+                if episode + self.num_envs < len(scores):
+                    running[index] = starting[index] = episode + self.num_envs
         return Scores(scores, success_rate(successes))
 
     def _record(self, policy: _Policy, path: str | Path) -> None:
@@ -141,7 +181,8 @@ class Games:
 
         state = self.rng.bit_generator.state  # The scores must not depend on whether a dataset was recorded.
         steps, num_envs = self._dataset_steps, self.num_envs
-        record_policy(self._make_env, self._env_id, policy, steps, path, seed=self._seed, num_envs=num_envs)
+        make_env = partial(_with_statistics, self._make_env, self._statistics) if self._statistics else self._make_env
+        record_policy(make_env, self._env_id, policy, steps, path, seed=self._seed, num_envs=num_envs)
         self.rng.bit_generator.state = state
 
     def _can_render(self) -> bool:
@@ -159,12 +200,34 @@ class _Outcome(NamedTuple):
     was_cut: bool
 
 
-def _begin(env: gym.Env, seed: int) -> tuple[Any, None]:
-    return env.reset(seed=seed)[0], None
+def _make_copy(maker: Callable[[], gym.Env], env_id: str, index: int) -> gym.Env:
+    with explaining_copies(env_id, index, "--eval-num-envs 1"):
+        return maker()
+
+
+def _with_statistics(make_env: Callable[..., gym.Env], statistics: normalisers.Statistics, env_id: str) -> gym.Env:
+    env = make_env(env_id)
+    _freeze(env, statistics)
+    return env
+
+
+def _freeze(env: gym.Env, statistics: normalisers.Statistics | None) -> tuple[None, None]:
+    normalisers.set_statistics(env, statistics, frozen=True)
+    return None, None
+
+
+def _describe(env: gym.Env, _: None) -> tuple[None, description.Description]:
+    return None, description.of_env(env)
+
+
+def _begin(env: Any, seed_and_copy: tuple[int, int]) -> tuple[Any, None]:
+    seed, copy = seed_and_copy
+    with explaining_copies(env.env_id, copy, "--eval-num-envs 1"):
+        return env.reset(seed=seed)[0], None
 
 
 def _move(env: gym.Env, move: tuple[Any, bool]) -> tuple[Any, tuple[bool, _Outcome | None]]:
-    """The next observation, whether an episode ended, and the outcome if the whole game did."""
+    """The next observation, whether an episode ended, and the outcome if the whole game did, lives and all."""
     action, is_last = move
     observation, _, terminated, truncated, info = env.step(action)
     outcome = None
@@ -173,15 +236,12 @@ def _move(env: gym.Env, move: tuple[Any, bool]) -> tuple[Any, tuple[bool, _Outco
     if "episode" in info:
         outcome = _Outcome(float(info["episode"]["r"]), info["episode"].get("success"), was_cut=False)
     elif is_last:
-        # SB3's Monitor keeps the scores of all its games under this name, and those of this game in `rewards`.
-        score = env.get_wrapper_attr("episode_returns")
-        score = sum(env.get_wrapper_attr("rewards")) if isinstance(score, list) else score
-        outcome = _Outcome(float(score), env.get_wrapper_attr("pop_success")(), was_cut=True)
+        outcome = _Outcome(return_so_far(env), env.get_wrapper_attr("pop_success")(), was_cut=True)
     return observation, (terminated or truncated, outcome)
 
 
 def _build_to_render(make_env: Callable[..., gym.Env], env_id: str, watch: bool) -> gym.Env:
-    """An env that cannot render still gives scores. Only `watch` has no point without a picture."""
+    """An env that cannot render still gives scores. Only `watch` has no point without an image."""
     try:
         return build_env(make_env, env_id, render_mode="human" if watch else "rgb_array")
     except CannotRender:

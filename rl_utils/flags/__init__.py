@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import tyro
 
+from rl_utils._files.atomic import is_plain
 from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import keywords, presets
@@ -108,7 +109,7 @@ _KEYWORD_WORDS = tyro.constructors.PrimitiveConstructorSpec(
     is_instance=lambda value: isinstance(value, dict),
     str_from_instance=keywords.format_keywords,
 )
-_PLAIN_VALUES = Rule("a dict of numbers, text, True, False, None, lists and dicts", keywords.is_plain)
+_PLAIN_VALUES = Rule("a dict of numbers, text, True, False, None, lists and dicts", is_plain)
 EnvKwargs = Annotated[dict, _KEYWORD_WORDS, _PLAIN_VALUES, Role.ENV]
 """Keyword arguments for the env, typed as `size=5 name=maze`. They go to `make_env` only if there are any."""
 FreeOnResume = Annotated[_T, Role.FREE_ON_RESUME]
@@ -128,13 +129,13 @@ class RunArgs(presets.WithPresets):
     seed: Seed = 1
     """the seed of every random stream"""
     compression: str = "zstd-3"
-    """none, auto, tiles, residuals, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    """none, auto, tiles, residuals, delta, or a codec and its level: zstd3, zstd-3 (level minus 3), gzip1, rle"""
     total_timesteps: FreeOnResume[PositiveInt | None] = None
     """how many steps to train for; a larger value on resume extends the run"""
     num_envs: EnvCount = 1
     """how many envs step together"""
     async_envs: _Action[Processes] = None
-    """how many processes share the envs; if typed bare, one for each env; by default the cores, if that is faster"""
+    """how many processes share the envs; without a value, one each; by default 1, or the cores for known envs"""
     device: _Action[str] = "auto"
     """auto (CUDA, else MPS, else CPU) or a torch device"""
     cuda: _Action[bool] = True
@@ -152,13 +153,15 @@ class RunArgs(presets.WithPresets):
     """keep the latest and the best model in the run folder"""
 
     evaluate: _NeverSaved[str | None] = None
-    """do not train: play a model file, a run folder or a Hub repo id"""
+    """do not train: score a model file, a run folder or a Hub repo id"""
+    export: _NeverSaved[str | None] = None
+    """with --evaluate, first write the policy to this ONNX file; with --eval-episodes 0, do only that"""
     eval_frequency: FreeOnResume[PositiveInt | None] = None
     """steps between evaluations; there is always one at the end"""
     eval_episodes: FreeOnResume[EpisodeCount] = 10
     """episodes in each evaluation; 0 turns evaluation off"""
     eval_num_envs: FreeOnResume[EnvCount] = 5
-    """how many evaluation episodes are played side by side"""
+    """how many evaluation episodes run side by side"""
     capture_video: _Action[bool] = False
     """record the first episode of each evaluation; needs no display"""
     watch: _NeverSaved[bool] = False
@@ -228,6 +231,7 @@ class RunArgs(presets.WithPresets):
         modes = [flag_name(name) for name in ("run_dir", "resume", "evaluate") if getattr(self, name) is not None]
         if len(modes) > 1:
             raise UserError(f"{modes[0]} and {modes[1]} cannot be combined")
+        self.require_with("export", "evaluate")
         if self.watch and self.capture_video:
             raise UserError("--watch and --capture-video cannot be combined")
         if not self.cuda and self.device.startswith("cuda"):
@@ -235,7 +239,7 @@ class RunArgs(presets.WithPresets):
         if self.upload_model and not (self.save_model or self.evaluate):
             raise UserError("--upload-model contradicts --no-save-model")
         for name in ("evaluate", "upload_model", "capture_video", "watch"):
-            if getattr(self, name) and self.eval_episodes == 0:
+            if getattr(self, name) and self.eval_episodes == 0 and not (name == "evaluate" and self.export):
                 raise UserError(f"{flag_name(name)} needs --eval-episodes 1 or more")
 
     def require_at_most(self, smaller: str, larger: str) -> None:
@@ -276,7 +280,7 @@ class RecordingArgs(RunArgs):
     """For a script whose models can be recorded as a dataset."""
 
     save_dataset: str | None = None
-    """with --evaluate, also record the model's play to this file, for imitation"""
+    """with --evaluate, also record the model's episodes to this file, as a dataset"""
     dataset_steps: BufferSize = 100_000
     """transitions in that recording"""
 
@@ -300,7 +304,7 @@ class LoggingArgs(RecordingArgs):
         if self.log_dataset == "":
             raise UserError("--log-dataset needs a folder, and got an empty name")
         if self.log_dataset and self.evaluate:
-            raise UserError("--log-dataset keeps what training plays: with --evaluate, use --save-dataset FILE")
+            raise UserError("--log-dataset keeps training's transitions: with --evaluate, use --save-dataset FILE")
 
 
 @dataclass(kw_only=True)

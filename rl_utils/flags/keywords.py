@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from rl_utils._files.atomic import is_plain
 from rl_utils.errors import UserError
 
 
@@ -29,15 +30,6 @@ def format_keywords(keywords: dict[str, Any]) -> list[str]:
         needs_no_quotes = isinstance(value, str) and not _opens_a_literal(value) and _value(value) == value
         words.append(f"{name}={value if needs_no_quotes else json.dumps(value)}")
     return words
-
-
-def is_plain(value: Any) -> bool:
-    """Whether `args.json` can hold the value. A tuple counts, and comes back as a list."""
-    if isinstance(value, dict):
-        return all(isinstance(name, str) and is_plain(part) for name, part in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    return isinstance(value, None | bool | int | float | str)
 
 
 def as_saved(keywords: dict[str, Any]) -> dict[str, Any]:

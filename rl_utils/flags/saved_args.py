@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_utils._display.escaping import without_local_paths
 from rl_utils._files.atomic import check_version, read_json, write_json
 from rl_utils._upgrade.flags import with_gained_flags
 from rl_utils._version import VERSION
@@ -44,6 +45,14 @@ def defaults(args_class: Any, env_id: str | None, preset: str | None) -> dict[st
         "preset": of_env | args_class.presets.get(preset, {}),
         "by_env": sorted({name for values in (of_env, *args_class.env_presets.values()) for name in values}),
     }
+
+
+def for_model_file(args: RunArgs, script: str | None) -> dict[str, Any]:
+    """What a model needs when it travels without its folder. It may be published, so paths are cut short."""
+    own_evaluation = [name for name in vars(args) if name.startswith("eval_") and not hasattr(RunArgs, name)]
+    names = ("env_id", "seed", "preset", *args.env_flags, *args.network_flags, *own_evaluation)
+    flags = {name: without_local_paths(value) for name, value in values(args).items() if name in names}
+    return {"written_by": VERSION, "algorithm": args.algorithm, "script": script, **flags}
 
 
 def write(folder: Path, args: Any, algorithm: str, script: str | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from rl_utils._upgrade.runs import warn_of_corrections
 from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs, keywords, saved_args
@@ -31,16 +32,18 @@ def paths_to_text(args: RunArgs) -> None:
 
 def for_resume(args: RunArgs, folder: Path) -> None:
     chosen = given(args)
-    for name, saved in _read_own(folder, args).items():
+    for name, saved in _own_flags(saved_args.read(folder), folder, args).items():
         if name in chosen:
             _refuse_change(args, name, saved, "on resume")
         else:
             setattr(args, name, saved)
 
 
-def for_evaluation(args: RunArgs, folder: Path, downloaded: bool) -> None:
+def for_evaluation(args: RunArgs, flags: dict[str, Any], source: Path, downloaded: bool = False) -> None:
     keep = {*given(args), *saved_args.ACTIONS, *(("hf_entity", "eval_num_envs") if downloaded else ())}
-    for name, saved in _read_own(folder, args).items():
+    if "env_id" in keep and args.env_id != flags.get("env_id"):
+        keep.add("env_kwargs")  # Those of one env mean nothing to another.
+    for name, saved in _own_flags(flags, source, args).items():
         if args.upload_model and name in keep and name != "exp_name":  # the model card would be wrong
             _refuse_change(args, name, saved, "with --upload-model")
         if name in keep or (name == "eval_episodes" and saved == 0):
@@ -54,10 +57,12 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
     """Give the env and the network the settings that a model was trained with, as far as it tells."""
     chosen = given(args)
     if saved:
-        from rl_utils._upgrade.runs import warn_of_corrections
-
         warn_of_corrections(saved)
+        # The keyword arguments of one env mean nothing to another.
+        skipped = {"env_kwargs"} if args.env_id not in ("", saved.get("env_id")) else set()
         for name in (*args.env_flags, *args.network_flags):
+            if name in skipped:
+                continue
             if name in saved and name not in chosen and getattr(args, name) != saved[name]:
                 setattr(args, name, saved[name])
                 notice(f"using the model's {flag_name(name)} {saved[name]}")
@@ -98,14 +103,11 @@ def _warn_of_frame_skip(args: RunArgs, chosen: set[str]) -> None:
     )
 
 
-def _read_own(folder: Path, args: RunArgs) -> dict[str, Any]:
+def _own_flags(saved: dict[str, Any], source: Path, args: RunArgs) -> dict[str, Any]:
     """The saved flags that the script still has. One that it has gained since keeps its default."""
-    from rl_utils._upgrade.runs import warn_of_corrections
-
-    saved = saved_args.read(folder)
     if saved.get("algorithm") != args.algorithm:
         raise UserError(
-            f"{folder} holds a {saved.get('algorithm')} run, and this script is {args.algorithm}: "
+            f"{source} holds a {saved.get('algorithm')} run, and this script is {args.algorithm}: "
             f"use {saved.get('script')}"
         )
     warn_of_corrections(saved)

@@ -1,5 +1,6 @@
 """Moving arrays to and from the device, and getting the most from it."""
 
+import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -7,7 +8,6 @@ import torch
 from torch import nn
 
 from rl_utils.compressed_array import send
-from rl_utils.compressed_array.compiling import threaded_kernel
 
 __all__ = [
     "encode_pixels",
@@ -26,17 +26,17 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.type is np.float64 else array
 
 
-def to_device(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
+def to_device(array: np.ndarray | torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """An array as a tensor on the device, sent without a wait. float64 becomes float32, since MPS has none."""
-    return send(device, _narrowed(array))[0]
+    return array.to(device) if isinstance(array, torch.Tensor) else send(device, _narrowed(array))[0]
 
 
 def to_device_together(device: torch.device, /, **arrays: Any) -> dict[str, Any]:
     """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
     if device.type == "cpu":  # Every batch comes this way, so it is kept short.
         return {name: torch.from_numpy(_narrowed(x)) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}
-    on_host = {name: _narrowed(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
-    return arrays | dict(zip(on_host, send(device, *on_host.values()), strict=True))
+    on_cpu = {name: _narrowed(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    return arrays | dict(zip(on_cpu, send(device, *on_cpu.values()), strict=True))
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -61,31 +61,20 @@ def _numba_can_read(frames: torch.Tensor) -> bool:
     return not exporting and isinstance(frames, torch.Tensor) and frames.is_cpu and frames.dtype == torch.uint8
 
 
-@threaded_kernel
-def _interleave_four(planes: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(planes)):
-        first, second, third, fourth = planes[row, 0], planes[row, 1], planes[row, 2], planes[row, 3]
-        pixels = out[row]
-        for i in range(len(first)):
-            pixels[4 * i] = np.float32(first[i]) / np.float32(255)
-            pixels[4 * i + 1] = np.float32(second[i]) / np.float32(255)
-            pixels[4 * i + 2] = np.float32(third[i]) / np.float32(255)
-            pixels[4 * i + 3] = np.float32(fourth[i]) / np.float32(255)
+def scale_pixels(frames: torch.Tensor, pixel_range: tuple[float, float] = (0, 255)) -> torch.Tensor:
+    """(batch, channels, height, width) as floats from 0 to 1, laid out as convolutions on their device prefer.
 
-
-def scale_pixels(frames: torch.Tensor) -> torch.Tensor:
-    """`frames / 255` for (batch, channels, height, width), laid out as convolutions on its device prefer."""
+    `pixel_range` has the values of black and of white. An image without a finite range, such as depth, keeps its
+    values. A pixel that is not finite has no reading, and becomes 0.
+    """
     if not isinstance(frames, torch.Tensor):  # torch.fx is tracing.
         return frames / 255
-    batch, channels, height, width = frames.shape
-    if not (_numba_can_read(frames) and channels == 4):
-        layout = _layout(frames.device)  # Bytes are rearranged more quickly than floats, so that comes first.
-        return frames.contiguous(memory_format=layout).to(torch.float32, copy=True, memory_format=layout).div_(255)
-    # On the CPU, torch's change of layout costs a tenth of a DQN update. One vectorised pass gives the same bits.
-    out = torch.empty(batch, height, width, 4)
-    planes = frames.contiguous().numpy().reshape(batch, 4, height * width)
-    _interleave_four(planes, out.numpy().reshape(batch, height * width * 4))
-    return out.permute(0, 3, 1, 2)
+    layout = _layout(frames.device)  # Bytes are rearranged more quickly than floats, so that comes first.
+    floats = frames.contiguous(memory_format=layout).to(torch.float32, copy=True, memory_format=layout)
+    black, white = pixel_range
+    if 0 < white - black < math.inf:
+        floats = (floats.sub_(black) if black else floats).div_(white - black)
+    return floats.nan_to_num_(0, 0, 0) if frames.is_floating_point() else floats
 
 
 def scale_camera(pictures: list[torch.Tensor]) -> torch.Tensor:
@@ -103,8 +92,10 @@ def scale_camera(pictures: list[torch.Tensor]) -> torch.Tensor:
     return joined.contiguous(memory_format=_layout(joined.device))
 
 
-def encode_pixels(network: nn.Sequential, frames: torch.Tensor) -> torch.Tensor:
-    """`network(frames / 255)`, up to rounding. On a CPU, a `PatchEncoder` takes a shorter way."""
-    if _numba_can_read(frames) and getattr(network, "has_shortcut", False):
+def encode_pixels(
+    network: nn.Sequential, frames: torch.Tensor, pixel_range: tuple[float, float] = (0, 255)
+) -> torch.Tensor:
+    """`network(scale_pixels(frames, pixel_range))`, up to rounding. On a CPU, a `PatchEncoder` takes a shorter way."""
+    if pixel_range == (0, 255) and _numba_can_read(frames) and getattr(network, "has_shortcut", False):
         return network.from_uint8(frames)  # type: ignore[operator]
-    return network(scale_pixels(frames))
+    return network(scale_pixels(frames, pixel_range))

@@ -1,14 +1,18 @@
 """Model files.
 
 Ours end in `.cleanrl_model` and are CleanRL's: a torch state dict, or a tuple of them, with its parameter names.
+Beside the tensors, where `load_state_dict` does not look, they say what the model was trained on.
 The Atari policies in Stable-Baselines3's `.zip` files are read too, and get the same names.
 """
 
+import copy
 import hashlib
 import io
+import json
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -17,15 +21,22 @@ from typing import IO, Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from rl_utils._files.atomic import read_json, write_bytes
+from rl_utils._files.atomic import check_version, read_json, write_bytes
 from rl_utils._files.kinds import Kind, kind_of
 from rl_utils._files.run_folder import MODEL_SUFFIX, best_model
+from rl_utils.envs.description import Description
 from rl_utils.errors import UserError, notice, one_line
-from rl_utils.flags import saved_args
+from rl_utils.flags import RunArgs, saved_args, settling
+from rl_utils.models._sb3 import read_policy
 
-__all__ = ["SavedModel", "find_model", "load_model", "read_weights", "save_model", "saved_flags"]
+__all__ = ["SavedModel", "find_model", "load_model", "model_flags", "read_weights", "save_model", "saved_flags"]
 
 _Model = TypeVar("_Model", bound=nn.Module | tuple[nn.Module, ...])
+_Args = TypeVar("_Args", bound=RunArgs)
+_ABOUT, _ABOUT_VERSION = (
+    "cleanrl_compressed",
+    1,
+)  # the key in a state dict's `_metadata`, and the version of its content
 _FORMATS = "a model is a PyTorch state dict, such as a .cleanrl_model file, or an SB3 .zip"
 
 
@@ -33,7 +44,9 @@ class SavedModel(NamedTuple):
     """A model's file, the flags that were saved beside it, and whose it is."""
 
     path: Path
-    flags: dict[str, Any]  # from the `args.json` of the run that saved it; empty if there is none
+    flags: dict[
+        str, Any
+    ]  # from the `args.json` of the run that saved it, or else from the file; empty if neither tells
     downloaded: bool
 
     @property
@@ -65,7 +78,40 @@ def find_model(source: str | PathLike[str]) -> SavedModel:
         path = _model_in(path)
     # An SB3 model has flags of ours only where we pushed it. In a run folder, they would be another model's.
     has_flags = downloaded or not _is_sb3_model(path)
-    return SavedModel(path, _flags_beside(path) if has_flags else {}, downloaded)
+    flags = _flags_beside(path) if has_flags else {}
+    return SavedModel(path, flags or _about(path).get("flags", {}), downloaded)
+
+
+def model_flags(args_class: type[_Args], model_path: str | PathLike[str], args: _Args | None, **given: Any) -> _Args:
+    """For a script's `evaluate`: `args`, or without them the flags that the model was trained with.
+
+    A value in `given` replaces its flag's, unless it is None.
+    """
+    if args is None:
+        args = args_class()
+        saved = find_model(Path(model_path)).flags if Path(model_path).expanduser().is_file() else {}
+        if saved.get("algorithm") == args.algorithm:
+            settling.for_evaluation(args, saved, Path(model_path))
+    args = copy.copy(args)
+    vars(args).update({name: value for name, value in given.items() if value is not None})
+    return args
+
+
+def read_description(path: str | PathLike[str]) -> Description | None:
+    """What a model was trained on. A foreign file does not tell, and nor does one from release 0.4 or before."""
+    plain = _about(Path(path).expanduser()).get("description")
+    return None if plain is None else Description(**plain)
+
+
+def _about(path: Path) -> dict[str, Any]:
+    saved = None if _is_sb3_model(path) else read_weights(path)
+    first = saved[0] if isinstance(saved, tuple | list) and saved else saved
+    text = getattr(first, "_metadata", {}).get(_ABOUT, {}).get("json")
+    if text is None:
+        return {}
+    about = json.loads(text)
+    check_version(path, about.get("version"), _ABOUT_VERSION)
+    return about
 
 
 def saved_flags(model_path: str | PathLike[str], names: Iterable[str]) -> dict[str, Any]:
@@ -112,14 +158,25 @@ def _flags_beside(model: Path) -> dict[str, Any]:
     return saved_args.read(model.parent)
 
 
-def save_model(model: nn.Module | tuple[nn.Module, ...], path: str | PathLike[str]) -> None:
-    """Save the weights of a network, or of a tuple of networks, atomically and on the CPU."""
+def save_model(
+    model: nn.Module | tuple[nn.Module, ...],
+    path: str | PathLike[str],
+    flags: dict[str, Any] | None = None,
+    description: Description | None = None,
+) -> None:
+    """Save the weights of a network, or of a tuple of networks, atomically and on the CPU.
 
-    def weights(network: nn.Module) -> dict[str, torch.Tensor]:
-        return {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
+    A run also gives the flags that are needed to use them, and the description of its env.
+    """
 
+    def weights(network: nn.Module) -> Any:
+        return OrderedDict((name, value.cpu().contiguous()) for name, value in network.state_dict().items())
+
+    states = [weights(network) for network in (model if isinstance(model, tuple) else (model,))]
+    about = {"version": _ABOUT_VERSION, "flags": flags or {}, "description": description and description.plain()}
+    states[0]._metadata = {_ABOUT: {"json": json.dumps(about, default=str)}}
     content = io.BytesIO()  # torch.save reports a full disk as an obscure RuntimeError
-    torch.save(tuple(map(weights, model)) if isinstance(model, tuple) else weights(model), content)
+    torch.save(tuple(states) if isinstance(model, tuple) else states[0], content)
     write_bytes(Path(path), content.getvalue())
 
 
@@ -165,8 +222,6 @@ def _read_by_kind(path: Path) -> Any:
     with path.open("rb") as file:
         kind = kind_of(file)
     if kind == Kind.SB3_MODEL:
-        from rl_utils.models._sb3 import read_policy
-
         return read_policy(path, _load_tensors)
     if kind == Kind.TORCH:
         with zipfile.ZipFile(path) as archive:  # torch writes checksums but does not check them
@@ -188,7 +243,10 @@ def _renamed(saved: Any) -> Any:
     if isinstance(saved, tuple | list):
         return type(saved)(map(_renamed, saved))
     if isinstance(saved, dict):
-        return type(saved)({_plain_name(name): value for name, value in saved.items()})
+        renamed = copy.copy(saved)  # This keeps the `_metadata`.
+        renamed.clear()
+        renamed.update({_plain_name(name): value for name, value in saved.items()})
+        return renamed
     return saved
 
 

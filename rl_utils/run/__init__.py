@@ -6,21 +6,24 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
 import torch
 
+from rl_utils import checkpoint
 from rl_utils._display.terminal import command, output_that_cannot_fail
 from rl_utils._files.run_folder import CHECKPOINT
+from rl_utils.cuda_graph import CudaGraph
+from rl_utils.datasets import DatasetLog, origin_of_env
 from rl_utils.envs import Envs, rendering
-from rl_utils.errors import UserError, notice
+from rl_utils.errors import UserError, notice, one_line
 from rl_utils.evaluation import Games, Scores
 from rl_utils.flags import RunArgs, SpeedArgs, saved_args, settling
 from rl_utils.hardware import machine
-from rl_utils.models import find_model
-from rl_utils.run import playing
+from rl_utils.models import find_model, load_model, read_description, save_model
+from rl_utils.run import evaluating
 from rl_utils.run._folder import RunFolder
 from rl_utils.run._generators import GlobalGenerators
 from rl_utils.run._metrics import Metrics, import_wandb
@@ -28,9 +31,6 @@ from rl_utils.run._monitor import Monitor
 from rl_utils.run._saver import Model, Saver
 from rl_utils.run._schedule import Schedule
 from rl_utils.run.signals import Abandoned, Signals
-
-if TYPE_CHECKING:
-    from rl_utils.datasets import DatasetLog
 
 __all__ = ["Run"]
 
@@ -62,7 +62,7 @@ class Run:
 
     def __init__(self, args: RunArgs, *, script: str | Path | None = None) -> None:
         if args.evaluate is not None:
-            raise UserError("--evaluate plays a model and does not train: call evaluate() instead of train()")
+            raise UserError("--evaluate scores a model and does not train: call evaluate() instead of train()")
         self._args = args
         self._script = Path(script).resolve() if script else None
         settling.paths_to_text(args)
@@ -86,8 +86,8 @@ class Run:
         """Where the networks belong, as --device says."""
         if isinstance(args, SpeedArgs) and args.compile:
             machine.check_compiler(self.device)
-        playing.check_output(args)
-        self._repo_id = playing.repo_to_push_to(args) if args.upload_model and not self.finished else None
+        evaluating.check_output(args)
+        self._repo_id = evaluating.repo_to_push_to(args) if args.upload_model and not self.finished else None
         if args.track:
             import_wandb()
         self.rng = np.random.default_rng([args.seed, _EXPLORATION_STREAM])
@@ -97,6 +97,8 @@ class Run:
         self._signals = Signals()
         self._cleanup = ExitStack()
         self._envs: Envs | None = None
+        self._trained_on: Any = None
+        self._initial_model: Path | None = None
         self._log: DatasetLog | None = None
         self._recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._scores: Scores | None = None  # of the evaluation that is under way
@@ -140,8 +142,6 @@ class Run:
     def accelerate(self, function: Callable[..., Any], *optimizers: torch.optim.Optimizer) -> Callable[..., Any]:
         """`function`, or with --cudagraphs a `CudaGraph` of it. `optimizers` are those that it steps."""
         if isinstance(self._args, SpeedArgs) and self._args.cudagraphs:
-            from rl_utils.cuda_graph import CudaGraph
-
             return CudaGraph(function, self.device, *optimizers)
         return function
 
@@ -155,18 +155,29 @@ class Run:
             return None
         model = find_model(source)
         settling.for_model(self._args, model.flags, is_from_sb3=model.origin == "sb3")
+        self._initial_model = model.path
         return model.path
 
-    def dataset_log(self, folder: str | None, make_env: Callable[..., gym.Env], envs: Envs) -> "DatasetLog | None":
+    def load_initial_model(self, model: Model, path: Path, envs: Any) -> None:
+        """Give `model` the weights in the file, once it is sure that `envs` show what that model was trained on."""
+        if trained_on := read_description(path):
+            trained_on.check_against(envs.describe(), "the env" if isinstance(envs, Envs) else "the data")
+        load_model(model, path, self.device)
+
+    def refuse_action_masks(self, envs: Envs) -> None:
+        """For a script that would take the actions which an env forbids. A run that has begun may go on."""
+        if envs.has_action_mask and not (self.resumed or self.finished):
+            raise UserError(
+                f"{self._args.env_id} gives an action_mask, which this script cannot obey: use ppo_compressed.py"
+            )
+
+    def dataset_log(self, folder: str | None, make_env: Callable[..., gym.Env], envs: Envs) -> DatasetLog | None:
         """What keeps the run's transitions in `folder`, if there is one. The loop gives each step to its `add`.
 
         Call this before `resume`. The log is then saved and restored with the checkpoint.
         """
         if folder is None or self.finished:
             return None
-        # Imported here, so that a run which keeps no log loads no reader of datasets.
-        from rl_utils.datasets import DatasetLog, origin_of_env
-
         with self._generators.preserved():  # A user's env may draw from them as it is made.
             origin = origin_of_env(make_env, self._args.env_id)
         origin = dataclasses.replace(origin, recipe=f"the training of {self._args.algorithm}, seed {self._args.seed}")
@@ -182,23 +193,31 @@ class Run:
         buffer: Any = None,
         updates_after: int = 0,
         is_rollout: bool = False,
+        trained_on: Any = None,
     ) -> None:
         """Restore `state` in place if the folder holds a checkpoint, or else create the folder. Then logging starts.
 
         state: all that a checkpoint must hold besides the envs and generators (see `checkpoint.snapshot`).
+            An entry that cannot be saved is refused here, by name.
         model: what a model file holds.
         envs: the envs that are stepped once an iteration. Without them, an iteration is one step.
         buffer: what the logs show the size of.
         updates_after: how many steps come before the first update. They are too quick to tell the time left from.
         is_rollout: the buffer is filled to its `capacity` and then emptied, so the logs show its size when last full.
+        trained_on: the `Envs` whose description goes into the model file, if that is not `envs`, as in offline RL.
         """
         args, total, self._envs = self._args, self._schedule.total, envs
         everything: dict[str, Any] = {"script": state, "envs": envs, "rng": self.rng, "generators": self._generators}
         if self._log:
             everything["log"] = self._log
-        self._saver = Saver(self._folder, self._schedule, everything, model, args.exp_name if args.save_model else None)
+        checkpoint.check_savable(state)
+        self._trained_on = trained_on or envs
+        model_name = args.exp_name if args.save_model else None
+        self._saver = Saver(self._folder, self._schedule, everything, model, model_name, self._write_model)
         if self.finished:
             return
+        if envs and self._initial_model and (initial := read_description(self._initial_model)) and initial.statistics:
+            envs.start_from(initial.statistics)
         if not self.resumed:
             self._folder.check_restart()
         saved = self._saver.restore() if self.resumed else {}
@@ -231,18 +250,27 @@ class Run:
 
     @contextmanager
     def evaluation_games(self, make_env: Callable[..., gym.Env]) -> Iterator[Games]:
-        """The games of one evaluation, as the flags ask for them. The block plays them, and calls `record`.
+        """The episodes of one evaluation, as the flags ask for them. The block runs them, and calls `record`.
 
         The model with the best score so far is kept. The block leaves the global random generators as they were.
-        A signal abandons it, saves and exits.
+        A signal abandons it, saves and exits. An error in it saves a checkpoint too.
         """
-        args = self._args
+        args, games = self._args, None
         options: dict[str, Any] = RunArgs.game_options(args)
-        with (
-            self._evaluation() as output,
-            Games(make_env, args.env_id, args.eval_episodes, **options, **output) as games,
-        ):
-            yield games
+        if isinstance(self._trained_on, Envs):
+            options["statistics"] = self._trained_on.normaliser_statistics()
+        with self._evaluation() as output:
+            try:
+                with Games(make_env, args.env_id, args.eval_episodes, **options, **output) as games:
+                    yield games
+            except Exception as error:
+                if games is not None and not games.is_opening:
+                    raise
+                go_on = command(self._script, "--resume", self.dir, "--eval-episodes", "0")
+                raise UserError(
+                    f"cannot open {args.env_id} again for an evaluation ({type(error).__name__}: {one_line(error)}). "
+                    f"No training is lost. If the env can be opened only once, go on without evaluations: {go_on}"
+                ) from error
 
     def record(self, scores: list[float]) -> None:
         """Inside `evaluation_games`: give the score of each episode that was played."""
@@ -333,20 +361,24 @@ class Run:
         self.step += self._stride if counts else 0
         self._awaiting_advance = False
         self._unsaved = True
-        games = self._envs.pop_finished_games() if self._envs else []
-        if self._envs and games and (rate := self._envs.recent_success_rate) is not None:
+        episodes = self._envs.pop_finished_games() if self._envs else []
+        if self._envs and episodes and (rate := self._envs.recent_success_rate) is not None:
             self._metrics.write(self.step, {"charts/success_rate": rate})
-        self._monitor.advance(self.step, games)
+        self._monitor.advance(self.step, episodes)
 
     # ---- After the `with` block ----
 
     def upload(self, play: Callable[..., list[float]]) -> None:
         """With --upload-model, score the best model with `play(model_path, **output)` and push it to the Hub.
 
+        As for `cli.launch`, an `evaluate` with CleanRL's arguments may take the place of `play`.
         Only the process that finished the run pushes it, so a job that is queued again does not.
         """
         if self._completed and self._repo_id:
-            playing.upload(self._args, play, self.device, self._repo_id, self._saver.model_to_publish(), self._script)
+            if evaluating.is_evaluate(play):
+                play = evaluating.with_flags(play, self._args)
+            model = self._saver.model_to_publish()
+            evaluating.upload(self._args, play, self.device, self._repo_id, model, self._script)
 
     # ---- Private ----
 
@@ -361,7 +393,7 @@ class Run:
 
     @contextmanager
     def _evaluation(self) -> Iterator[dict[str, Any]]:
-        """All that surrounds the playing. It yields the options of `Games` that say where a game is shown."""
+        """All that surrounds the episodes. It yields the options of `Games` that say where a game is shown."""
         args, at_end = self._args, self._schedule.at_end
         video = self.dir / "videos" / f"step-{self.step}.mp4" if args.capture_video else None
         self._check_health()
@@ -374,6 +406,10 @@ class Run:
                     yield {"capture_video": args.capture_video, "video_path": video, "watch": args.watch and at_end}
             except Abandoned:
                 self.save()  # This exits, and the resumed run finds the evaluation still due.
+            except Exception:
+                if not at_end:
+                    self._write_checkpoint(required=True)
+                raise
             self._keep_scores(self._scores)
 
     def _keep_scores(self, scores: Scores | None) -> None:
@@ -390,7 +426,11 @@ class Run:
         self._unsaved = True
         self._metrics.write(self.step, {"eval/mean_return": mean, "eval/std_return": float(np.std(scores))})
         frames = f" (frame {self.step * each:,})" if (each := self._args.frames_per_step()) else ""
-        notice(f"evaluation at step {self.step:,}{frames}: {playing.summary(scores)}")
+        notice(f"evaluation at step {self.step:,}{frames}: {evaluating.summary(scores)}")
+
+    def _write_model(self, model: Model, path: Path) -> None:
+        flags = saved_args.for_model_file(self._args, self._script.name if self._script else None)
+        save_model(model, path, flags, self._trained_on.describe() if self._trained_on else None)
 
     def _check_health(self) -> None:
         """Raise if a loss or a weight is not finite."""

@@ -1,5 +1,6 @@
 """Writing a run's models and checkpoints, so that a broken one never replaces a sound one."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,8 @@ from torch import nn
 
 from rl_utils import checkpoint
 from rl_utils._files.run_folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX
+from rl_utils._upgrade.runs import upgrade_checkpoint
 from rl_utils.errors import UserError, notice, one_line
-from rl_utils.models import save_model
 from rl_utils.run._folder import RunFolder
 from rl_utils.run._schedule import Schedule
 
@@ -19,15 +20,19 @@ class Saver:
     """`state` is all that a checkpoint holds besides the schedule. With no `model_name`, no model file is kept."""
 
     def __init__(
-        self, folder: RunFolder, schedule: Schedule, state: dict[str, Any], model: Model, model_name: str | None
+        self,
+        folder: RunFolder,
+        schedule: Schedule,
+        state: dict[str, Any],
+        model: Model,
+        model_name: str | None,
+        write_model: Callable[[Model, Path], None],
     ) -> None:
         self._folder, self._schedule, self._state = folder, schedule, state
-        self.model, self._model_name = model, model_name
+        self.model, self._model_name, self._write_model = model, model_name, write_model
 
     def restore(self) -> dict[str, Any]:
         """Load the checkpoint into the state and the schedule, and return what was saved beside them."""
-        from rl_utils._upgrade.runs import upgrade_checkpoint
-
         path = self._folder.path / CHECKPOINT
         saved = upgrade_checkpoint(checkpoint.load(path))
         if ("log" in saved["state"]) != ("log" in self._state):
@@ -66,12 +71,12 @@ class Saver:
 
     def write_latest_model(self) -> None:
         if self._model_name:
-            save_model(self.model, self._folder.path / (self._model_name + MODEL_SUFFIX))
+            self._write_model(self.model, self._folder.path / (self._model_name + MODEL_SUFFIX))
 
     def write_best_model(self) -> None:
         try:
             if self._model_name:
-                save_model(self.model, self._folder.path / BEST_MODEL)
+                self._write_model(self.model, self._folder.path / BEST_MODEL)
         except OSError as error:
             notice(f"warning: cannot save the best model, of step {self._schedule.step:,}: {one_line(error)}")
 

@@ -1,8 +1,10 @@
-"""Playing a saved model with a script's `play`: for `--evaluate`, and before a push to the Hub."""
+"""Evaluating a saved model with a script's own function: for `--evaluate`, and before a push to the Hub."""
 
+import inspect
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,13 +15,31 @@ from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs, saved_args, settling
 from rl_utils.hardware import machine
 from rl_utils.models import find_model
+from rl_utils.policy import Policy
+from rl_utils.policy.export import export_onnx, require_exporter
 
 Play = Callable[..., list[float]]  # play(model_path, **output) returns the score of each episode
 
 
-def output(device: torch.device, video: Path | None = None, watch: bool = False) -> dict[str, Any]:
-    """The arguments of a script's `evaluate` that say where episodes are computed and shown."""
-    return {"device": device, "capture_video": video is not None, "video_path": video, "watch": watch}
+def is_evaluate(function: Callable[..., Any]) -> bool:
+    """Whether this is an `evaluate` with CleanRL's arguments, and not a `play` that takes the flags."""
+    return "make_env" in inspect.signature(function).parameters
+
+
+def with_flags(evaluate: Callable[..., list[float]], args: RunArgs) -> Play:
+    """A script's `evaluate`, with its arguments taken from the flags and from the script's `env_maker`."""
+
+    def play(model_path: Path, **output: Any) -> list[float]:
+        make_env = evaluate.__globals__["env_maker"](args)
+        options = args.game_options() | args.recording_options(model_path) | output
+        return evaluate(model_path, make_env, args.env_id, args.eval_episodes, args=args, **options)
+
+    return play
+
+
+def _play(play: Play, model: Path, device: torch.device, video: Path | None = None, watch: bool = False) -> list[float]:
+    """All but the device are options of `Games`."""
+    return play(model, device=device, capture_video=video is not None, video_path=video, watch=watch, model=model)
 
 
 def summary(scores: list[float]) -> str:
@@ -35,13 +55,13 @@ def check_output(args: RunArgs) -> None:
         rendering.require_encoder()
 
 
-def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | None) -> None:
-    """All that `--evaluate SOURCE` does."""
+def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | None, names: dict[str, Any]) -> None:
+    """All that `--evaluate SOURCE` does. `names` are the script's globals."""
     args.check()
     model = find_model(source)
-    in_run_folder = model.origin == "own" and not model.downloaded
+    in_run_folder = "format_version" in model.flags and not model.downloaded  # Only `args.json` has that key.
     if model.flags:
-        settling.for_evaluation(args, model.path.parent, model.downloaded)
+        settling.for_evaluation(args, model.flags, model.path.parent if in_run_folder else model.path, model.downloaded)
         args.check()
     elif "env_id" in settling.given(args):
         settling.for_model(args, {}, is_from_sb3=model.origin == "sb3")
@@ -51,6 +71,12 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
         raise UserError(f"--upload-model needs a run folder or a model file, and {source} is on the Hub already")
     device = machine.pick_device(args.device, args.cuda)
     check_output(args)
+    if args.export is not None:
+        require_exporter()
+        export_onnx(Policy(SimpleNamespace(**names), args, model, "cpu"), args.export)
+        print(f"exported: {args.export}")
+        if args.eval_episodes == 0:
+            return
 
     video = None
     if args.capture_video:
@@ -59,10 +85,10 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
         if args.upload_model:
             repo_id = repo_to_push_to(args)
             if args.watch:
-                play(model.path, **output(device, watch=True))
+                _play(play, model.path, device, watch=True)
             scores = upload(args, play, device, repo_id, model.path, script, video, in_run_folder)
         else:
-            scores = play(model.path, **output(device, video, args.watch))
+            scores = _play(play, model.path, device, video, args.watch)
     print("returns:", ", ".join(f"{score:g}" for score in scores))
     print(f"{args.env_id}: {summary(scores)}")
     if video and video.exists():
@@ -83,7 +109,7 @@ def upload(
     folder = model.parent if in_run_folder else None
     with tempfile.TemporaryDirectory() as scratch:
         video = video or Path(scratch, "replay.mp4")
-        scores = play(model, **output(device, video))
+        scores = _play(play, model, device, video)
         try:
             from rl_utils.huggingface import push_to_hub
 
