@@ -1,4 +1,4 @@
-"""Conservative Q-learning (CQL) on Atari from recorded play, with the dataset losslessly compressed.
+"""Conservative Q-learning (CQL) on Atari from a dataset, which is losslessly compressed.
 
 Paper: Kumar et al. (2020), Conservative Q-learning for offline reinforcement learning, arXiv:2006.04779
 It adds one term to the loss of QR-DQN: Dabney et al. (2018), Distributional reinforcement learning with quantile
@@ -31,14 +31,14 @@ from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
-from rl_utils.models import SavedModel, find_model, load_model
+from rl_utils.models import SavedModel, find_model, load_model, model_flags
 from rl_utils.offline import OfflineArgs, match_env_to_data
 from rl_utils.run import Run
 from rl_utils.transitions import random_stream
 
 _EXPERT_STREAM = 5  # With the seed, this number names a random stream that nothing else draws from.
 
-# The flags' defaults are Tianshou's, for an expert's games. These are the paper's, for 1% of a DQN's whole training.
+# The flags' defaults are Tianshou's, for an expert's episodes. These are the paper's, for 1% of a DQN's whole training.
 # For 10% of it, the paper takes a weight of 1.
 PAPER = {
     "min_q_weight": 4.0,
@@ -54,7 +54,7 @@ PAPER = {
 
 @dataclass(kw_only=True)
 class Args(OfflineArgs, flags.SpeedArgs):
-    """Conservative Q-learning on Atari from recorded play. One step is one update."""
+    """Conservative Q-learning on Atari from a dataset. One step is one update."""
 
     # The bases add the data (--dataset), an expert to record it from (--expert), their env (--env-id), and the flags
     # that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
@@ -88,7 +88,7 @@ class Args(OfflineArgs, flags.SpeedArgs):
 
     # Learning
     learning_rate: flags.LearningRate = 1e-4
-    """Adam's step size"""
+    """Adam's learning rate"""
     adam_eps: flags.PositiveFloat = 1e-8
     """the term that Adam adds to its denominator"""
     pixel_range: flags.PositiveFloat = 255.0
@@ -108,7 +108,7 @@ class Args(OfflineArgs, flags.SpeedArgs):
     eval_frequency: flags.PositiveInt | None = None
     """updates between evaluations; by default one epoch"""
     eval_episodes: flags.EpisodeCount = 10
-    """whole games in each evaluation; 0 turns evaluation off"""
+    """episodes in each evaluation, which on Atari are whole games; 0 turns evaluation off"""
     eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
 
@@ -135,12 +135,13 @@ def make_env(
     difficulty: int | None = None,
     full_action_space: bool | None = None,
     frame_skip: int = 4,
+    env_kwargs: dict[str, Any] | None = None,
 ) -> gym.Env:
     """Recording, evaluation and video all use this. A policy must be shown the kind of frames that it learned from."""
-    env = atari.make(env_id, render_mode, sticky_actions)
+    env = atari.make(env_id, render_mode, sticky_actions, env_kwargs)
     env = datasets.game_variant(env, mode, difficulty, full_action_space)
-    # A game starts with up to 30 no-ops, and each action is repeated for 4 screens. An 84x84 gray frame is made of
-    # the last screen, or as a rule of the maximum of the last two.
+    # A game starts with up to 30 no-ops, and each action is repeated for 4 frames. An 84x84 gray image is made of
+    # the last frame, or as a rule of the maximum of the last two.
     if max_pooled is False:
         env = atari.UnpooledFrames(env, frame_skip)
     else:
@@ -174,8 +175,8 @@ class CompressedDataset(SavedBuffer):
     many stacks it is in. Our own files stay on disk, and a batch reads only its rows. Any other is loaded.
     """
 
-    _settings = ("_gamma", "_holdout_fraction")  # A saved state must have the same.
-    _not_saved = ("device", "_for_training", "_whole")  # The last two follow from `held_out_rows`.
+    _settings = ("gamma", "holdout_fraction")  # A saved state must have the same.
+    _not_saved = ("device", "whole")  # The second follows from `held_out_rows`.
 
     def __init__(
         self,
@@ -189,75 +190,68 @@ class CompressedDataset(SavedBuffer):
         seed: int | None = None,
     ) -> None:
         self.device = torch.device(device)
-        self._gamma = gamma
-        self._holdout_fraction = holdout_fraction
-        self._rng = random_stream(seed)
-        self._rows = datasets.PackedSet(sources, compression, fraction)  # A checkpoint holds only its checksums.
+        self.gamma = gamma
+        self.holdout_fraction = holdout_fraction
+        self.rng = random_stream(seed)
+        self.rows = datasets.PackedSet(sources, compression, fraction)  # A checkpoint holds only its checksums.
 
         # Neighbouring frames are nearly equal, so a held-out row whose neighbour is trained on would test nothing.
         # Whole episodes are held out instead. In shuffled data each row counts as one.
-        firsts = np.flatnonzero(self._rows.column("episode_starts"))
+        firsts = np.flatnonzero(self.rows.column("episode_starts"))
         n_episodes = len(firsts)
         if n_episodes == 1:  # All that can be done is to hold out its end.
             held_out = np.arange(math.ceil(max(len(self) * (1 - holdout_fraction), 1)), len(self))
         else:
             n_held_out = min(math.ceil(n_episodes * holdout_fraction), n_episodes - 1)
-            episode_is_held_out = self._rng.permutation(n_episodes) < n_held_out
+            episode_is_held_out = self.rng.permutation(n_episodes) < n_held_out
             lengths = np.diff(firsts[1:], prepend=0, append=len(self))
             held_out = np.flatnonzero(episode_is_held_out.repeat(lengths))
-        self._hold_out(self._rng.permutation(held_out))
+        self._hold_out(self.rng.permutation(held_out))
 
     def _hold_out(self, rows: np.ndarray) -> None:
         self.held_out_rows = rows  # in random order, so that the first few are a fair sample
         # Some formats drop an episode's final observation. After a termination nothing needs it. After a truncation
-        # a Q-learning target would bootstrap from it, so that row can be cloned but is not a whole transition.
-        self._whole = self._rows.column("has_next")
-        self._whole |= self._rows.column("terminations")
-        self._whole[rows] = False
-        self._for_training = np.ones(len(self), bool)
-        self._for_training[rows] = False
+        # a Q-learning target would bootstrap from it, so that row is not a whole transition, and is never drawn.
+        self.whole = self.rows.column("has_next")
+        self.whole |= self.rows.column("terminations")
+        self.whole[rows] = False
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     @property
     def nbytes(self) -> int:
         """All the memory that the transitions take."""
-        return self._rows.nbytes + self.held_out_rows.nbytes + self._for_training.nbytes + self._whole.nbytes
+        return self.rows.nbytes + self.held_out_rows.nbytes + self.whole.nbytes
 
     @property
     def uncompressed_nbytes(self) -> int:
-        return 2 * len(self) * math.prod(self._rows.observation_shape)
+        return 2 * len(self) * math.prod(self.rows.observation_shape)
 
     def check_actions(self, n_actions: int) -> None:
         """Refuse data whose actions are not those of an env with this many."""
-        for part in self._rows.parts:
+        for part in self.rows.parts:
             low, high = part.action_range
             if low < 0 or high >= n_actions or part.origin.n_actions not in (None, n_actions):
                 high = max(high, (part.origin.n_actions or 0) - 1)
                 found = f"{part.path} has actions from {low} to {high}"
                 raise UserError(f"{found}, but the env's go from 0 to {n_actions - 1}")
 
-    def sample_pairs(self, batch_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Observations and the actions (batch,) taken in them, drawn uniformly from the training rows."""
-        return self.get_pairs(self._draw(self._for_training, batch_size))
-
-    def get_pairs(self, rows: ArrayLike) -> tuple[torch.Tensor, torch.Tensor]:
-        """The observations and actions of the given rows, as fresh tensors."""
-        rows = np.array(rows, np.int64).reshape(-1)
-        taken = self._rows.take(rows, ["observations", "actions"], self.device)  # A device decodes tiles itself.
-        tensors = to_device_together(self.device, **taken)
-        return tensors["observations"], tensors["actions"]
-
     def sample(self, batch_size: int) -> Batch:
-        """Whole transitions, shaped as the replay buffer's. Cloning does not need them; offline Q-learning does."""
-        return self.get(self._draw(self._whole, batch_size))
+        """Whole transitions, drawn uniformly from the training rows."""
+        if not self.whole.any():
+            raise UserError("there are no rows to sample: all are held out, or lack their next observation")
+        # Any other row is drawn again. A list of the whole ones would take far more memory.
+        rows = self.rng.integers(len(self), size=batch_size)
+        while (rejected := ~self.whole[rows]).any():
+            rows[rejected] = self.rng.integers(len(self), size=rejected.sum())
+        return self.get(rows)
 
     def get(self, rows: ArrayLike) -> Batch:
         """The transitions in the given rows, as fresh tensors."""
         rows = np.array(rows, np.int64).reshape(-1)
         fields = ["observations", "actions", "next_observations", "terminations", "rewards"]
-        taken = self._rows.take(rows, fields, self.device)
+        taken = self.rows.take(rows, fields, self.device)
         tensors = to_device_together(
             self.device,
             observations=taken["observations"],
@@ -265,18 +259,9 @@ class CompressedDataset(SavedBuffer):
             next_observations=taken["next_observations"],
             dones=taken["terminations"].astype(np.float32).reshape(-1, 1),
             rewards=taken["rewards"].reshape(-1, 1),
-            discounts=np.full((len(rows), 1), self._gamma, np.float32),
+            discounts=np.full((len(rows), 1), self.gamma, np.float32),
         )
         return Batch(**tensors, indices=rows)
-
-    def _draw(self, allowed: np.ndarray, count: int) -> np.ndarray:
-        """Draw from all rows, and again for those not allowed. A list of allowed rows would take far more memory."""
-        if not allowed.any():
-            raise UserError("there are no such rows to sample: all are held out, or lack their next observation")
-        rows = self._rng.integers(len(self), size=count)
-        while (rejected := ~allowed[rows]).any():
-            rows[rejected] = self._rng.integers(len(self), size=rejected.sum())
-        return rows
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -316,17 +301,23 @@ class QNetwork(nn.Module):
         return self.quantiles(frames).mean(dim=2)
 
 
+def make_model(envs: Any, args: Args) -> QNetwork:
+    """What a model file holds."""
+    return QNetwork(envs, args.n_quantiles)
+
+
 def make_learner(envs: Any, args: Args, device: torch.device | str) -> tuple[QNetwork, torch.optim.Adam]:
     """A new network and its optimiser, which learn just as they would from pixels between 0 and c, the pixel range.
 
     Tianshou's settings need its range of 255. Pong's ball changes few pixels, so with a range of 1 all states look
     alike to a new network. It learns only how common each action is, and most of its ReLUs die.
 
+    The plain form would be to multiply the pixels by c, but then a model file would need c to be of any use.
     Our networks always take pixels x between 0 and 1, so that a saved model means the same to every script. But
     w (c x) = (c w) x, so the first layer's weights can carry the factor. They start c times as large, and take steps
     c times as long. Their gradients are c times as small, and so is the epsilon that Adam compares those with.
     """
-    q_network = fastest_layout(QNetwork(envs, args.n_quantiles), device)
+    q_network = fastest_layout(make_model(envs, args), device)
     first_weights, *others = q_network.parameters()
     c = args.pixel_range
     with torch.no_grad():
@@ -340,7 +331,7 @@ def make_learner(envs: Any, args: Args, device: torch.device | str) -> tuple[QNe
 
 def epsilon_greedy(
     q_network: Callable[[torch.Tensor], torch.Tensor],
-    obs: np.ndarray,
+    obs: np.ndarray | torch.Tensor,
     n_actions: int,
     epsilon: float,
     rng: np.random.Generator,
@@ -358,10 +349,11 @@ def epsilon_greedy(
     return np.where(explores, random_actions, greedy_actions)
 
 
-def play_games(games: Games, q_network: nn.Module, epsilon: float, device: torch.device | str) -> list[float]:
-    """The score of each game."""
-    n_actions = games.single_action_space.n
-    return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+def act(q_network: nn.Module, obs: torch.Tensor, action_space: Any, args: Args, rng: np.random.Generator | None) -> Any:
+    """How a trained model acts, in evaluations and once deployed. With no `rng`, it draws nothing at random."""
+    if rng is None:
+        return q_network(obs).argmax(dim=1)
+    return epsilon_greedy(q_network, obs, action_space.n, args.eval_epsilon, rng, obs.device)
 
 
 def evaluate(
@@ -374,20 +366,17 @@ def evaluate(
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
-    epsilon: float = 0.01,
+    epsilon: float | None = None,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
+    args = model_flags(Args, model_path, args, eval_epsilon=epsilon)
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        q_network = fastest_layout(load_model(Model(games), model_path), device)
-        return play_games(games, q_network, epsilon, device)
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options = args.game_options() | args.recording_options(model_path) | output
-    options["Model"] = partial(QNetwork, n_quantiles=args.n_quantiles)
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, epsilon=args.eval_epsilon, **options)
+        q_network = make_model(games, args) if Model is QNetwork else Model(games)
+        load_model(q_network, model_path)
+        return games.roll_out(act, fastest_layout(q_network, device), args)
 
 
 def quantile_loss(quantiles: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -447,13 +436,13 @@ def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: i
     rows = data.held_out_rows[:max_rows]
     correct = []
     for start in range(0, len(rows), 256):
-        obs, actions = data.get_pairs(rows[start : start + 256])
-        correct.append(q_network(obs).argmax(dim=1) == actions)
+        batch = data.get(rows[start : start + 256])
+        correct.append(q_network(batch.observations).argmax(dim=1) == batch.actions.squeeze(1))
     return torch.cat(correct).float().mean()
 
 
 def record_expert(args: Args, expert: SavedModel, path: str, device: torch.device) -> None:
-    """Save the expert's play as a dataset. A file that holds this very recording already is kept."""
+    """Save the expert's episodes as a dataset. A file that holds this very recording already is kept."""
     envs = Envs(env_maker(args), args.env_id, 1, args.seed)  # The network needs only its spaces.
     envs.close()
     q_network = fastest_layout(load_model(QNetwork(envs, n_quantiles=1), expert.path), device)
@@ -498,7 +487,7 @@ def train(args: Args) -> Path:
         torch.manual_seed(args.seed)  # The first weights must not depend on whether an expert was built above.
         q_network, optimizer = make_learner(envs, args, run.device)
         if initial_model:
-            load_model(q_network, initial_model, run.device)
+            run.load_initial_model(q_network, initial_model, envs)
         target_network = copy.deepcopy(q_network)
         data = CompressedDataset(
             [datasets.restack(source, envs.single_observation_space.shape[0]) for source in sources],
@@ -525,13 +514,13 @@ def train(args: Args) -> Path:
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": data}
-        run.resume(state, model=q_network, buffer=data)
+        run.resume(state, model=q_network, buffer=data, trained_on=envs)
 
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(play_games(games, q_network, args.eval_epsilon, run.device))
+                    run.record(games.roll_out(act, q_network, args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -553,9 +542,9 @@ def train(args: Args) -> Path:
             run.advance()
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

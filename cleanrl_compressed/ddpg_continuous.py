@@ -24,11 +24,12 @@ from torch import nn
 
 from rl_utils import cli, flags, pixels
 from rl_utils.buffer_state import SavedBuffer
-from rl_utils.envs import Envs, making
+from rl_utils.envs import Envs
+from rl_utils.envs.making import make
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
 from rl_utils.hardware import to_device, to_device_together, to_numpy
-from rl_utils.models import load_model
+from rl_utils.models import load_model, model_flags
 from rl_utils.rows import NumberQueue, RowStore, row_store
 from rl_utils.run import Run
 from rl_utils.transitions import episode_ends, random_stream
@@ -67,7 +68,7 @@ class Args(flags.SpeedArgs):
 
     # Learning
     learning_rate: flags.LearningRate = 3e-4
-    """Adam's step size, for actor and critic"""
+    """Adam's learning rate, for actor and critic"""
     gamma: flags.Fraction = 0.99
     """the discount factor"""
     learning_starts: flags.NonNegativeInt = 25_000
@@ -75,7 +76,7 @@ class Args(flags.SpeedArgs):
     policy_frequency: flags.PositiveInt = 2
     """steps between updates of the actor and the target networks"""
     tau: flags.Fraction = 0.005
-    """how far the target networks move towards the trained ones in each of their updates"""
+    """the rate of Polyak averaging: how far the target networks move towards the trained ones in an update"""
 
     # Noise
     exploration_noise: flags.NonNegativeFloat = 0.1
@@ -104,13 +105,13 @@ class Args(flags.SpeedArgs):
 
 def make_env(env_id: str, render_mode: str | None = None, env_kwargs: dict[str, Any] | None = None) -> gym.Env:
     """Training, evaluation and video all use this. The env needs Box observations and bounded Box actions."""
-    env = making.make(env_id, render_mode, env_kwargs)
-    actions = env.action_space
-    if not (isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape) == 1):
-        raise UserError(f"DDPG needs a vector of bounded continuous actions, as in Pendulum-v1; {env_id} has {actions}")
+    env = make(env_id, render_mode, env_kwargs)
+    pixels.require_continuous_actions(env.action_space)
+    if len(env.action_space.shape or ()) != 1:
+        raise UserError(f"DDPG needs a vector of actions, and {env_id} has {env.action_space}: use ppo_compressed.py")
     states = env.observation_space
     if not (isinstance(states, gym.spaces.Box) and states.shape):
-        raise UserError(f"DDPG needs Box observations with an axis; {env_id} has {states}: add FlattenObservation")
+        raise UserError(f"DDPG needs an array, and {env_id} gives {states}: use rlpd_continuous_compressed.py")
     return gym.wrappers.RecordEpisodeStatistics(env)
 
 
@@ -131,17 +132,20 @@ class Batch(NamedTuple):
 class CompressedReplayBuffer(SavedBuffer):
     """A ring of transitions that stores each state once. In a loop of your own, it replaces SB3's ReplayBuffer.
 
+    The plain form is DQN's, with one array of observations and one of next observations. States hardly compress, so
+    storing each only once is the one way to save memory: it halves the buffer, which is 2.8 GB for Humanoid.
+
     Layout: transitions are numbered as they come, the envs taking turns. The action, reward and termination of
     number t lie in slot t % capacity of the ring, where a new transition overwrites the oldest. Its next_obs is
-    row t of `_next_states`. Its obs is the next_obs of number t - n_envs, unless it begins an episode. Those few
+    row t of `next_states`. Its obs is the next_obs of number t - n_envs, unless it begins an episode. Those few
     first states are kept apart. With one env, and an episode that ends at s2:
 
         number         0    1    2    3
-        _next_states   s1   s2   s4   s5
-        _first_states  s0        s3         and `_firsts` lists their numbers, 0 and 2
+        next_states    s1   s2   s4   s5
+        first_states   s0        s3         and `firsts` lists their numbers, 0 and 2
     """
 
-    _settings = ("capacity", "_n_envs", "_shape")  # A saved state must have the same.
+    _settings = ("capacity", "n_envs", "shape")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -158,30 +162,30 @@ class CompressedReplayBuffer(SavedBuffer):
             raise ValueError(f"need 1 <= n_envs <= buffer_size: {n_envs=}, {buffer_size=}")
         self.capacity = int(buffer_size)
         self.device = torch.device(device)
-        self._n_envs = n_envs
-        self._shape = observation_space.shape or ()
-        self._rng = random_stream(seed)
+        self.n_envs = n_envs
+        self.shape = observation_space.shape or ()
+        self.rng = random_stream(seed)
 
-        state_size = math.prod(self._shape)
+        state_size = math.prod(self.shape)
         # The oldest transitions take their obs from rows that are older still, so n_envs more rows are kept.
-        self._next_states = row_store(state_size, compression, capacity=self.capacity + n_envs)
-        self._first_states = RowStore(state_size, compression)
-        self._firsts = NumberQueue()
-        self._actions = np.zeros((self.capacity, math.prod(action_space.shape or ())), np.float32)
-        self._rewards = np.zeros(self.capacity, np.float32)
-        self._terminated = np.zeros(self.capacity, bool)
-        self._newest_states = [b""] * n_envs  # each env's latest next_obs
+        self.next_states = row_store(state_size, compression, capacity=self.capacity + n_envs)
+        self.first_states = RowStore(state_size, compression)
+        self.firsts = NumberQueue()
+        self.actions = np.zeros((self.capacity, math.prod(action_space.shape or ())), np.float32)
+        self.rewards = np.zeros(self.capacity, np.float32)
+        self.terminated = np.zeros(self.capacity, bool)
+        self.newest_states = [b""] * n_envs  # each env's latest next_obs
 
     def __len__(self) -> int:
-        return min(self._next_states.end, self.capacity)
+        return min(self.next_states.end, self.capacity)
 
     @property
     def observation_nbytes(self) -> int:
-        return self._next_states.nbytes + self._first_states.nbytes + self._firsts.nbytes
+        return self.next_states.nbytes + self.first_states.nbytes + self.firsts.nbytes
 
     @property
     def uncompressed_nbytes(self) -> int:
-        floats = 2 * math.prod(self._shape) + self._actions.shape[1] + 1  # two states, an action and a reward
+        floats = 2 * math.prod(self.shape) + self.actions.shape[1] + 1  # two states, an action and a reward
         return len(self) * (4 * floats + 1)
 
     def add(
@@ -199,37 +203,37 @@ class CompressedReplayBuffer(SavedBuffer):
         `truncations` needs no storing: a truncation bootstraps, and a reset shows as a jump in the states.
         """
         # All input is checked first, so that a refused call changes nothing.
-        n_envs = self._n_envs
-        obs = np.asarray(obs, np.float32).reshape(n_envs, *self._shape)
-        next_obs = np.asarray(next_obs, np.float32).reshape(n_envs, *self._shape)
-        actions = np.asarray(actions).reshape(n_envs, self._actions.shape[1])
+        n_envs = self.n_envs
+        obs = np.asarray(obs, np.float32).reshape(n_envs, *self.shape)
+        next_obs = np.asarray(next_obs, np.float32).reshape(n_envs, *self.shape)
+        actions = np.asarray(actions).reshape(n_envs, self.actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
         # A time limit ends the episode but not the task, so it must not be stored as a termination.
         terminated, _ = episode_ends(n_envs, dones, truncations, infos)
 
-        numbers = np.arange(self._next_states.end, self._next_states.end + n_envs)
+        numbers = np.arange(self.next_states.end, self.next_states.end + n_envs)
         slots = numbers % self.capacity
-        self._actions[slots] = actions
-        self._rewards[slots] = rewards
-        self._terminated[slots] = terminated
-        self._next_states[numbers] = next_obs
-        oldest = self._next_states.end - len(self)
-        self._next_states.drop_before(oldest - n_envs)
+        self.actions[slots] = actions
+        self.rewards[slots] = rewards
+        self.terminated[slots] = terminated
+        self.next_states[numbers] = next_obs
+        oldest = self.next_states.end - len(self)
+        self.next_states.drop_before(oldest - n_envs)
         for env in range(n_envs):
             # Does obs begin an episode? Bytes are compared, since as numbers 0.0 equals -0.0 and nan differs from nan.
-            if obs[env].tobytes() != self._newest_states[env]:
-                self._first_states.append(obs[env])
-                self._firsts.append(numbers[env])
-                self._firsts.drop_below(oldest)
-                self._first_states.drop_before(self._first_states.end - len(self._firsts))
-            self._newest_states[env] = next_obs[env].tobytes()
+            if obs[env].tobytes() != self.newest_states[env]:
+                self.first_states.append(obs[env])
+                self.firsts.append(numbers[env])
+                self.firsts.drop_below(oldest)
+                self.first_states.drop_before(self.first_states.end - len(self.firsts))
+            self.newest_states[env] = next_obs[env].tobytes()
         return slots
 
     def sample(self, batch_size: int) -> Batch:
         """Transitions drawn uniformly, with replacement."""
         if len(self) == 0:
             raise ValueError("cannot sample from an empty buffer")
-        return self._gather(self._rng.integers(len(self), size=batch_size))
+        return self._gather(self.rng.integers(len(self), size=batch_size))
 
     def get(self, slots: ArrayLike) -> Batch:
         """The transitions in the given slots, as fresh tensors."""
@@ -239,22 +243,22 @@ class CompressedReplayBuffer(SavedBuffer):
         return self._gather(slots)
 
     def _gather(self, slots: np.ndarray) -> Batch:
-        newest = self._next_states.end - 1
+        newest = self.next_states.end - 1
         numbers = newest - (newest - slots) % self.capacity  # the latest transition that went into each slot
-        earlier = np.maximum(numbers - self._n_envs, 0)
-        obs, next_obs = self._next_states[[earlier, numbers]]
+        earlier = np.maximum(numbers - self.n_envs, 0)
+        obs, next_obs = self.next_states[[earlier, numbers]]
 
         # A transition that begins an episode gets its own first state instead. The two queues end together.
-        in_batch, in_firsts = self._firsts.find(numbers)
-        obs[in_batch] = self._first_states[self._first_states.end - len(self._firsts) + in_firsts]
+        in_batch, in_firsts = self.firsts.find(numbers)
+        obs[in_batch] = self.first_states[self.first_states.end - len(self.firsts) + in_firsts]
 
         tensors = to_device_together(
             self.device,
-            observations=obs.reshape(-1, *self._shape),
-            actions=self._actions.take(slots, axis=0),  # This is self._actions[slots], several times as fast.
-            next_observations=next_obs.reshape(-1, *self._shape),
-            dones=self._terminated[slots].astype(np.float32).reshape(-1, 1),
-            rewards=self._rewards[slots].reshape(-1, 1),
+            observations=obs.reshape(-1, *self.shape),
+            actions=self.actions.take(slots, axis=0),  # This is self.actions[slots], several times as fast.
+            next_observations=next_obs.reshape(-1, *self.shape),
+            dones=self.terminated[slots].astype(np.float32).reshape(-1, 1),
+            rewards=self.rewards[slots].reshape(-1, 1),
         )
         return Batch(**tensors, indices=slots)
 
@@ -305,9 +309,14 @@ class QNetwork(nn.Module):
         return self.fc3(hidden)
 
 
+def make_model(envs: Any, args: Args) -> tuple[Actor, QNetwork]:
+    """What a model file holds."""
+    return Actor(envs), QNetwork(envs)
+
+
 def noisy_actions(
     actor: Callable[[torch.Tensor], torch.Tensor],
-    obs: np.ndarray,
+    obs: np.ndarray | torch.Tensor,
     space: gym.spaces.Box,
     noise_scale: float,
     rng: np.random.Generator,
@@ -321,10 +330,12 @@ def noisy_actions(
     return (actions + (noise * half_range).astype(np.float32)).clip(space.low, space.high)
 
 
-def play_games(games: Games, actor: nn.Module, noise_scale: float, device: torch.device | str) -> list[float]:
-    """The score of each episode."""
-    space = games.single_action_space
-    return games.play(lambda obs: noisy_actions(actor, obs, space, noise_scale, games.rng, device))
+def act(model: Any, obs: torch.Tensor, action_space: Any, args: Args, rng: np.random.Generator | None) -> Any:
+    """How a trained model acts, in evaluations and once deployed. With no `rng`, it draws nothing at random."""
+    actor, _ = model
+    if rng is None:
+        return actor(obs)
+    return noisy_actions(actor, obs, action_space, args.eval_exploration_noise, rng, obs.device)
 
 
 def evaluate(
@@ -337,19 +348,16 @@ def evaluate(
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
-    exploration_noise: float = 0.0,
+    exploration_noise: float | None = None,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of episodes played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
+    args = model_flags(Args, model_path, args, eval_exploration_noise=exploration_noise)
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        actor, _ = load_model(tuple(network(games) for network in Model), model_path, device)
-        return play_games(games, actor, exploration_noise, device)
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    noise, options = args.eval_exploration_noise, args.game_options() | output
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, exploration_noise=noise, **options)
+        model = load_model(tuple(network(games) for network in Model), model_path, device)
+        return games.roll_out(act, model, args)
 
 
 def critic_loss(
@@ -390,11 +398,12 @@ def train(args: Args) -> Path:
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
         if pixels.is_picture(envs.single_observation_space):
-            notice("warning: DDPG flattens these pictures, and will hardly learn: use drqv2_continuous_compressed.py")
-        actor = Actor(envs).to(run.device)
-        critic = QNetwork(envs).to(run.device)
+            notice("warning: DDPG flattens these images, and will hardly learn: use drqv2_continuous_compressed.py")
+        actor, critic = make_model(envs, args)
+        actor.to(run.device)
+        critic.to(run.device)
         if initial_model:
-            load_model((actor, critic), initial_model, run.device)
+            run.load_initial_model((actor, critic), initial_model, envs)
         target_actor = copy.deepcopy(actor)
         target_critic = copy.deepcopy(critic)
         actor_weights = list(actor.parameters())
@@ -426,7 +435,7 @@ def train(args: Args) -> Path:
             actor.zero_grad()
             loss.backward(inputs=actor_weights)  # The gradient passes through the critic, whose weights need none.
             actor_optimizer.step()
-            # The targets follow slowly, which keeps y steady: theta' = tau theta + (1 - tau) theta'.
+            # Polyak averaging. The targets follow slowly, which keeps y steady: theta' = tau theta + (1 - tau) theta'.
             with torch.no_grad():
                 for target, trained in zip(target_weights, actor_weights + critic_weights, strict=True):
                     target.lerp_(trained, args.tau)
@@ -453,7 +462,7 @@ def train(args: Args) -> Path:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(play_games(games, actor, args.eval_exploration_noise, run.device))
+                    run.record(games.roll_out(act, (actor, critic), args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -485,9 +494,9 @@ def train(args: Args) -> Path:
             run.advance()
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

@@ -3,7 +3,7 @@
 Paper: Yarats et al. (2021), Mastering visual continuous control: improved data-augmented reinforcement learning,
 arXiv:2107.09645. It is DDPG on the features of a convolutional encoder, with four additions:
 
-    random shifts of the pictures   Kostrikov et al. (2020), arXiv:2004.13649
+    random shifts of the images     Kostrikov et al. (2020), arXiv:2004.13649
     twin critics, clipped noise     Fujimoto et al. (2018), arXiv:1802.09477
     n-step returns                  Barth-Maron et al. (2018), arXiv:1804.08617
     a schedule for the noise        the paper itself, equation 3
@@ -14,8 +14,9 @@ arXiv:2107.09645. It is DDPG on the features of a convolutional encoder, with fo
 """
 
 import copy
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -34,9 +35,8 @@ from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
-from rl_utils.models import load_model
+from rl_utils.models import load_model, model_flags
 from rl_utils.run import Run
-from rl_utils.transitions import action_column, as_pictures, episode_ends, held_slots, picture_layout, random_stream
 
 # The paper sorts its tasks into three classes. The flags' defaults are those of the easy class.
 MEDIUM = {"total_timesteps": 1_550_000, "noise_steps": 500_000}
@@ -101,21 +101,23 @@ class Args(flags.SpeedArgs):
 
     # The environment
     env_id: str = "dm_control/cartpole-swingup-v0"
-    """a dm_control task, or the Gymnasium id of an env that can render or whose observations are pictures"""
+    """a dm_control task, or the Gymnasium id of an env that can render or whose observations are images"""
+    env_kwargs: flags.EnvKwargs = field(default_factory=dict)
+    """keyword arguments for the env, as in size=5 name=maze"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
     action_repeat: flags.ForEnv[flags.Length] = 2
     """how many frames, which are the simulator's steps, make one agent step"""
     frame_stack: flags.ForEnv[flags.FrameStack] = 3
-    """how many pictures make one observation"""
+    """how many images make one observation"""
     image_size: flags.ForEnv[flags.ImageSize] = 84
-    """the side of a picture, in pixels"""
+    """the side of an image, in pixels"""
     fast_rendering: flags.ForEnv[bool] = False
     """have MuJoCo draw no shadows or reflections, which are slow without a GPU"""
 
     # The replay buffer
     compression: str = "auto"
-    """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    """auto, tiles, residuals, none, delta, or a codec and its level: zstd3, zstd-3 (level minus 3), gzip1, rle"""
     buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
     batch_size: flags.BatchSize = 256
@@ -135,15 +137,15 @@ class Args(flags.SpeedArgs):
 
     # Learning
     learning_rate: flags.LearningRate = 1e-4
-    """Adam's step size, for encoder, actor and critic"""
+    """Adam's learning rate, for encoder, actor and critic"""
     learning_starts: flags.NonNegativeInt = 2000
     """steps of uniformly random actions before the first update"""
     train_frequency: flags.PositiveInt = 2
     """steps between updates"""
     tau: flags.Fraction = 0.01
-    """how far the target critic moves towards the trained one after each update"""
+    """the rate of Polyak averaging: how far the target critic moves towards the trained one after each update"""
     max_shift: flags.NonNegativeInt = 4
-    """how many pixels a picture may be shifted in each direction; 0 turns the augmentation off"""
+    """how many pixels an image may be shifted in each direction; 0 turns the augmentation off"""
     saturation_penalty: flags.NonNegativeFloat = 0.0
     """the weight of a penalty that keeps the actor's tanh from saturating; the paper has none"""
 
@@ -161,7 +163,7 @@ class Args(flags.SpeedArgs):
     eval_frequency: flags.PositiveInt = 5000
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
-    """episodes in each evaluation, played without noise; 0 turns evaluation off"""
+    """episodes in each evaluation, run without exploration noise; 0 turns evaluation off"""
 
     # Not flags: the algorithm's name, for model cards and run folders, and the presets.
     algorithm = "DrQ-v2"
@@ -186,15 +188,16 @@ def make_env(
     frame_stack: int = 3,
     image_size: int = 84,
     fast_rendering: bool = False,
+    env_kwargs: dict[str, Any] | None = None,
 ) -> gym.Env:
     """Training, evaluation and video all use this. It gives uint8 (frames, colours, height, width)."""
-    env = pixels.make(env_id, render_mode)
-    actions = env.action_space
-    if not (isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape) == 1):
-        raise UserError(f"DrQ-v2 needs a vector of bounded continuous actions; {env_id} has {actions}")
-    env = pixels.UnitActions(env)  # From here on, every action lies between -1 and 1.
+    env = pixels.make(env_id, render_mode, env_kwargs)
+    pixels.require_continuous_actions(env.action_space)
+    if len(env.action_space.shape or ()) != 1:
+        raise UserError(f"DrQ-v2 needs a vector of actions, and {env_id} has {env.action_space}: use ppo_compressed.py")
     env = pixels.ActionRepeat(env, action_repeat)
     env = pixels.Pictures(env, image_size, fast_rendering)  # It comes after the repeat, since drawing is slow.
+    env = pixels.UnitActions(env)  # From here on, every action lies between -1 and 1.
     env = gym.wrappers.RecordEpisodeStatistics(env)
     return gym.wrappers.FrameStackObservation(env, frame_stack)
 
@@ -215,10 +218,12 @@ class Batch(NamedTuple):
 
 
 class CompressedReplayBuffer(SavedBuffer):
-    """A ring of transitions with compressed frames. In a loop of your own, it replaces SB3's ReplayBuffer.
+    """CleanRL's ring of transitions, with `CompressedArray` for `np.zeros`, and with n-step returns.
+
+    `SavedBuffer` adds `state_dict` and `nbytes`, for checkpoints and logs.
 
     Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
-    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of pictures
+    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of images
     share their frames, so each is kept once, however many stacks it is in.
     """
 
@@ -227,8 +232,8 @@ class CompressedReplayBuffer(SavedBuffer):
     def __init__(
         self,
         buffer_size: int,
-        observation_space: gym.Space,
-        action_space: gym.Space,
+        observation_space: Any,
+        action_space: Any,
         device: torch.device | str = "cpu",
         *,
         n_envs: int = 1,
@@ -240,19 +245,29 @@ class CompressedReplayBuffer(SavedBuffer):
     ) -> None:
         if not 1 <= n_envs <= buffer_size or n_step < 1:
             raise ValueError(f"need 1 <= n_envs <= buffer_size and n_step >= 1: {n_envs=}, {buffer_size=}, {n_step=}")
+        if not observation_space.shape and not isinstance(observation_space, gym.spaces.Box | gym.spaces.Discrete):
+            raise ValueError("observations must be arrays: flatten Dict and Tuple spaces first")
         self.capacity = int(buffer_size)
         self.device = torch.device(device)
         self.n_envs = n_envs
         self.n_step = n_step
         self.gamma = gamma
-        self.rng = random_stream(seed)
-        self.observation_shape = observation_space.shape or ()
+        self.rng = None if seed is None else np.random.default_rng(seed)  # With none, it draws from np.random.
+        self.observation_shape = observation_space.shape
 
-        shape, dtype, axes = picture_layout(observation_space, stack_axis)
-        # These two lines are all that compression changes. They were np.zeros(...).
-        self.observations = CompressedArray((self.capacity, *shape), dtype, frame_axes=axes, codec=compression)
-        self.next_observations = CompressedArray((self.capacity, *shape), dtype, share=self.observations)
-        self.actions = action_column((self.capacity,), action_space)
+        shape = (self.capacity, *observation_space.shape)
+        dtype = np.float32 if observation_space.dtype == np.float64 else observation_space.dtype
+        frame_axes = (-3, -2) if stack_axis == -1 and len(shape) > 3 else None  # the axes of height and width
+        self.observations: Any
+        self.next_observations: Any
+        if len(observation_space.shape) < 2:  # Vectors hardly compress.
+            self.observations = np.zeros(shape, dtype)
+            self.next_observations = np.zeros(shape, dtype)
+        else:  # These two lines are all that compression changes.
+            self.observations = CompressedArray(shape, dtype, frame_axes=frame_axes, codec=compression)
+            self.next_observations = CompressedArray(shape, dtype, share=self.observations)
+        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
+        self.actions = np.zeros((self.capacity, math.prod(action_space.shape)), action_dtype)
         self.rewards = np.zeros(self.capacity, np.float32)
         self.terminated = np.zeros(self.capacity, bool)
         self.has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
@@ -264,7 +279,19 @@ class CompressedReplayBuffer(SavedBuffer):
 
     @property
     def uncompressed_nbytes(self) -> int:
+        if isinstance(self.observations, np.ndarray):
+            return self.nbytes
         return 2 * len(self) * self.observations.row_nbytes
+
+    def _checked(self, obs: ArrayLike) -> np.ndarray:
+        """One observation for each env, in the buffer's dtype. NumPy would broadcast or round them without a word."""
+        obs, shape = np.asarray(obs), (self.n_envs, *self.observation_shape)
+        if obs.shape != shape:
+            raise ValueError(f"expected observations of shape {shape}, got {obs.shape}")
+        cast = obs.astype(self.observations.dtype, copy=False)
+        if cast is not obs and cast.dtype != np.float32 and not np.array_equal(cast, obs):
+            raise ValueError(f"these {obs.dtype} observations do not fit the space's {cast.dtype}")
+        return cast
 
     def add(
         self,
@@ -279,12 +306,15 @@ class CompressedReplayBuffer(SavedBuffer):
         """Add one transition for each env, and return their slots. `next_obs` is the true one, not a reset's."""
         # All input is checked first, so that a refused call changes nothing.
         n_envs = self.n_envs
-        obs = as_pictures(obs, (n_envs, *self.observation_shape), self.observations.dtype)
-        next_obs = as_pictures(next_obs, (n_envs, *self.observation_shape), self.observations.dtype)
+        obs, next_obs = self._checked(obs), self._checked(next_obs)
         actions = np.asarray(actions).reshape(n_envs, self.actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
+        terminated = ended = np.asarray(dones, bool).reshape(n_envs)
         # A time limit ends the episode but not the task, so it must not be stored as a termination.
-        terminated, ended = episode_ends(n_envs, dones, truncations, infos)
+        if truncations is not None:  # This is how Gymnasium reports one.
+            ended = terminated | np.asarray(truncations, bool).reshape(n_envs)
+        if isinstance(infos, list | tuple) and terminated.any():  # SB3 reports one as done, with a note in the info.
+            terminated = terminated & [not info.get("TimeLimit.truncated", False) for info in infos]
 
         slots = (self.added + np.arange(n_envs)) % self.capacity
         self.observations[slots] = obs
@@ -305,27 +335,17 @@ class CompressedReplayBuffer(SavedBuffer):
         """Transitions drawn uniformly, with replacement."""
         if len(self) == 0:
             raise ValueError("cannot sample from an empty buffer")
-        return self.get(self.rng.integers(len(self), size=batch_size))
+        draw: Any = np.random.randint if self.rng is None else self.rng.integers
+        return self.get(draw(len(self), size=batch_size))
 
     def get(self, slots: ArrayLike) -> Batch:
         """The transitions in the given slots, as fresh tensors."""
-        first = held_slots(slots, len(self))
-
-        # Each window grows from `first` to `last`, and sums r_t + gamma r_(t+1) + ... on its way.
-        # It stops short at the end of an episode and at the newest step, since neither has a successor.
-        last = first
-        rewards = self.rewards[first]
-        discounts = np.full(len(first), self.gamma, np.float32)
-        for _ in range(self.n_step - 1):
-            goes_on = self.has_successor[last]
-            last = np.where(goes_on, (last + self.n_envs) % self.capacity, last)
-            rewards[goes_on] += discounts[goes_on] * self.rewards[last[goes_on]]
-            discounts[goes_on] *= self.gamma
-
+        first = np.array(slots, np.int64).reshape(-1)
+        if len(first) and not 0 <= first.min() <= first.max() < len(self):
+            raise IndexError(f"slots must be below {len(self)}, the number of transitions held, and not negative")
+        last, rewards, discounts = self._n_step_returns(first)
         # This is self.observations[first] and self.next_observations[last], with their common frames decoded once.
         obs, next_obs = read_together((self.observations, first), (self.next_observations, last), device=self.device)
-        if len(self.observation_shape) < 2:  # A vector was kept as a picture of one row.
-            obs, next_obs = obs.view(-1, *self.observation_shape), next_obs.view(-1, *self.observation_shape)
         tensors = to_device_together(
             self.device,
             observations=obs,
@@ -336,6 +356,19 @@ class CompressedReplayBuffer(SavedBuffer):
             discounts=discounts[:, None],
         )
         return Batch(**tensors, indices=first)
+
+    def _n_step_returns(self, first: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the k steps from each slot on: the slot of the last, r_t + gamma r_(t+1) + ..., and gamma^k."""
+        if self.n_step == 1:
+            return first, self.rewards[first], np.full(len(first), self.gamma, np.float32)
+        # Row b has the slots of the n steps from transition b on: (batch, n_step).
+        windows = (first[:, None] + np.arange(self.n_step) * self.n_envs) % self.capacity
+        # A window stops short at the end of an episode and at the newest step, since neither has a successor.
+        later_steps = np.logical_and.accumulate(self.has_successor[windows[:, :-1]], axis=1).sum(axis=1)  # k - 1
+        powers = np.cumprod([1] + [self.gamma] * self.n_step, dtype=np.float32)  # 1, gamma, gamma^2, ...
+        sums = np.cumsum(powers[:-1] * self.rewards[windows], axis=1)  # of the first 1, 2, ... rewards
+        rows = np.arange(len(first))
+        return windows[rows, later_steps], sums[rows, later_steps], powers[later_steps + 1]
 
 
 class Encoder(nn.Module):
@@ -348,7 +381,7 @@ class Encoder(nn.Module):
         self.convolutions = nn.Sequential()
         for stride in strides:
             if side < 3:
-                raise UserError(f"pictures of {shape[-1]} pixels are too small for convolutions with strides {strides}")
+                raise UserError(f"images of {shape[-1]} pixels are too small for convolutions with strides {strides}")
             self.convolutions.extend([nn.Conv2d(channels, 32, kernel_size=3, stride=stride), nn.ReLU(inplace=True)])
             channels, side = 32, (side - 3) // stride + 1
         self.output_size = channels * side * side  # 39,200 for the paper's settings
@@ -425,13 +458,13 @@ class Agent(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, obs: torch.Tensor) -> torch.Tensor:
-        """mu(f(s)), the action without noise. Pictures are never shifted for acting."""
+        """mu(f(s)), the action without noise. Images are never shifted for acting."""
         return self.actor(self.encoder(obs))
 
 
-def agent_maker(args: Args) -> Callable[[Any], Agent]:
-    """`Agent`, with the values of the flags."""
-    return partial(Agent, strides=args.strides, feature_size=args.feature_size, hidden_size=args.hidden_size)
+def make_model(envs: Any, args: Args) -> Agent:
+    """What a model file holds."""
+    return Agent(envs, args.strides, args.feature_size, args.hidden_size)
 
 
 def noise_scale(args: Args, step: int) -> float:
@@ -442,16 +475,9 @@ def noise_scale(args: Args, step: int) -> float:
     return args.start_noise + (args.end_noise - args.start_noise) * min(step / args.noise_steps, 1)
 
 
-def mean_actions(
-    agent: Callable[[torch.Tensor], torch.Tensor], obs: np.ndarray, device: torch.device | str
-) -> np.ndarray:
-    with torch.inference_mode():
-        return to_numpy(agent(to_device(obs, device)))
-
-
-def play_games(games: Games, agent: nn.Module, device: torch.device | str) -> list[float]:
-    """The score of each episode."""
-    return games.play(lambda obs: mean_actions(agent, obs, device))
+def act(agent: Any, obs: torch.Tensor, action_space: Any, args: Args, rng: np.random.Generator | None) -> torch.Tensor:
+    """How a trained model acts, in evaluations and once deployed: without noise."""
+    return agent(obs)
 
 
 def evaluate(
@@ -463,18 +489,17 @@ def evaluate(
     Model: Callable[..., nn.Module] = Agent,
     device: torch.device | str = "cpu",
     capture_video: bool = False,
+    *,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of episodes played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
+    args = model_flags(Args, model_path, args)
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        agent = fastest_layout(load_model(Model(games), model_path), device)
-        return play_games(games, agent, device)
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options = args.game_options() | output
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, Model=agent_maker(args), **options)
+        agent = make_model(games, args) if Model is Agent else Model(games)
+        load_model(agent, model_path)
+        return games.roll_out(act, fastest_layout(agent, device), args)
 
 
 def random_shift(obs: torch.Tensor, max_shift: int) -> torch.Tensor:
@@ -489,8 +514,8 @@ def random_shift(obs: torch.Tensor, max_shift: int) -> torch.Tensor:
     rows = (torch.arange(height, device=obs.device) + dy).clamp(0, height - 1)  # (batch, height)
     columns = (torch.arange(width, device=obs.device) + dx).clamp(0, width - 1)  # (batch, width)
     sources = rows[:, :, None] * width + columns[:, None, :]  # These count pixels row by row: (batch, height, width).
-    planes = obs.reshape(batch, frames * colours, height * width)
-    return planes.gather(2, sources.view(batch, 1, -1).expand_as(planes)).view(obs.shape)
+    channels = obs.reshape(batch, frames * colours, height * width)
+    return channels.gather(2, sources.view(batch, 1, -1).expand_as(channels)).view(obs.shape)
 
 
 def smoothed(actions: torch.Tensor, sigma: torch.Tensor, noise_clip: float) -> torch.Tensor:
@@ -546,9 +571,9 @@ def train(args: Args) -> Path:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
-        agent = fastest_layout(agent_maker(args)(envs), run.device)
+        agent = fastest_layout(make_model(envs, args), run.device)
         if initial_model:
-            load_model(agent, initial_model, run.device)
+            run.load_initial_model(agent, initial_model, envs)
         target_critic = copy.deepcopy(agent.critic)
         actor_weights = list(agent.actor.parameters())
         critic_weights = [*agent.encoder.parameters(), *agent.critic.parameters()]
@@ -580,7 +605,7 @@ def train(args: Args) -> Path:
             policy_loss.backward(inputs=actor_weights)  # The gradient passes through the critic without training it.
             actor_optimizer.step()
 
-            # The target follows slowly, which keeps y steady: theta' = tau theta + (1 - tau) theta'.
+            # Polyak averaging. The target follows slowly, which keeps y steady: theta' = tau theta + (1 - tau) theta'.
             with torch.no_grad():
                 for target, trained in zip(target_critic.parameters(), agent.critic.parameters(), strict=True):
                     target.lerp_(trained, args.tau)
@@ -610,7 +635,7 @@ def train(args: Args) -> Path:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(play_games(games, agent, run.device))
+                    run.record(games.roll_out(act, agent, args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -625,7 +650,8 @@ def train(args: Args) -> Path:
             if run.step < args.learning_starts:
                 actions = envs.action_space.sample()
             else:
-                actions = mean_actions(policy, obs, run.device)
+                with torch.inference_mode():
+                    actions = to_numpy(policy(to_device(obs, run.device)))
                 actions = (actions + run.rng.normal(0, sigma, actions.shape)).clip(-1, 1).astype(np.float32)
             next_obs, rewards, terminations, truncations, _ = envs.step(actions)
 
@@ -641,9 +667,9 @@ def train(args: Args) -> Path:
             run.advance()
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

@@ -1,4 +1,4 @@
-"""Behaviour cloning on Atari from recorded play, with the dataset losslessly compressed.
+"""Behaviour cloning on Atari from a dataset, which is losslessly compressed.
 
 Paper: Pomerleau (1988), ALVINN: An Autonomous Land Vehicle in a Neural Network, NeurIPS
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -21,13 +21,14 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import nn
 
-from rl_utils import atari, cli, datasets, flags, offline
+from rl_utils import atari, cli, datasets, flags
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
-from rl_utils.models import SavedModel, find_model, load_model
+from rl_utils.models import SavedModel, find_model, load_model, model_flags
+from rl_utils.offline import OfflineArgs, match_env_to_data
 from rl_utils.run import Run
 from rl_utils.transitions import random_stream
 
@@ -35,8 +36,8 @@ _EXPERT_STREAM = 5  # With the seed, this number names a random stream that noth
 
 
 @dataclass(kw_only=True)
-class Args(offline.OfflineArgs):
-    """Behaviour cloning on Atari from recorded play. One step is one update."""
+class Args(OfflineArgs):
+    """Behaviour cloning on Atari from a dataset. One step is one update."""
 
     # The bases add the data (--dataset), an expert to record it from (--expert), their env (--env-id), and the flags
     # that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
@@ -58,7 +59,7 @@ class Args(offline.OfflineArgs):
 
     # Learning
     learning_rate: flags.LearningRate = 1e-4
-    """Adam's step size"""
+    """Adam's learning rate"""
     batch_size: flags.BatchSize = 32
     """transitions in one update"""
     epochs: flags.FreeOnResume[flags.NonNegativeInt] = 100
@@ -72,7 +73,7 @@ class Args(offline.OfflineArgs):
     eval_frequency: flags.PositiveInt | None = None
     """updates between evaluations; by default one epoch"""
     eval_episodes: flags.EpisodeCount = 10
-    """whole games in each evaluation; 0 turns evaluation off"""
+    """episodes in each evaluation, which on Atari are whole games; 0 turns evaluation off"""
     eval_epsilon: flags.Fraction = 0.01
     """the chance of a random action in evaluations"""
 
@@ -97,12 +98,13 @@ def make_env(
     difficulty: int | None = None,
     full_action_space: bool | None = None,
     frame_skip: int = 4,
+    env_kwargs: dict[str, Any] | None = None,
 ) -> gym.Env:
     """Recording, evaluation and video all use this. A policy must be shown the kind of frames that it learned from."""
-    env = atari.make(env_id, render_mode, sticky_actions)
+    env = atari.make(env_id, render_mode, sticky_actions, env_kwargs)
     env = datasets.game_variant(env, mode, difficulty, full_action_space)
-    # A game starts with up to 30 no-ops, and each action is repeated for 4 screens. An 84x84 gray frame is made of
-    # the last screen, or as a rule of the maximum of the last two.
+    # A game starts with up to 30 no-ops, and each action is repeated for 4 frames. An 84x84 gray image is made of
+    # the last frame, or as a rule of the maximum of the last two.
     if max_pooled is False:
         env = atari.UnpooledFrames(env, frame_skip)
     else:
@@ -119,25 +121,15 @@ def env_maker(args: Args) -> Callable[..., gym.Env]:
     return partial(make_env, **args.env_settings())
 
 
-class Batch(NamedTuple):
-    observations: torch.Tensor  # (batch, frames, 84, 84), uint8
-    actions: torch.Tensor  # (batch, 1)
-    next_observations: torch.Tensor
-    dones: torch.Tensor  # (batch, 1): 1 if the episode terminated; a truncation is 0, and so bootstraps
-    rewards: torch.Tensor  # (batch, 1)
-    discounts: torch.Tensor  # (batch, 1): gamma
-    indices: np.ndarray  # (batch,): the rows, for `get`
-
-
 class CompressedDataset(SavedBuffer):
-    """Read-only transitions from any number of files, whose frames are stored compressed.
+    """Read-only pairs of an observation and an action, from any number of files, whose frames are stored compressed.
 
     Layout: the rows of the files follow one another, each file's in time order. Each frame is kept once, however
     many stacks it is in. Our own files stay on disk, and a batch reads only its rows. Any other is loaded.
     """
 
-    _settings = ("_gamma", "_holdout_fraction")  # A saved state must have the same.
-    _not_saved = ("device", "_for_training", "_whole")  # The last two follow from `held_out_rows`.
+    _settings = ("holdout_fraction",)  # A saved state must have the same.
+    _not_saved = ("device", "for_training")  # The second follows from `held_out_rows`.
 
     def __init__(
         self,
@@ -147,53 +139,46 @@ class CompressedDataset(SavedBuffer):
         compression: str = "auto",
         fraction: float = 1.0,
         holdout_fraction: float = 0.0,
-        gamma: float = 0.99,
         seed: int | None = None,
     ) -> None:
         self.device = torch.device(device)
-        self._gamma = gamma
-        self._holdout_fraction = holdout_fraction
-        self._rng = random_stream(seed)
-        self._rows = datasets.PackedSet(sources, compression, fraction)  # A checkpoint holds only its checksums.
+        self.holdout_fraction = holdout_fraction
+        self.rng = random_stream(seed)
+        self.rows = datasets.PackedSet(sources, compression, fraction)  # A checkpoint holds only its checksums.
 
         # Neighbouring frames are nearly equal, so a held-out row whose neighbour is trained on would test nothing.
         # Whole episodes are held out instead. In shuffled data each row counts as one.
-        firsts = np.flatnonzero(self._rows.column("episode_starts"))
+        firsts = np.flatnonzero(self.rows.column("episode_starts"))
         n_episodes = len(firsts)
         if n_episodes == 1:  # All that can be done is to hold out its end.
             held_out = np.arange(math.ceil(max(len(self) * (1 - holdout_fraction), 1)), len(self))
         else:
             n_held_out = min(math.ceil(n_episodes * holdout_fraction), n_episodes - 1)
-            episode_is_held_out = self._rng.permutation(n_episodes) < n_held_out
+            episode_is_held_out = self.rng.permutation(n_episodes) < n_held_out
             lengths = np.diff(firsts[1:], prepend=0, append=len(self))
             held_out = np.flatnonzero(episode_is_held_out.repeat(lengths))
-        self._hold_out(self._rng.permutation(held_out))
+        self._hold_out(self.rng.permutation(held_out))
 
     def _hold_out(self, rows: np.ndarray) -> None:
         self.held_out_rows = rows  # in random order, so that the first few are a fair sample
-        # Some formats drop an episode's final observation. After a termination nothing needs it. After a truncation
-        # a Q-learning target would bootstrap from it, so that row can be cloned but is not a whole transition.
-        self._whole = self._rows.column("has_next")
-        self._whole |= self._rows.column("terminations")
-        self._whole[rows] = False
-        self._for_training = np.ones(len(self), bool)
-        self._for_training[rows] = False
+        self.for_training = np.ones(len(self), bool)
+        self.for_training[rows] = False
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     @property
     def nbytes(self) -> int:
         """All the memory that the transitions take."""
-        return self._rows.nbytes + self.held_out_rows.nbytes + self._for_training.nbytes + self._whole.nbytes
+        return self.rows.nbytes + self.held_out_rows.nbytes + self.for_training.nbytes
 
     @property
     def uncompressed_nbytes(self) -> int:
-        return 2 * len(self) * math.prod(self._rows.observation_shape)
+        return 2 * len(self) * math.prod(self.rows.observation_shape)
 
     def check_actions(self, n_actions: int) -> None:
         """Refuse data whose actions are not those of an env with this many."""
-        for part in self._rows.parts:
+        for part in self.rows.parts:
             low, high = part.action_range
             if low < 0 or high >= n_actions or part.origin.n_actions not in (None, n_actions):
                 high = max(high, (part.origin.n_actions or 0) - 1)
@@ -202,43 +187,18 @@ class CompressedDataset(SavedBuffer):
 
     def sample_pairs(self, batch_size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Observations and the actions (batch,) taken in them, drawn uniformly from the training rows."""
-        return self.get_pairs(self._draw(self._for_training, batch_size))
+        # Rows that are held out are drawn again. A list of the training rows would take far more memory.
+        rows = self.rng.integers(len(self), size=batch_size)
+        while (rejected := ~self.for_training[rows]).any():
+            rows[rejected] = self.rng.integers(len(self), size=rejected.sum())
+        return self.get_pairs(rows)
 
     def get_pairs(self, rows: ArrayLike) -> tuple[torch.Tensor, torch.Tensor]:
         """The observations and actions of the given rows, as fresh tensors."""
         rows = np.array(rows, np.int64).reshape(-1)
-        taken = self._rows.take(rows, ["observations", "actions"], self.device)  # A device decodes tiles itself.
+        taken = self.rows.take(rows, ["observations", "actions"], self.device)  # A device decodes tiles itself.
         tensors = to_device_together(self.device, **taken)
         return tensors["observations"], tensors["actions"]
-
-    def sample(self, batch_size: int) -> Batch:
-        """Whole transitions, shaped as the replay buffer's. Cloning does not need them; offline Q-learning does."""
-        return self.get(self._draw(self._whole, batch_size))
-
-    def get(self, rows: ArrayLike) -> Batch:
-        """The transitions in the given rows, as fresh tensors."""
-        rows = np.array(rows, np.int64).reshape(-1)
-        fields = ["observations", "actions", "next_observations", "terminations", "rewards"]
-        taken = self._rows.take(rows, fields, self.device)
-        tensors = to_device_together(
-            self.device,
-            observations=taken["observations"],
-            actions=taken["actions"].reshape(-1, 1),
-            next_observations=taken["next_observations"],
-            dones=taken["terminations"].astype(np.float32).reshape(-1, 1),
-            rewards=taken["rewards"].reshape(-1, 1),
-            discounts=np.full((len(rows), 1), self._gamma, np.float32),
-        )
-        return Batch(**tensors, indices=rows)
-
-    def _draw(self, allowed: np.ndarray, count: int) -> np.ndarray:
-        """Draw from all rows, and again for those not allowed. A list of allowed rows would take far more memory."""
-        if not allowed.any():
-            raise UserError("there are no such rows to sample: all are held out, or lack their next observation")
-        rows = self._rng.integers(len(self), size=count)
-        while (rejected := ~allowed[rows]).any():
-            rows[rejected] = self._rng.integers(len(self), size=rejected.sum())
-        return rows
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -246,7 +206,7 @@ class CompressedDataset(SavedBuffer):
 
 
 class QNetwork(nn.Module):
-    """The paper's network: three convolutions, a hidden layer of 512, and one Q-value for each action."""
+    """DQN's network: three convolutions, a hidden layer of 512, and one output for each action."""
 
     def __init__(self, envs: Any) -> None:
         super().__init__()
@@ -273,9 +233,14 @@ class QNetwork(nn.Module):
         return self.network(scale_pixels(frames))
 
 
+def make_model(envs: Any, args: Args) -> QNetwork:
+    """What a model file holds."""
+    return QNetwork(envs)
+
+
 def epsilon_greedy(
     q_network: Callable[[torch.Tensor], torch.Tensor],
-    obs: np.ndarray,
+    obs: np.ndarray | torch.Tensor,
     n_actions: int,
     epsilon: float,
     rng: np.random.Generator,
@@ -293,10 +258,11 @@ def epsilon_greedy(
     return np.where(explores, random_actions, greedy_actions)
 
 
-def play_games(games: Games, q_network: nn.Module, epsilon: float, device: torch.device | str) -> list[float]:
-    """The score of each game."""
-    n_actions = games.single_action_space.n
-    return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+def act(q_network: nn.Module, obs: torch.Tensor, action_space: Any, args: Args, rng: np.random.Generator | None) -> Any:
+    """How a trained model acts, in evaluations and once deployed. With no `rng`, it draws nothing at random."""
+    if rng is None:
+        return q_network(obs).argmax(dim=1)
+    return epsilon_greedy(q_network, obs, action_space.n, args.eval_epsilon, rng, obs.device)
 
 
 def evaluate(
@@ -309,19 +275,17 @@ def evaluate(
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
-    epsilon: float = 0.01,
+    epsilon: float | None = None,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
+    args = model_flags(Args, model_path, args, eval_epsilon=epsilon)
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        q_network = fastest_layout(load_model(Model(games), model_path), device)
-        return play_games(games, q_network, epsilon, device)
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options = args.game_options() | args.recording_options(model_path) | output
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, epsilon=args.eval_epsilon, **options)
+        q_network = make_model(games, args) if Model is QNetwork else Model(games)
+        load_model(q_network, model_path)
+        return games.roll_out(act, fastest_layout(q_network, device), args)
 
 
 def cloning_loss(q_network: nn.Module, obs: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
@@ -330,15 +294,15 @@ def cloning_loss(q_network: nn.Module, obs: torch.Tensor, actions: torch.Tensor)
         pi(a | s) = exp f_a(s; theta) / sum over b of exp f_b(s; theta)
         L = mean of -log pi(a | s)
 
-    The likeliest action has the largest output, so a clone is played just like a DQN. We depart from the paper,
-    which fits steering directions by squared error, in using this loss, DQN's network and Adam.
+    The likeliest action has the largest output, so the trained network acts just as a DQN does. We depart from the
+    paper, which fits steering directions by squared error, in using this loss, DQN's network and Adam.
     """
     return F.cross_entropy(q_network(obs), actions)
 
 
 @torch.no_grad()
 def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: int = 4096) -> torch.Tensor:
-    """The share of held-out rows in which the clone's likeliest action is the recorded one."""
+    """The share of held-out rows in which the policy's likeliest action is the recorded one."""
     rows = data.held_out_rows[:max_rows]
     correct = []
     for start in range(0, len(rows), 256):
@@ -347,13 +311,8 @@ def held_out_accuracy(q_network: nn.Module, data: CompressedDataset, max_rows: i
     return torch.cat(correct).float().mean()
 
 
-def match_env_to_data(args: Args, sources: Sequence[datasets.Dataset]) -> None:
-    """A clone must play the env that its data came from. So each env flag that is still None follows the data."""
-    offline.match_env_to_data(args, sources)
-
-
 def record_expert(args: Args, expert: SavedModel, path: str, device: torch.device) -> None:
-    """Save the expert's play as a dataset. A file that holds this very recording already is kept."""
+    """Save the expert's episodes as a dataset. A file that holds this very recording already is kept."""
     envs = Envs(env_maker(args), args.env_id, 1, args.seed)  # The network needs only its spaces.
     envs.close()
     q_network = fastest_layout(load_model(QNetwork(envs), expert.path), device)
@@ -396,9 +355,9 @@ def train(args: Args) -> Path:
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, 1, args.seed))
         torch.manual_seed(args.seed)  # The first weights must not depend on whether an expert was built above.
-        q_network = fastest_layout(QNetwork(envs), run.device)
+        q_network = fastest_layout(make_model(envs, args), run.device)
         if initial_model:
-            load_model(q_network, initial_model, run.device)
+            run.load_initial_model(q_network, initial_model, envs)
         optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, fused=True)
         data = CompressedDataset(
             [datasets.restack(source, envs.single_observation_space.shape[0]) for source in sources],
@@ -413,13 +372,13 @@ def train(args: Args) -> Path:
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
         state = {"q_network": q_network, "optimizer": optimizer, "buffer": data}
-        run.resume(state, model=q_network, buffer=data)
+        run.resume(state, model=q_network, buffer=data, trained_on=envs)
 
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(play_games(games, q_network, args.eval_epsilon, run.device))
+                    run.record(games.roll_out(act, q_network, args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -444,9 +403,9 @@ def train(args: Args) -> Path:
             run.advance()
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

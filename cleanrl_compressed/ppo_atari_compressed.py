@@ -1,4 +1,4 @@
-"""Proximal policy optimisation on Atari, with a losslessly compressed rollout.
+"""Proximal policy optimisation on Atari and other image envs, with a losslessly compressed rollout.
 
 Paper: Schulman et al. (2017), Proximal Policy Optimization Algorithms, arXiv:1707.06347
 
@@ -24,20 +24,23 @@ from torch.distributions import Categorical
 from rl_utils import atari, cli, flags
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.compressed_array import CompressedArray
+from rl_utils.env_args import AtariArgs, make_inputs
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
-from rl_utils.models import load_model
+from rl_utils.inputs import SingleInput, discrete_action_count, image_shape, pixel_range
+from rl_utils.models import load_model, model_flags
 from rl_utils.run import Run
 from rl_utils.transitions import action_column, as_pictures, picture_layout, random_stream
 
 
 @dataclass(kw_only=True)
-class Args(flags.RecordingArgs, flags.SpeedArgs):
-    """Proximal policy optimisation on Atari, with a losslessly compressed rollout."""
+class Args(AtariArgs, flags.RecordingArgs, flags.SpeedArgs):
+    """Proximal policy optimisation on Atari and other image envs, with a losslessly compressed rollout."""
 
-    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
+    # shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -50,23 +53,13 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
 
     # The environment
     env_id: str = "MsPacmanNoFrameskip-v4"
-    """the Gymnasium id of the env"""
+    """the Gymnasium id of an Atari game or of any other env, or module:Env-v0"""
     num_envs: flags.EnvCount = 8
     """how many envs step together"""
-    frame_skip: flags.FrameSkip = 4
-    """how many emulator frames make one step, whatever the env id's own skip is"""
-    frame_stack: flags.ForEnv[flags.FrameStack] = 4
-    """how many frames make one observation"""
-    sticky_actions: flags.ForEnv[flags.StickyActions] = None
-    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
-    cleanrl_frames: flags.CleanRLFrames[bool] = False
-    """make frames as CleanRL's scripts do, to play a model trained there"""
-    sb3_frames: flags.SB3Frames[bool] = False
-    """make and pad frames as SB3 does; a model from an SB3 .zip turns this on"""
 
     # The rollout
     compression: str = "auto"
-    """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    """auto, tiles, residuals, none, delta, or a codec and its level: zstd3, zstd-3 (level minus 3), gzip1, rle"""
     num_steps: flags.Length = 128
     """steps that each env takes in one rollout"""
     gamma: flags.Fraction = 0.99
@@ -76,9 +69,9 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
 
     # Learning
     learning_rate: flags.LearningRate = 2.5e-4
-    """Adam's step size"""
+    """Adam's learning rate"""
     anneal_lr: bool = True
-    """lower the step size linearly over the run"""
+    """lower the learning rate linearly over the run"""
     max_grad_norm: flags.PositiveFloat = 0.5
     """gradients are scaled down to this norm"""
     update_epochs: flags.Length = 4
@@ -86,7 +79,7 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
     num_minibatches: flags.PositiveInt = 4
     """updates in one epoch"""
     norm_adv: bool = True
-    """standardise the advantages of each minibatch"""
+    """normalise the advantages of each minibatch"""
     clip_coef: flags.ClipRange = 0.1
     """how far the probability ratio may move from 1 before its gradient is cut"""
     clip_vloss: bool = True
@@ -102,7 +95,7 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
     eval_frequency: flags.PositiveInt = 250_000
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
-    """whole games in each evaluation; 0 turns evaluation off"""
+    """episodes in each evaluation, which on Atari are whole games; 0 turns evaluation off"""
 
     algorithm = "PPO"  # Not a flag: it names the algorithm on model cards and in run folders.
 
@@ -118,23 +111,29 @@ class Args(flags.RecordingArgs, flags.SpeedArgs):
 def make_env(
     env_id: str,
     render_mode: str | None = None,
-    frame_stack: int = 4,
+    frame_stack: int | None = None,
     sticky_actions: float | None = None,
     cleanrl_frames: bool = False,
     sb3_frames: bool = False,
-    frame_skip: int = 4,
+    frame_skip: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    **image_flags: Any,
 ) -> gym.Env:
-    """Training, evaluation and video all use this. It gives uint8 (frames, height, width)."""
-    env = atari.make(env_id, render_mode, sticky_actions)
-    # A game starts with up to 30 no-ops. Each action is repeated for 4 screens, of which the last two are merged
-    # against flicker and shrunk to 84x84 gray. That is AtariPreprocessing, unless another library's model is played.
-    env = atari.frames(env, frame_skip, cleanrl_frames, sb3_frames)
-    # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
+    """Training, evaluation and video all use this. On Atari it gives uint8 (frames, height, width)."""
+    if not atari.is_game(env_id):
+        # Any other env stays as it is, but for what the flags ask. An image is (frames, channels, height, width).
+        return SingleInput(make_inputs(env_id, render_mode, env_kwargs, frame_stack, frame_skip, **image_flags))
+
+    env = atari.make(env_id, render_mode, sticky_actions, env_kwargs)
+    # A game starts with up to 30 no-ops. Each action is repeated for 4 frames, of which the last two are merged
+    # against flicker and shrunk to 84x84 gray. That is AtariPreprocessing, unless the model is another library's.
+    env = atari.frames(env, frame_skip or 4, cleanrl_frames, sb3_frames)
+    # Returns are counted here, before lives are split and rewards clipped, so that they are those of whole games.
     env = gym.wrappers.RecordEpisodeStatistics(env)
     env = atari.EpisodicLife(env)
     env = atari.FireOnReset(env)
     env = gym.wrappers.TransformReward(env, lambda reward: np.sign(float(reward)))
-    return gym.wrappers.FrameStackObservation(env, frame_stack, padding_type="zero" if sb3_frames else "reset")
+    return gym.wrappers.FrameStackObservation(env, frame_stack or 4, padding_type="zero" if sb3_frames else "reset")
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
@@ -155,7 +154,7 @@ class CompressedRolloutBuffer(SavedBuffer):
     """`buffer_size` steps of each env, with compressed frames. In a loop of your own, it replaces SB3's RolloutBuffer.
 
     Layout: each column is an array of (step, env), filled from the top and emptied by `reset`. The column of
-    pictures keeps each frame once, however many stacks it is in.
+    images keeps each frame once, however many stacks it is in.
     """
 
     _settings = ("capacity", "n_envs", "gamma", "gae_lambda")  # A saved state must have the same.
@@ -185,9 +184,9 @@ class CompressedRolloutBuffer(SavedBuffer):
         self.observation_shape = observation_space.shape or ()
 
         shape = (buffer_size, n_envs)
-        picture, dtype, axes = picture_layout(observation_space, stack_axis)
+        row_shape, dtype, axes = picture_layout(observation_space, stack_axis)
         # This line is all that compression changes. It was np.zeros(...).
-        self.observations = CompressedArray((*shape, *picture), dtype, frame_axes=axes, codec=compression)
+        self.observations = CompressedArray((*shape, *row_shape), dtype, frame_axes=axes, codec=compression)
         self.actions = action_column(shape, action_space)
         self.episode_starts = np.zeros(shape, bool)  # Is obs the first of its episode?
         self.rewards = np.zeros(shape, np.float32)
@@ -288,36 +287,53 @@ def _orthogonal(layer: nn.Conv2d | nn.Linear, gain: float = math.sqrt(2)) -> nn.
     return layer
 
 
+def convolutions(shape: tuple[int, int, int]) -> nn.Sequential:
+    """DQN's three, which turn 84x84 frames into 3,136 features. They would leave nothing of a side below 36."""
+    channels, height, width = shape
+    if min(height, width) < 36:  # A small grid gets MinAtar's single one: Young and Tian (2019), arXiv:1903.03176
+        return nn.Sequential(_orthogonal(nn.Conv2d(channels, 16, kernel_size=3)), nn.Flatten(), nn.ReLU(inplace=True))
+    return nn.Sequential(
+        _orthogonal(nn.Conv2d(channels, 32, kernel_size=8, stride=4)),
+        nn.ReLU(inplace=True),
+        _orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2)),
+        nn.ReLU(inplace=True),
+        _orthogonal(nn.Conv2d(64, 64, kernel_size=3, stride=1)),
+        nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
+        nn.ReLU(inplace=True),
+    )
+
+
 class Agent(nn.Module):
     """DQN's convolutions and hidden layer, shared by the actor, which is the policy, and the critic, which is V."""
 
+    pixel_range: tuple[float, float] = (0, 255)  # the values of black and of white
+
     def __init__(self, envs: Any) -> None:
         super().__init__()
-        shape = atari.stack_shape(envs)
-        convolutions = nn.Sequential(
-            _orthogonal(nn.Conv2d(shape[0], 32, kernel_size=8, stride=4)),
-            nn.ReLU(inplace=True),
-            _orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2)),
-            nn.ReLU(inplace=True),
-            _orthogonal(nn.Conv2d(64, 64, kernel_size=3, stride=1)),
-            nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
-            nn.ReLU(inplace=True),
-        )
-        features = convolutions(torch.zeros(1, *shape)).shape[1]  # 3,136 for 84x84 frames
-        self.network = nn.Sequential(*convolutions, _orthogonal(nn.Linear(features, 512)), nn.ReLU(inplace=True))
+        n_actions, shape = discrete_action_count(envs.single_action_space), image_shape(envs)
+        self.pixel_range = pixel_range(envs.single_observation_space)
+        encoder = convolutions(shape)
+        features = encoder(torch.zeros(1, *shape)).shape[1]
+        self.network = nn.Sequential(*encoder, _orthogonal(nn.Linear(features, 512)), nn.ReLU(inplace=True))
         # The small gain makes the first policy nearly uniform, so that it explores.
-        self.actor = _orthogonal(nn.Linear(512, int(envs.single_action_space.n)), gain=0.01)
+        self.actor = _orthogonal(nn.Linear(512, n_actions), gain=0.01)
         self.critic = _orthogonal(nn.Linear(512, 1), gain=1.0)
 
-    def logits_and_values(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """uint8 (batch, frames, height, width) -> (batch, actions) and (batch,)"""
-        hidden = self.network(scale_pixels(frames))
+    def logits_and_values(self, obs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A batch of stacks of images -> (batch, actions) and (batch,)"""
+        # The frames and their colours all become channels: (batch, channels, height, width).
+        hidden = self.network(scale_pixels(obs.flatten(1, -3), self.pixel_range))
         return self.actor(hidden), self.critic(hidden).squeeze(1)
 
-    def forward(self, frames: torch.Tensor) -> tuple[Categorical, torch.Tensor]:
+    def forward(self, obs: torch.Tensor) -> tuple[Categorical, torch.Tensor]:
         """The policy pi(. | s), and the values V(s)."""
-        logits, values = self.logits_and_values(frames)
+        logits, values = self.logits_and_values(obs)
         return Categorical(logits=logits, validate_args=False), values  # Validation would wait for the GPU.
+
+
+def make_model(envs: Any, args: Args) -> Agent:
+    """What a model file holds."""
+    return Agent(envs)
 
 
 def sample_actions(policy: Categorical, rng: np.random.Generator) -> torch.Tensor:
@@ -326,18 +342,12 @@ def sample_actions(policy: Categorical, rng: np.random.Generator) -> torch.Tenso
     return (policy.logits + noise).argmax(dim=1)
 
 
-@torch.no_grad()
-def play_games(games: Games, agent: Any, device: torch.device | str) -> list[float]:
-    """The score of each game, with actions drawn from the policy."""
-
-    def act(obs: np.ndarray) -> np.ndarray:
-        frames = to_device(obs, device)
-        if hasattr(agent, "get_action_and_value"):  # It may be CleanRL's Agent, which has no forward.
-            return to_numpy(agent.get_action_and_value(frames)[0])
-        policy, _ = agent(frames)
-        return to_numpy(sample_actions(policy, games.rng))
-
-    return games.play(act)
+def act(agent: Any, obs: torch.Tensor, action_space: Any, args: Args, rng: np.random.Generator | None) -> torch.Tensor:
+    """How a trained model acts, in evaluations and once deployed. With no `rng`, it draws nothing at random."""
+    if hasattr(agent, "get_action_and_value"):  # It may be CleanRL's Agent, which has no forward.
+        return agent.get_action_and_value(obs)[0]
+    policy, _ = agent(obs)
+    return policy.logits.argmax(dim=1) if rng is None else sample_actions(policy, rng)
 
 
 def evaluate(
@@ -346,21 +356,20 @@ def evaluate(
     env_id: str,
     eval_episodes: int,
     run_name: str = "eval",
-    Model: Callable[[Any], nn.Module] = Agent,
+    Model: Callable[..., nn.Module] = Agent,
     device: torch.device | str = "cpu",
     capture_video: bool = False,
+    *,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
+    args = model_flags(Args, model_path, args)
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        agent = fastest_layout(load_model(Model(games), model_path), device)
-        return play_games(games, agent, device)
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options = args.game_options() | output
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, **options)
+        agent = make_model(games, args) if Model is Agent else Model(games)
+        load_model(agent, model_path)
+        return games.roll_out(act, fastest_layout(agent, device), args)
 
 
 @torch.no_grad()
@@ -389,7 +398,7 @@ def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, 
         L      = -L_CLIP + c_1 L_VF - c_2 S, where S is the policy's mean entropy
 
     Epsilon is --clip-coef, c_1 is --vf-coef and c_2 is --ent-coef. We depart from the paper as its authors' code does:
-    advantages are standardised, L_VF is halved and clipped too, the gradient's norm is clipped, and epsilon is fixed.
+    advantages are normalised, L_VF is halved and clipped too, the gradient's norm is clipped, and epsilon is fixed.
     """
     policy, values = agent(batch.observations)
     log_ratio = policy.log_prob(batch.actions.squeeze(1)) - batch.old_log_prob
@@ -428,9 +437,10 @@ def train(args: Args) -> Path:
         # SET UP the envs, the network and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
-        agent = fastest_layout(Agent(envs), run.device)
+        run.refuse_action_masks(envs)
+        agent = fastest_layout(make_model(envs, args), run.device)
         if initial_model:
-            load_model(agent, initial_model, run.device)
+            run.load_initial_model(agent, initial_model, envs)
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         rb = CompressedRolloutBuffer(
             args.num_steps,
@@ -467,7 +477,7 @@ def train(args: Args) -> Path:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(play_games(games, agent, run.device))
+                    run.record(games.roll_out(act, agent, args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -508,7 +518,7 @@ def train(args: Args) -> Path:
                 # Anneal from the rollout's first step; from its last, the final update would have lr 0.
                 progress = run.progress_at(run.step - args.num_envs)
                 remaining = 1 - progress + (rb.capacity - args.num_envs) / args.total_timesteps
-                # The minimum keeps the step size from rising again when a run is extended.
+                # The minimum keeps the learning rate from rising again when a run is extended.
                 settings = optimizer.param_groups[0]
                 settings["lr"] = min(settings["lr"], remaining * args.learning_rate)
 
@@ -525,9 +535,9 @@ def train(args: Args) -> Path:
             run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

@@ -1,4 +1,4 @@
-"""Rainbow on Atari, with a losslessly compressed, prioritised replay buffer.
+"""Rainbow on Atari and other image envs, with a losslessly compressed, prioritised replay buffer.
 
 Paper: Hessel et al. (2018), Rainbow: Combining Improvements in Deep Reinforcement Learning, arXiv:1710.02298
 
@@ -8,7 +8,7 @@ Rainbow is DQN with six additions, and this script follows dqn_atari_compressed.
     2. Dueling heads        Wang et al. (2016), arXiv:1511.06581           in QNetwork.log_probabilities
     3. Distributions        Bellemare et al. (2017), arXiv:1707.06887      in project and categorical_loss
     4. Noisy layers         Fortunato et al. (2018), arXiv:1706.10295      in NoisyLinear
-    5. n-step returns       Sutton (1988), doi:10.1007/BF00115009          in the buffer's get
+    5. n-step returns       Sutton (1988), doi:10.1007/BF00115009          in the buffer's _n_step_returns
     6. Prioritised replay   Schaul et al. (2016), arXiv:1511.05952         in SumTree and the buffer's sample
 
     python rainbow_atari_compressed.py --compression zstd-3
@@ -35,21 +35,15 @@ from torch import nn
 from rl_utils import atari, cli, flags
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.compressed_array import CompressedArray, read_together
+from rl_utils.env_args import AtariArgs, make_inputs
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import encode_pixels, fastest_layout, to_device, to_device_together, to_numpy
+from rl_utils.inputs import SingleInput, discrete_action_count, image_shape, pixel_range
 from rl_utils.layers import PatchEncoder
-from rl_utils.models import load_model, read_weights, saved_flags
+from rl_utils.models import load_model, model_flags, read_weights, saved_flags
 from rl_utils.run import Run
-from rl_utils.transitions import (
-    action_column,
-    as_pictures,
-    episode_ends,
-    picture_layout,
-    random_stream,
-    slots_in_time_order,
-)
 
 # Data-efficient Rainbow: van Hasselt et al. (2019), When to use parametric models in reinforcement learning?
 ATARI_100K = {
@@ -73,10 +67,11 @@ ATARI_100K = {
 
 
 @dataclass(kw_only=True)
-class Args(flags.LoggingArgs, flags.SpeedArgs):
-    """Rainbow on Atari, with a losslessly compressed, prioritised replay buffer."""
+class Args(AtariArgs, flags.LoggingArgs, flags.SpeedArgs):
+    """Rainbow on Atari and other image envs, with a losslessly compressed, prioritised replay buffer."""
 
-    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
+    # shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -91,23 +86,15 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
 
     # The environment
     env_id: str = "MsPacmanNoFrameskip-v4"
-    """the Gymnasium id of the env"""
+    """the Gymnasium id of an Atari game or of any other env, or module:Env-v0"""
     num_envs: flags.EnvCount = 1
     """how many envs step together"""
-    frame_skip: flags.FrameSkip = 4
-    """how many emulator frames make one step, whatever the env id's own skip is"""
-    frame_stack: flags.ForEnv[flags.FrameStack] = 4
-    """how many frames make one observation"""
-    sticky_actions: flags.ForEnv[flags.StickyActions] = None
-    """the chance that the emulator repeats an action; 0.25 if typed bare, and by default the env id's own"""
     max_episode_steps: flags.ForEnv[flags.PositiveInt | None] = None
-    """truncate a game after this many steps, if the env id's own limit has not done so"""
-    cleanrl_frames: flags.CleanRLFrames[bool] = False
-    """make frames as CleanRL's scripts do, to play a model trained there"""
+    """truncate an episode after this many steps; on Atari, the env id's own limit holds too"""
 
     # The replay buffer
     compression: str = "auto"
-    """auto, tiles, residuals, none, delta, or a codec and its signed level: zstd-3, zstd3, gzip1, lz4-frame/5, rle"""
+    """auto, tiles, residuals, none, delta, or a codec and its level: zstd3, zstd-3 (level minus 3), gzip1, rle"""
     buffer_size: flags.BufferSize = 1_000_000
     """transitions in the replay buffer, over all envs"""
     batch_size: flags.BatchSize = 32
@@ -139,7 +126,7 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
 
     # Learning
     learning_rate: flags.LearningRate = 6.25e-5
-    """Adam's step size"""
+    """Adam's learning rate"""
     adam_eps: flags.PositiveFloat = 1.5e-4
     """the term that Adam adds to its denominator"""
     max_grad_norm: flags.PositiveFloat | None = None
@@ -153,13 +140,13 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
     target_network_frequency: flags.PositiveInt = 8000
     """steps between updates of the target network"""
     tau: flags.Fraction = 1.0
-    """how far the target network then moves towards the trained one; 1 makes it a copy"""
+    """the rate of Polyak averaging: how far the target network then moves; 1 makes it a copy"""
 
     # Evaluation
     eval_frequency: flags.PositiveInt = 250_000
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
-    """whole games in each evaluation; 0 turns evaluation off"""
+    """episodes in each evaluation, which on Atari are whole games; 0 turns evaluation off"""
     eval_epsilon: flags.Fraction = 0.001
     """the chance of a random action in evaluations"""
 
@@ -181,25 +168,34 @@ class Args(flags.LoggingArgs, flags.SpeedArgs):
 def make_env(
     env_id: str,
     render_mode: str | None = None,
-    frame_stack: int = 4,
+    frame_stack: int | None = None,
     sticky_actions: float | None = None,
     max_episode_steps: int | None = None,
     cleanrl_frames: bool = False,
-    frame_skip: int = 4,
+    sb3_frames: bool = False,
+    frame_skip: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    **image_flags: Any,
 ) -> gym.Env:
-    """Training, evaluation and video all use this. It gives uint8 (frames, height, width)."""
-    env = atari.make(env_id, render_mode, sticky_actions)
-    # A game starts with up to 30 no-ops. Each action is repeated for 4 screens, of which the last two are merged
-    # against flicker and shrunk to 84x84 gray. That is AtariPreprocessing, unless another library's model is played.
-    env = atari.frames(env, frame_skip, cleanrl_frames)
+    """Training, evaluation and video all use this. On Atari it gives uint8 (frames, height, width)."""
+    if not atari.is_game(env_id):
+        if max_episode_steps is not None:
+            env_kwargs = {"max_episode_steps": max_episode_steps} | (env_kwargs or {})
+        # Any other env stays as it is, but for what the flags ask. An image is (frames, channels, height, width).
+        return SingleInput(make_inputs(env_id, render_mode, env_kwargs, frame_stack, frame_skip, **image_flags))
+
+    env = atari.make(env_id, render_mode, sticky_actions, env_kwargs)
+    # A game starts with up to 30 no-ops. Each action is repeated for 4 frames, of which the last two are merged
+    # against flicker and shrunk to 84x84 gray. That is AtariPreprocessing, unless the model is another library's.
+    env = atari.frames(env, frame_skip or 4, cleanrl_frames, sb3_frames)
     if max_episode_steps is not None:
         env = gym.wrappers.TimeLimit(env, max_episode_steps)
-    # Scores are counted here, before lives are split and rewards clipped, so that they are those of whole games.
+    # Returns are counted here, before lives are split and rewards clipped, so that they are those of whole games.
     env = gym.wrappers.RecordEpisodeStatistics(env)
     env = atari.EpisodicLife(env)
     env = atari.FireOnReset(env)
     env = gym.wrappers.TransformReward(env, lambda reward: np.sign(float(reward)))
-    return gym.wrappers.FrameStackObservation(env, frame_stack)
+    return gym.wrappers.FrameStackObservation(env, frame_stack or 4, padding_type="zero" if sb3_frames else "reset")
 
 
 def env_maker(args: Args) -> Callable[..., gym.Env]:
@@ -289,8 +285,10 @@ class SumTree:
 class CompressedReplayBuffer(SavedBuffer):
     """A ring of transitions whose frames are stored compressed, drawn in proportion to their priorities.
 
+    `SavedBuffer` adds `state_dict` and `nbytes`, for checkpoints and logs.
+
     Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
-    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of pictures
+    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of images
     share their frames, so each is kept once, however many stacks it is in.
 
     Transitions are numbered as they come, and number t lies in slot t % capacity. A sum tree holds p^alpha for each
@@ -302,8 +300,8 @@ class CompressedReplayBuffer(SavedBuffer):
     def __init__(
         self,
         buffer_size: int,
-        observation_space: gym.Space,
-        action_space: gym.Space,
+        observation_space: Any,
+        action_space: Any,
         device: torch.device | str = "cpu",
         *,
         n_envs: int = 1,
@@ -319,6 +317,8 @@ class CompressedReplayBuffer(SavedBuffer):
             raise ValueError(f"need 1 <= n_envs * n_step <= buffer_size: {n_envs=}, {n_step=}, {buffer_size=}")
         if not (0 <= alpha <= 1 and 0 < eps <= 1):
             raise ValueError(f"need 0 <= alpha <= 1 and 0 < eps <= 1: {alpha=}, {eps=}")
+        if not observation_space.shape and not isinstance(observation_space, gym.spaces.Box | gym.spaces.Discrete):
+            raise ValueError("observations must be arrays: flatten Dict and Tuple spaces first")
         self.capacity = int(buffer_size)
         self.device = torch.device(device)
         self.n_envs = n_envs
@@ -326,14 +326,22 @@ class CompressedReplayBuffer(SavedBuffer):
         self.gamma = gamma
         self.alpha = alpha
         self.eps = eps
-        self.rng = random_stream(seed)
-        self.observation_shape = observation_space.shape or ()
+        self.rng = None if seed is None else np.random.default_rng(seed)  # With none, it draws from np.random.
+        self.observation_shape = observation_space.shape
 
-        shape, dtype, axes = picture_layout(observation_space, stack_axis)
-        # These two lines are all that compression changes. They were np.zeros(...).
-        self.observations = CompressedArray((self.capacity, *shape), dtype, frame_axes=axes, codec=compression)
-        self.next_observations = CompressedArray((self.capacity, *shape), dtype, share=self.observations)
-        self.actions = action_column((self.capacity,), action_space)
+        shape = (self.capacity, *observation_space.shape)
+        dtype = np.float32 if observation_space.dtype == np.float64 else observation_space.dtype
+        frame_axes = (-3, -2) if stack_axis == -1 and len(shape) > 3 else None  # the axes of height and width
+        self.observations: Any
+        self.next_observations: Any
+        if len(observation_space.shape) < 2:  # Vectors hardly compress.
+            self.observations = np.zeros(shape, dtype)
+            self.next_observations = np.zeros(shape, dtype)
+        else:  # These two lines are all that compression changes.
+            self.observations = CompressedArray(shape, dtype, frame_axes=frame_axes, codec=compression)
+            self.next_observations = CompressedArray(shape, dtype, share=self.observations)
+        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
+        self.actions = np.zeros((self.capacity, math.prod(action_space.shape)), action_dtype)
         self.rewards = np.zeros(self.capacity, np.float32)
         self.terminated = np.zeros(self.capacity, bool)
         self.has_successor = np.zeros(self.capacity, bool)  # Is the same episode's next step in the ring?
@@ -347,7 +355,19 @@ class CompressedReplayBuffer(SavedBuffer):
 
     @property
     def uncompressed_nbytes(self) -> int:
+        if isinstance(self.observations, np.ndarray):
+            return self.nbytes
         return 2 * len(self) * self.observations.row_nbytes
+
+    def _checked(self, obs: ArrayLike) -> np.ndarray:
+        """One observation for each env, in the buffer's dtype. NumPy would broadcast or round them without a word."""
+        obs, shape = np.asarray(obs), (self.n_envs, *self.observation_shape)
+        if obs.shape != shape:
+            raise ValueError(f"expected observations of shape {shape}, got {obs.shape}")
+        cast = obs.astype(self.observations.dtype, copy=False)
+        if cast is not obs and cast.dtype != np.float32 and not np.array_equal(cast, obs):
+            raise ValueError(f"these {obs.dtype} observations do not fit the space's {cast.dtype}")
+        return cast
 
     def add(
         self,
@@ -362,12 +382,15 @@ class CompressedReplayBuffer(SavedBuffer):
         """Add one transition for each env, and return their numbers. `next_obs` is the true one, not a reset's."""
         # All input is checked first, so that a refused call changes nothing.
         n_envs = self.n_envs
-        obs = as_pictures(obs, (n_envs, *self.observation_shape), self.observations.dtype)
-        next_obs = as_pictures(next_obs, (n_envs, *self.observation_shape), self.observations.dtype)
+        obs, next_obs = self._checked(obs), self._checked(next_obs)
         actions = np.asarray(actions).reshape(n_envs, self.actions.shape[1])
         rewards = np.asarray(rewards).reshape(n_envs)
+        terminated = ended = np.asarray(dones, bool).reshape(n_envs)
         # A time limit ends the episode but not the task, so it must not be stored as a termination.
-        terminated, ended = episode_ends(n_envs, dones, truncations, infos)
+        if truncations is not None:  # This is how Gymnasium reports one.
+            ended = terminated | np.asarray(truncations, bool).reshape(n_envs)
+        if isinstance(infos, list | tuple) and terminated.any():  # SB3 reports one as done, with a note in the info.
+            terminated = terminated & [not info.get("TimeLimit.truncated", False) for info in infos]
 
         numbers = self.added + np.arange(n_envs)
         slots = numbers % self.capacity
@@ -408,7 +431,8 @@ class CompressedReplayBuffer(SavedBuffer):
         if self.tree.total == 0:
             raise ValueError("cannot sample before the buffer holds a transition with all of its n steps")
         # One draw from each of batch_size equal parts of the total varies less than independent draws do.
-        fractions = (np.arange(batch_size) + self.rng.random(batch_size)) / batch_size
+        draw: Any = np.random.random if self.rng is None else self.rng.random
+        fractions = (np.arange(batch_size) + draw(batch_size)) / batch_size
         slots = self.tree.find(fractions * self.tree.total)
         # N and the total cancel in the division, and the largest weight belongs to the smallest priority.
         priorities = self.tree.leaves[slots]
@@ -438,39 +462,63 @@ class CompressedReplayBuffer(SavedBuffer):
         oldest = self.added - len(self)
         if ((numbers < oldest) | (numbers >= self.added)).any():
             raise IndexError(f"the buffer holds the transitions from {oldest} to {self.added - 1}")
-
-        # Row b of `windows` has the slots of the n steps from transition b on: (batch, n_step).
-        offsets = np.arange(self.n_step)
-        windows = (numbers.reshape(-1, 1) + offsets * self.n_envs) % self.capacity
-        # A window stops short at the end of an episode and at the newest step, since neither has a successor.
-        reached = np.logical_and.accumulate(self.has_successor[windows[:, :-1]], axis=1)
-        lengths = 1 + reached.sum(axis=1, keepdims=True)  # k, as (batch, 1)
-        rewards = np.where(offsets < lengths, self.rewards[windows], 0)
-        returns = (self.gamma**offsets * rewards).sum(axis=1, keepdims=True)
-        first = windows[:, 0]
-        last = (first + (lengths[:, 0] - 1) * self.n_envs) % self.capacity
-
+        first = numbers % self.capacity
+        last, rewards, discounts = self._n_step_returns(first)
         # This is self.observations[first] and self.next_observations[last], with their common frames decoded once.
         obs, next_obs = read_together((self.observations, first), (self.next_observations, last), device=self.device)
         tensors = to_device_together(
             self.device,
-            observations=obs.view(-1, *self.observation_shape),
-            actions=self.actions[first],
-            next_observations=next_obs.view(-1, *self.observation_shape),
-            dones=self.terminated[last].astype(np.float32).reshape(-1, 1),
-            rewards=returns.astype(np.float32),
-            discounts=(self.gamma**lengths).astype(np.float32),
+            observations=obs,
+            actions=self.actions.take(first, axis=0),
+            next_observations=next_obs,
+            dones=self.terminated[last].astype(np.float32)[:, None],
+            rewards=rewards[:, None],
+            discounts=discounts[:, None],
             weights=np.ones(len(numbers)) if weights is None else weights,
         )
         return Batch(**tensors, indices=numbers)
 
+    def _n_step_returns(self, first: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the k steps from each slot on: the slot of the last, r_t + gamma r_(t+1) + ..., and gamma^k."""
+        if self.n_step == 1:
+            return first, self.rewards[first], np.full(len(first), self.gamma, np.float32)
+        # Row b has the slots of the n steps from transition b on: (batch, n_step).
+        windows = (first[:, None] + np.arange(self.n_step) * self.n_envs) % self.capacity
+        # A window stops short at the end of an episode and at the newest step, since neither has a successor.
+        later_steps = np.logical_and.accumulate(self.has_successor[windows[:, :-1]], axis=1).sum(axis=1)  # k - 1
+        powers = np.cumprod([1] + [self.gamma] * self.n_step, dtype=np.float64)  # float64, since windows may be long
+        sums = np.cumsum(powers[:-1] * self.rewards[windows], axis=1)  # of the first 1, 2, ... rewards
+        rows = np.arange(len(first))
+        return windows[rows, later_steps], sums[rows, later_steps], powers[later_steps + 1]
+
     def steps(self) -> Iterator[tuple[np.ndarray, ...]]:
-        """The single steps as they were played, whatever n_step is, in pieces for `datasets.Writer.add`."""
-        for slots, is_newest in slots_in_time_order(self.added, self.capacity, self.n_envs):
-            obs, next_obs = self.observations[slots], self.next_observations[slots]
-            terminated = self.terminated[slots]
-            truncated = ~(self.has_successor[slots] | terminated | is_newest)
-            yield obs, self.actions[slots], self.rewards[slots], next_obs, terminated, truncated
+        """Each env's single steps in time order, whatever n_step is, in pieces for `datasets.Writer.add`."""
+        numbers = np.arange(self.added - len(self), self.added)  # The envs take turns, so number t is env t % n_envs.
+        for env in range(self.n_envs):
+            own = numbers[numbers % self.n_envs == env]
+            for start in range(0, len(own), 256):
+                piece = own[start : start + 256]
+                slots = piece % self.capacity
+                obs, next_obs = self.observations[slots], self.next_observations[slots]
+                terminated = self.terminated[slots]
+                truncated = ~(self.has_successor[slots] | terminated | (piece == own[-1]))
+                yield obs, self.actions[slots], self.rewards[slots], next_obs, terminated, truncated
+
+
+def convolutions(shape: tuple[int, int, int]) -> nn.Sequential:
+    """DQN's three, which turn 84x84 frames into 3,136 features. They would leave nothing of a side below 36."""
+    channels, height, width = shape
+    if min(height, width) < 36:  # A small grid gets MinAtar's single one: Young and Tian (2019), arXiv:1903.03176
+        return nn.Sequential(nn.Conv2d(channels, 16, kernel_size=3), nn.Flatten(), nn.ReLU(inplace=True))
+    return nn.Sequential(
+        nn.Conv2d(channels, 32, kernel_size=8, stride=4),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(32, 64, kernel_size=4, stride=2),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(64, 64, kernel_size=3, stride=1),
+        nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
+        nn.ReLU(inplace=True),
+    )
 
 
 class NoisyLinear(nn.Module):
@@ -506,6 +554,7 @@ class QNetwork(nn.Module):
     """For each action, a distribution over the return: a probability for each of the atoms z_i in `support`."""
 
     support: torch.Tensor
+    pixel_range: tuple[float, float] = (0, 255)  # the values of black and of white
 
     def __init__(
         self,
@@ -518,17 +567,12 @@ class QNetwork(nn.Module):
         noisy_std: float = 0.5,
     ) -> None:
         super().__init__()
-        shape = atari.stack_shape(envs, smallest_side=36 if encoder == "nature" else 25)
+        shape, n_actions = image_shape(envs), discrete_action_count(envs.single_action_space)
+        self.pixel_range = pixel_range(envs.single_observation_space)
         if encoder == "nature":
-            self.network = nn.Sequential(
-                nn.Conv2d(shape[0], 32, kernel_size=8, stride=4),
-                nn.ReLU(inplace=True),
-                nn.Conv2d(32, 64, kernel_size=4, stride=2),
-                nn.ReLU(inplace=True),
-                nn.Conv2d(64, 64, kernel_size=3, stride=1),
-                nn.Flatten(),  # Flattening before the ReLU gives the same values, and a faster backward pass.
-                nn.ReLU(inplace=True),
-            )
+            self.network = convolutions(shape)
+        elif min(shape[1:]) < 25:
+            raise UserError(f"--encoder data-efficient needs images with sides of 25 or more, not {shape[1:]}")
         else:
             # A PatchEncoder is an nn.Sequential that a CPU computes faster. These two reach only 75 of the 84 pixels.
             self.network = PatchEncoder(
@@ -547,26 +591,32 @@ class QNetwork(nn.Module):
         self.advantage_head = nn.Sequential(
             NoisyLinear(features, hidden_size, noisy_std),
             nn.ReLU(inplace=True),
-            NoisyLinear(hidden_size, int(envs.single_action_space.n) * n_atoms, noisy_std),
+            NoisyLinear(hidden_size, n_actions * n_atoms, noisy_std),
         )
         # A model file leaves the atoms out. Any evenly spaced ones rank the actions in the same order.
         self.register_buffer("support", torch.linspace(v_min, v_max, n_atoms), persistent=False)
 
-    def log_probabilities(self, frames: torch.Tensor) -> torch.Tensor:
-        """uint8 (batch, frames, height, width) -> (batch, actions, atoms)
+    def log_probabilities(self, obs: torch.Tensor) -> torch.Tensor:
+        """A batch of stacks of images -> (batch, actions, atoms)
 
         Dueling heads: p_i(s, a) = softmax over i of v_i(s) + a_i(s, a) - mean_a' a_i(s, a').
         Without the mean, any amount could move between the value v and the advantages a unnoticed.
         """
-        features = encode_pixels(self.network, frames)  # This is self.network(frames / 255), computed faster.
+        # The frames and their colours all become channels. This is self.network(scale_pixels(...)), computed faster.
+        features = encode_pixels(self.network, obs.flatten(1, -3), self.pixel_range)
         value = self.value_head(features).unsqueeze(1)  # (batch, 1, atoms)
         advantages = self.advantage_head(features).unflatten(1, (-1, len(self.support)))  # (batch, actions, atoms)
         logits = value + advantages - advantages.mean(dim=1, keepdim=True)
         return logits.log_softmax(dim=2)
 
-    def forward(self, frames: torch.Tensor) -> torch.Tensor:
-        """uint8 (batch, frames, height, width) -> (batch, actions), with Q(s, a) = sum_i z_i p_i(s, a)"""
-        return (self.log_probabilities(frames).exp() * self.support).sum(dim=2)
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        """A batch of stacks of images -> (batch, actions), with Q(s, a) = sum_i z_i p_i(s, a)"""
+        return (self.log_probabilities(obs).exp() * self.support).sum(dim=2)
+
+
+def make_model(envs: Any, args: Args) -> QNetwork:
+    """What a model file holds."""
+    return QNetwork(envs, args.encoder, args.hidden_size, args.n_atoms, args.v_min, args.v_max, args.noisy_std)
 
 
 def saved_sizes(model_path: str | Path) -> dict[str, Any]:
@@ -583,7 +633,7 @@ def saved_sizes(model_path: str | Path) -> dict[str, Any]:
 
 def epsilon_greedy(
     q_network: Callable[[torch.Tensor], torch.Tensor],
-    obs: np.ndarray,
+    obs: np.ndarray | torch.Tensor,
     n_actions: int,
     epsilon: float,
     rng: np.random.Generator,
@@ -601,11 +651,12 @@ def epsilon_greedy(
     return np.where(explores, random_actions, greedy_actions)
 
 
-def play_games(games: Games, q_network: nn.Module, epsilon: float, device: torch.device | str) -> list[float]:
-    """The score of each game."""
-    q_network = copy.deepcopy(q_network).eval()  # This turns the noise off, in a copy.
-    n_actions = games.single_action_space.n
-    return games.play(lambda obs: epsilon_greedy(q_network, obs, n_actions, epsilon, games.rng, device))
+def act(q_network: nn.Module, obs: torch.Tensor, action_space: Any, args: Args, rng: np.random.Generator | None) -> Any:
+    """How a trained model acts, in evaluations and once deployed. With no `rng`, it draws nothing at random."""
+    # The network is in eval mode here, so its layers have no noise.
+    if rng is None:
+        return q_network(obs).argmax(dim=1)
+    return epsilon_greedy(q_network, obs, action_space.n, args.eval_epsilon, rng, obs.device)
 
 
 def evaluate(
@@ -618,19 +669,17 @@ def evaluate(
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
-    epsilon: float = 0.001,
+    epsilon: float | None = None,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of whole games played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
+    args = model_flags(Args, model_path, args, eval_epsilon=epsilon, **saved_sizes(model_path))
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        q_network = fastest_layout(load_model(Model(games, **saved_sizes(model_path)), model_path), device)
-        return play_games(games, q_network, epsilon, device)
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options = args.game_options() | output
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, epsilon=args.eval_epsilon, **options)
+        q_network = make_model(games, args) if Model is QNetwork else Model(games)
+        load_model(q_network, model_path)
+        return games.roll_out(act, fastest_layout(q_network, device), args)
 
 
 def project(returns: torch.Tensor, probabilities: torch.Tensor, support: torch.Tensor) -> torch.Tensor:
@@ -685,10 +734,10 @@ def train(args: Args) -> Path:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
-        q_network = QNetwork(envs, args.encoder, args.hidden_size, args.n_atoms, args.v_min, args.v_max, args.noisy_std)
-        q_network = fastest_layout(q_network, run.device)
+        run.refuse_action_masks(envs)
+        q_network = fastest_layout(make_model(envs, args), run.device)
         if initial_model:
-            load_model(q_network, initial_model, run.device)
+            run.load_initial_model(q_network, initial_model, envs)
         target_network = copy.deepcopy(q_network)
         optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
         rb = CompressedReplayBuffer(
@@ -730,7 +779,7 @@ def train(args: Args) -> Path:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(play_games(games, q_network, args.eval_epsilon, run.device))
+                    run.record(games.roll_out(act, q_network, args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -762,7 +811,7 @@ def train(args: Args) -> Path:
                         # The worse a transition was predicted, the sooner it is drawn again.
                         rb.update_priorities(batch.indices, losses)
                 if global_step % args.target_network_frequency == 0:
-                    # theta^- = tau theta + (1 - tau) theta^-
+                    # Polyak averaging: theta^- = tau theta + (1 - tau) theta^-
                     with torch.no_grad():
                         for target, trained in zip(target_network.parameters(), q_network.parameters(), strict=True):
                             target.lerp_(trained, args.tau)
@@ -770,9 +819,9 @@ def train(args: Args) -> Path:
             run.advance()
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

@@ -11,7 +11,7 @@ Papers: Christodoulou (2019), Soft Actor-Critic for Discrete Action Settings, ar
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +25,12 @@ from torch import nn
 from rl_utils import cli, flags, pomdp
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.envs import Envs
+from rl_utils.envs.making import make
 from rl_utils.errors import UserError
 from rl_utils.evaluation import Games
 from rl_utils.hardware import to_device_together, to_numpy
-from rl_utils.models import load_model, read_weights, saved_flags
+from rl_utils.inputs import discrete_action_count
+from rl_utils.models import load_model, model_flags, read_weights, saved_flags
 from rl_utils.rows import RowStore
 from rl_utils.run import Run
 from rl_utils.transitions import random_stream
@@ -56,7 +58,9 @@ class Args(flags.RunArgs):
 
     # The environment
     env_id: str = "StatelessCartPole-v1"
-    """the Gymnasium id of the env"""
+    """the Gymnasium id of the env, or module:Env-v0"""
+    env_kwargs: flags.EnvKwargs = field(default_factory=dict)
+    """keyword arguments for the env, as in size=5 name=maze"""
     num_envs: flags.EnvCount = 4
     """how many envs step together"""
 
@@ -82,19 +86,19 @@ class Args(flags.RunArgs):
     sequence_length: flags.Length = 20
     """steps of a sequence that are trained on"""
     burn_in: flags.NonNegativeInt = 4
-    """earlier steps that only refresh the recurrent state"""
+    """earlier steps that only refresh the hidden state"""
     zero_init_states: bool = False
-    """start each sequence from a zero state, not from the one stored while acting"""
+    """start each sequence from a zero hidden state, not from the one stored while acting"""
 
     # Learning
     learning_rate: flags.LearningRate = 1e-3
-    """Adam's step size, wherever the next three are not given"""
+    """Adam's learning rate, wherever the next three are not given"""
     actor_learning_rate: flags.LearningRate | None = None
-    """the actor's step size"""
+    """the actor's learning rate"""
     critic_learning_rate: flags.LearningRate | None = None
-    """the critics' step size"""
+    """the critics' learning rate"""
     alpha_learning_rate: flags.LearningRate | None = None
-    """the temperature's step size"""
+    """the temperature's learning rate"""
     max_grad_norm: flags.PositiveFloat = 1.0
     """each network's gradients are scaled down to this norm"""
     gamma: flags.Fraction = 0.995
@@ -104,7 +108,7 @@ class Args(flags.RunArgs):
     train_frequency: flags.PositiveInt = 4
     """steps between updates"""
     tau: flags.Fraction = 0.1
-    """how far the target critics move towards the trained ones in each update"""
+    """the rate of Polyak averaging: how far the target critics move towards the trained ones in each update"""
     alpha: flags.Coefficient = 0.1
     """the temperature at the start"""
     target_entropy_scale: flags.Fraction = 0.5
@@ -131,17 +135,17 @@ def make_env(
     memory: bool = True,
     use_prev_action: bool = True,
     use_prev_reward: bool = True,
+    env_kwargs: dict[str, Any] | None = None,
 ) -> gym.Env:
     """Training, evaluation and video all use this. The env needs flat Box observations and discrete actions."""
-    # An env that cannot render may not accept the argument at all.
-    env = gym.make(env_id) if render_mode is None else gym.make(env_id, render_mode=render_mode)
-    observations, actions = env.observation_space, env.action_space
+    env = make(env_id, render_mode, env_kwargs)
+    discrete_action_count(env.action_space)  # This refuses any other kind.
+    observations = env.observation_space
     if not (isinstance(observations, gym.spaces.Box) and len(observations.shape) == 1):
-        raise UserError(f"RNNSAC needs flat Box observations; {env_id} has {observations}: add FlattenObservation")
-    if not isinstance(actions, gym.spaces.Discrete):
-        raise UserError(f"RNNSAC needs discrete actions, as in CartPole-v1; {env_id} has {actions}")
-    # The networks count actions from 0, wherever the env's own start.
-    env = gym.wrappers.TransformAction(env, lambda action: action + actions.start, gym.spaces.Discrete(actions.n))
+        raise UserError(
+            f"RNNSAC needs flat Box observations, and {env_id} has {observations}: "
+            "add FlattenObservation, or use ppo_compressed.py"
+        )
     # Without scaling, a pole's angle of 0.02 would drown beside the one-hot action.
     env = pomdp.ScaleByBounds(env)
     env = gym.wrappers.RecordEpisodeStatistics(env)
@@ -155,7 +159,7 @@ def env_maker(args: Args) -> Callable[..., gym.Env]:
 
 
 class Batch(NamedTuple):
-    states: torch.Tensor  # (batch, state size): the recurrent state before the burn-in
+    states: torch.Tensor  # (batch, state size): the hidden state before the burn-in
     burn_in: torch.Tensor  # (batch, burn_in, features): the observations before the sequence
     continues: torch.Tensor  # (batch,): 0 if the sequence begins its episode, and so has no burn-in
     observations: torch.Tensor  # (batch, length + 1, features): step t goes from t to t + 1
@@ -186,11 +190,11 @@ class CompressedSequenceBuffer(SavedBuffer):
         sequence A   o-o-o-o-o           It begins the episode, so it has no burn-in.
         sequence B       b b o-o-o-o .   It is one step short, and is padded when it is read.
 
-    Each sequence also keeps the recurrent state that the networks had, while acting, before its burn-in.
+    Each sequence also keeps the hidden state that the networks had, while acting, before its burn-in.
     The oldest sequences are dropped whenever more than `buffer_size` steps are held.
     """
 
-    _settings = ("capacity", "_length", "_burn_in", "_features")  # A saved state must have the same.
+    _settings = ("capacity", "length", "burn_in", "features")  # A saved state must have the same.
 
     def __init__(
         self,
@@ -209,38 +213,38 @@ class CompressedSequenceBuffer(SavedBuffer):
             raise ValueError(f"need burn_in <= sequence_length <= buffer_size: {burn_in}, {sequence_length}")
         self.capacity = int(buffer_size)
         self.device = torch.device(device)
-        self._length = sequence_length
-        self._burn_in = burn_in
-        self._features = math.prod(observation_space.shape or ())
-        self._rng = random_stream(seed)
+        self.length = sequence_length
+        self.burn_in = burn_in
+        self.features = math.prod(observation_space.shape or ())
+        self.rng = random_stream(seed)
 
-        self._streams = {env: RowStore(self._features + 2, compression) for env in range(n_envs)}
-        self._sequences: list[tuple[int, ...]] = []  # each a StoredSequence, oldest first
-        self._dropped = 0  # how many entries at the front of `_sequences` are no longer held
-        self._states = RowStore(state_size, "none")  # One row for each sequence. Activations do not compress.
+        self.streams = {env: RowStore(self.features + 2, compression) for env in range(n_envs)}
+        self.sequences: list[tuple[int, ...]] = []  # each a StoredSequence, oldest first
+        self.dropped = 0  # how many entries at the front of `sequences` are no longer held
+        self.states = RowStore(state_size, "none")  # One row for each sequence. Activations do not compress.
         # A sequence is finished long after its burn-in began, so each env's latest states wait in a small ring.
-        self._recent_states = np.zeros((n_envs, burn_in + sequence_length, state_size), np.float32)
-        self._episode_steps = [0] * n_envs
-        self._newest_obs = [b""] * n_envs  # each env's latest next_obs; empty after an episode's end
-        self._held = 0  # steps
+        self.recent_states = np.zeros((n_envs, burn_in + sequence_length, state_size), np.float32)
+        self.episode_steps = [0] * n_envs
+        self.newest_obs = [b""] * n_envs  # each env's latest next_obs; empty after an episode's end
+        self.held = 0  # steps
 
     def __len__(self) -> int:
-        return self._held
+        return self.held
 
     @property
     def _sequence_count(self) -> int:
-        return len(self._sequences) - self._dropped
+        return len(self.sequences) - self.dropped
 
     @property
     def nbytes(self) -> int:
         """All the memory that the held steps take, with 150 bytes for each sequence's tuple."""
-        streams = sum(stream.nbytes for stream in self._streams.values())
-        return streams + self._states.nbytes + 150 * len(self._sequences)
+        streams = sum(stream.nbytes for stream in self.streams.values())
+        return streams + self.states.nbytes + 150 * len(self.sequences)
 
     @property
     def uncompressed_nbytes(self) -> int:
-        """The same steps, each with both its observations and its recurrent state."""
-        return len(self) * 4 * (2 * self._features + 3 + self._recent_states.shape[2])
+        """The same steps, each with both its observations and its hidden state."""
+        return len(self) * 4 * (2 * self.features + 3 + self.recent_states.shape[2])
 
     def add(
         self,
@@ -252,83 +256,83 @@ class CompressedSequenceBuffer(SavedBuffer):
         truncations: np.ndarray,
         states: np.ndarray,
     ) -> None:
-        """Add one step of each env. `states` are the recurrent states from before `obs` was seen."""
+        """Add one step of each env. `states` are the hidden states from before `obs` was seen."""
         obs = np.asarray(obs, np.float32)
         next_obs = np.asarray(next_obs, np.float32)
-        ring_size = self._recent_states.shape[1]
-        for env, stream in self._streams.items():
+        ring_size = self.recent_states.shape[1]
+        for env, stream in self.streams.items():
             # If obs does not continue the stream, a new episode begins, even if the last one was given no end.
-            if obs[env].tobytes() != self._newest_obs[env]:
-                if self._episode_steps[env] % self._length != 0:
+            if obs[env].tobytes() != self.newest_obs[env]:
+                if self.episode_steps[env] % self.length != 0:
                     self._finish_sequence(env, terminated=False)
-                self._episode_steps[env] = 0
+                self.episode_steps[env] = 0
                 stream.append([*obs[env], 0, 0])
-            self._recent_states[env, self._episode_steps[env] % ring_size] = states[env]
+            self.recent_states[env, self.episode_steps[env] % ring_size] = states[env]
             stream.append([*next_obs[env], actions[env], rewards[env]])
-            self._episode_steps[env] += 1
-            self._newest_obs[env] = next_obs[env].tobytes()
+            self.episode_steps[env] += 1
+            self.newest_obs[env] = next_obs[env].tobytes()
 
             # A truncation ends the sequence too, but it is not stored as a termination, so its target bootstraps.
             episode_ended = dones[env] or truncations[env]
-            if episode_ended or self._episode_steps[env] % self._length == 0:
+            if episode_ended or self.episode_steps[env] % self.length == 0:
                 self._finish_sequence(env, terminated=bool(dones[env]))
             if episode_ended:
-                self._episode_steps[env] = 0
-                self._newest_obs[env] = b""
+                self.episode_steps[env] = 0
+                self.newest_obs[env] = b""
 
     def _finish_sequence(self, env: int, terminated: bool) -> None:
-        steps = (self._episode_steps[env] - 1) % self._length + 1
-        start = self._episode_steps[env] - steps  # counted in steps of the episode
+        steps = (self.episode_steps[env] - 1) % self.length + 1
+        start = self.episode_steps[env] - steps  # counted in steps of the episode
         continues = start > 0
-        state = self._recent_states[env, (start - self._burn_in) % self._recent_states.shape[1]]
-        self._states.append(state if continues else np.zeros_like(state))
-        first_row = self._streams[env].end - steps - 1
-        self._sequences.append(StoredSequence(env, first_row, steps, continues, terminated))
-        self._held += steps
-        while self._held > self.capacity:
+        state = self.recent_states[env, (start - self.burn_in) % self.recent_states.shape[1]]
+        self.states.append(state if continues else np.zeros_like(state))
+        first_row = self.streams[env].end - steps - 1
+        self.sequences.append(StoredSequence(env, first_row, steps, continues, terminated))
+        self.held += steps
+        while self.held > self.capacity:
             self._drop_oldest_sequence()
 
     def _drop_oldest_sequence(self) -> None:
-        oldest = StoredSequence._make(self._sequences[self._dropped])
-        self._dropped += 1
-        self._held -= oldest.steps
+        oldest = StoredSequence._make(self.sequences[self.dropped])
+        self.dropped += 1
+        self.held -= oldest.steps
         # Its last rows stay, because the env's next sequence burns in on them.
-        self._streams[oldest.env].drop_before(oldest.first_row + oldest.steps - self._burn_in)
-        self._states.drop_before(self._states.end - self._sequence_count)
+        self.streams[oldest.env].drop_before(oldest.first_row + oldest.steps - self.burn_in)
+        self.states.drop_before(self.states.end - self._sequence_count)
         # Deleting from the front of a list moves all the rest, so it is done for many entries at once.
-        if self._dropped > len(self._sequences) // 32:
-            del self._sequences[: self._dropped]
-            self._dropped = 0
+        if self.dropped > len(self.sequences) // 32:
+            del self.sequences[: self.dropped]
+            self.dropped = 0
 
     def sample(self, batch_size: int) -> Batch:
         """Sequences drawn uniformly, with replacement, so that every step is equally likely to be in the batch."""
         if len(self) == 0:
             raise ValueError("cannot sample from an empty buffer")
-        return self.get(self._rng.integers(self._sequence_count, size=batch_size))
+        return self.get(self.rng.integers(self._sequence_count, size=batch_size))
 
     def get(self, indices: Sequence[int] | np.ndarray) -> Batch:
         """The given sequences, counted from the oldest one held, as fresh tensors."""
-        held = range(self._dropped, len(self._sequences))
-        table = np.array([self._sequences[held[index]] for index in indices])
+        held = range(self.dropped, len(self.sequences))
+        table = np.array([self.sequences[held[index]] for index in indices])
         drawn: Any = StoredSequence._make(np.hsplit(table, table.shape[1]))  # Here each field is (batch, 1).
 
         # Time 0 is a sequence's first observation, and its burn-in has negative times.
         # Rows from before the episode's start or after its end are not read, and stay zero.
-        times = np.arange(-self._burn_in, self._length + 1)
+        times = np.arange(-self.burn_in, self.length + 1)
         exists = (times <= drawn.steps) & ((times >= 0) | (drawn.continues == 1))  # (batch, burn_in + length + 1)
         row_numbers = drawn.first_row + times
-        rows = np.zeros((*exists.shape, self._features + 2), np.float32)
-        for env, stream in self._streams.items():
+        rows = np.zeros((*exists.shape, self.features + 2), np.float32)
+        for env, stream in self.streams.items():
             wanted = exists & (drawn.env == env)
             rows[wanted] = stream[row_numbers[wanted]]
-        burn_in_rows = rows[:, : self._burn_in]
-        rows = rows[:, self._burn_in :]
+        burn_in_rows = rows[:, : self.burn_in]
+        rows = rows[:, self.burn_in :]
 
         # A step's action and reward are in the row that it arrives at.
-        arrivals = np.arange(1, self._length + 1)
+        arrivals = np.arange(1, self.length + 1)
         tensors = to_device_together(
             self.device,
-            states=self._states[self._states.end - self._sequence_count + np.asarray(indices)],
+            states=self.states[self.states.end - self._sequence_count + np.asarray(indices)],
             burn_in=burn_in_rows[:, :, :-2],
             continues=drawn.continues[:, 0].astype(np.float32),
             observations=rows[:, :, :-2],
@@ -343,7 +347,7 @@ class CompressedSequenceBuffer(SavedBuffer):
 class RecurrentNetwork(nn.Module):
     """One number for each action. The actor and each critic have their own, so that their gradients never compete.
 
-    Its recurrent state is the LSTM's two vectors, h and c, side by side.
+    Its hidden state is the LSTM's two vectors, h and c, side by side.
     """
 
     def __init__(
@@ -397,6 +401,11 @@ class QNetwork(RecurrentNetwork):
         return outputs + _VALUE_GAIN * outputs.mean(dim=2, keepdim=True), state
 
 
+def make_model(envs: Any, args: Args) -> Actor:
+    """What a model file holds."""
+    return Actor(envs, args.memory, args.layer_sizes, args.lstm_size)
+
+
 def saved_sizes(model_path: str | Path) -> dict[str, Any]:
     """The sizes with which a saved `Actor` was built: its run's flags, or else as its weights show."""
     if saved := saved_flags(model_path, Args.network_flags):
@@ -416,16 +425,17 @@ def _one_step(network: nn.Module, obs: torch.Tensor, continues: torch.Tensor, st
     return outputs.squeeze(1)
 
 
-def advance(network: nn.Module, obs: np.ndarray, episode_starts: np.ndarray, state: torch.Tensor) -> np.ndarray:
-    """`_one_step`, from and to NumPy arrays."""
-    inputs = to_device_together(state.device, obs=obs, continues=~episode_starts)
-    return to_numpy(_one_step(network, inputs["obs"], inputs["continues"], state))
+def act(
+    actor: nn.Module, obs: torch.Tensor, action_space: Any, args: Args, rng: Any, hidden_state: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """How a trained model acts, in evaluations and once deployed: greedily. It also returns the next hidden state.
 
-
-def play_games(games: Games, actor: nn.Module, lstm_size: int, device: torch.device | str) -> list[float]:
-    """The score of each episode, played greedily."""
-    state = torch.zeros(games.num_envs, 2 * lstm_size, device=device)
-    return games.play(lambda obs: advance(actor, obs, games.episode_starts, state).argmax(axis=1))
+    The caller keeps that state, and sets an env's row of it to zero when a new episode begins. At first it is None.
+    """
+    if hidden_state is None:
+        hidden_state = torch.zeros(len(obs), 2 * args.lstm_size, device=obs.device)
+    logits, hidden_state = actor(obs.unsqueeze(1), hidden_state)  # a sequence of one step
+    return logits[:, 0].argmax(dim=1), hidden_state
 
 
 def evaluate(
@@ -438,20 +448,17 @@ def evaluate(
     device: torch.device | str = "cpu",
     capture_video: bool = False,
     *,
-    memory: bool = True,
+    memory: bool | None = None,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of episodes played by a saved actor. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
     sizes = saved_sizes(model_path) if Model is Actor else {}  # A `Model` of your own knows its sizes.
+    args = model_flags(Args, model_path, args, memory=memory, **sizes)
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        actor = load_model(Model(games, memory, **sizes), model_path, device)
-        return play_games(games, actor, sizes.get("lstm_size", HIDDEN), device)
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options = args.game_options() | output
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, memory=args.memory, **options)
+        actor = make_model(games, args) if Model is Actor else Model(games, args.memory)
+        return games.roll_out(act, load_model(actor, model_path, device), args)
 
 
 def sac_losses(
@@ -521,9 +528,10 @@ def train(args: Args) -> Path:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
-        actor = Actor(envs, args.memory, args.layer_sizes, args.lstm_size).to(run.device)
+        run.refuse_action_masks(envs)
+        actor = make_model(envs, args).to(run.device)
         if initial_model:  # A model file holds only the actor, so the critics start afresh.
-            load_model(actor, initial_model, run.device)
+            run.load_initial_model(actor, initial_model, envs)
         critics = nn.ModuleList(QNetwork(envs, args.memory, args.layer_sizes, args.lstm_size) for _ in range(2))
         critics.to(run.device)
         target_critics = copy.deepcopy(critics).to(run.device)  # .to() also packs the copied LSTMs for cuDNN.
@@ -535,12 +543,12 @@ def train(args: Args) -> Path:
             {"params": [log_alpha], "lr": args.alpha_learning_rate or args.learning_rate},
         ]
         optimizer = torch.optim.Adam(groups, fused=True)
-        # For each env, the recurrent states of the actor and of both critics.
-        memories = torch.zeros(args.num_envs, 3, 2 * args.lstm_size, device=run.device)
+        # For each env, the hidden states of the actor and of both critics.
+        hidden_states = torch.zeros(args.num_envs, 3, 2 * args.lstm_size, device=run.device)
         rb = CompressedSequenceBuffer(
             args.buffer_size,
             envs.single_observation_space,
-            memories[0].numel(),
+            hidden_states[0].numel(),
             run.device,
             n_envs=args.num_envs,
             compression=args.compression,
@@ -556,7 +564,7 @@ def train(args: Args) -> Path:
             "target_critics": target_critics,
             "log_alpha": log_alpha,
             "optimizer": optimizer,
-            "memories": memories,
+            "memories": hidden_states,
             "buffer": rb,
         }
         run.resume(state, model=actor, envs=envs, buffer=rb, updates_after=args.learning_starts)
@@ -565,7 +573,7 @@ def train(args: Args) -> Path:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(play_games(games, actor, args.lstm_size, run.device))
+                    run.record(games.roll_out(act, actor, args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -573,13 +581,13 @@ def train(args: Args) -> Path:
             if run.done:
                 break
 
-            # ACT. The critics take the step too, only so that the buffer can store their recurrent states.
+            # ACT. The critics take the step too, only so that the buffer can store their hidden states.
             obs = envs.observations
             inputs = to_device_together(run.device, obs=obs, continues=~envs.episode_starts)
-            states_before = memories.flatten(1).clone()
-            actor_outputs = _one_step(actor, inputs["obs"], inputs["continues"], memories[:, 0])
-            _one_step(critics[0], inputs["obs"], inputs["continues"], memories[:, 1])
-            _one_step(critics[1], inputs["obs"], inputs["continues"], memories[:, 2])
+            states_before = hidden_states.flatten(1).clone()
+            actor_outputs = _one_step(actor, inputs["obs"], inputs["continues"], hidden_states[:, 0])
+            _one_step(critics[0], inputs["obs"], inputs["continues"], hidden_states[:, 1])
+            _one_step(critics[1], inputs["obs"], inputs["continues"], hidden_states[:, 2])
             # Each copy from a GPU waits for it, so make only one.
             results = to_numpy(torch.cat((actor_outputs, states_before), dim=1))
             logits, states = np.hsplit(results, [actor_outputs.shape[1]])
@@ -602,7 +610,7 @@ def train(args: Args) -> Path:
                         nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
                     optimizer.step()
                     run.log({**losses, "losses/alpha": log_alpha.exp()})
-                    # The targets follow slowly: theta' = tau theta + (1 - tau) theta'.
+                    # Polyak averaging: theta' = tau theta + (1 - tau) theta'.
                     with torch.no_grad():
                         for target, trained in zip(target_critics.parameters(), critics.parameters(), strict=True):
                             target.lerp_(trained, args.tau)
@@ -613,9 +621,9 @@ def train(args: Args) -> Path:
             run.advance()
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

@@ -20,6 +20,7 @@ from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed import drqv2_continuous_compressed as drqv2
 from cleanrl_compressed import il_offline as il
 from cleanrl_compressed import ppo_atari_compressed as ppo
+from cleanrl_compressed import ppo_compressed as anyppo
 from cleanrl_compressed import rainbow_atari_compressed as rainbow
 from cleanrl_compressed import rlpd_continuous_compressed as rlpd
 from cleanrl_compressed import rnnsac_pomdp as rnnsac
@@ -34,7 +35,9 @@ ARM_DATA = DATA / "formats" / "robot_v1.demos"  # `record_arm` made it
 FAMILIES = ["none", "delta", "zstd-3", "gzip1", "igzip0", "lz4-frame/5", "lz4-block/1", "rle", "rle-jit", "rle-old"]
 # Every script in the folder, under the first word of its name. A new one gets all the tests that go through these.
 SCRIPTS = {
-    path.stem.split("_")[0]: importlib.import_module(f"cleanrl_compressed.{path.stem}")
+    path.stem.replace("ppo_compressed", "anyppo").split("_")[0]: importlib.import_module(
+        f"cleanrl_compressed.{path.stem}"
+    )
     for path in sorted((ROOT / "cleanrl_compressed").glob("[!_]*.py"))
 }
 
@@ -43,6 +46,8 @@ _SMALL = {
     dqn: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --target-network-frequency 16",
     rainbow: "--total-timesteps 60 --learning-starts 20 --batch-size 4 --buffer-size 50 --target-network-frequency 16",
     ppo: "--total-timesteps 48 --num-envs 2 --num-steps 8 --update-epochs 1 --num-minibatches 2 --no-async-envs",
+    anyppo: "--total-timesteps 48 --num-envs 2 --num-steps 8 --update-epochs 1 --num-minibatches 2 --env-id Arm-v0 "
+    "--norm-obs --norm-reward --hidden-size 8",
     ddpg: "--total-timesteps 120 --learning-starts 30 --batch-size 8 --buffer-size 70 --env-id Pendulum-v1",
     il: f"--total-timesteps 8 --batch-size 4 --env-id {PONG}",
     cql: f"--total-timesteps 8 --batch-size 4 --n-quantiles 5 --target-network-frequency 3 --env-id {PONG}",
@@ -66,7 +71,7 @@ def small(script):
 
 def main(script, *argv):
     """The script's command line, in this process."""
-    cli.launch(script.Args, script.train, script.play, [str(word) for word in argv])
+    cli.launch(script.Args, script.train, getattr(script, "play", script.evaluate), [str(word) for word in argv])
 
 
 def train(script, *argv, run_dir="run"):

@@ -14,35 +14,40 @@ from make_format_samples import buffer_checksum, pictures, sweep_folder
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.evaluation import Games
 
-pytestmark = pytest.mark.parametrize("version", sorted((DATA / "formats").glob("v*")), ids=lambda path: path.name)
+VERSIONS = sorted((DATA / "formats").glob("v*"))
+RUNS = [
+    pytest.param(version, name, id=f"{version.name}-{name}")
+    for version in VERSIONS
+    for name in json.loads((version / "expected.json").read_text())
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_stored_run_resumes_with_its_buffer_and_plays(version, name, monkeypatch, capsys):
+@pytest.mark.parametrize(("version", "name"), RUNS)
+def test_a_stored_run_resumes_with_its_buffer_and_is_evaluated(version, name, monkeypatch, capsys):
     shutil.copy(version / "pong.clips", ".")
     shutil.copy(ARM_DATA, "arm.demos")
-    expected = json.loads((version / "expected.json").read_text()).get(name)
-    if expected is None:
-        pytest.skip("the script is newer than this version")
+    expected = json.loads((version / "expected.json").read_text())[name]
     assert buffer_checksum(SCRIPTS[name], version / name) == expected
     monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 20)
     main(SCRIPTS[name], "--evaluate", version / name, "--eval-episodes", 1)
     assert "mean return" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
 def test_a_stored_dataset_reads(version):
     assert_same(whole(version / "pong.clips"), whole(PONG_DATA))
 
 
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
 def test_a_stored_sweep_knows_which_trials_ended(version):
     shutil.copy(rnnsac.__file__, shutil.copytree(version / "sweep", "sweep"))
     assert sweep_folder(Path("sweep")).ended == [1]
 
 
+@pytest.mark.parametrize("version", VERSIONS[1:], ids=lambda path: path.name)
 def test_stored_compressed_arrays_open_and_still_share(version):
-    if version.name == "v1":
-        pytest.skip("the array is newer than this version")
+    """Release 0.1 had no array."""
     saved = pickle.loads((version / "compressed_arrays.pkl").read_bytes())
     loaded = CompressedArray((4, 3, 15, 21), np.uint8)
     loaded.load_state_dict(saved["state"])

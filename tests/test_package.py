@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, cql, dqn, drqv2, il, python, scripts_with, small, weights
+from helpers import ROOT, SCRIPTS, anyppo, cql, dqn, drqv2, il, ppo, python, rainbow, scripts_with, small, weights
 
 
 @pytest.mark.slow
@@ -33,8 +33,10 @@ def test_scripts_have_one_order_and_one_evaluate_signature(name):
     tree = ast.parse(inspect.getsource(SCRIPTS[name]))
     names = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
     buffer = next(name for name in names if name.startswith("Compressed"))
-    landmarks = ["Args", "make_env", "env_maker", "Batch", buffer, "evaluate", "play", "train"]
-    assert [name for name in names if name in landmarks] == landmarks and names[-1] == "train"
+    landmarks = ["Args", "make_env", "env_maker", buffer, "make_model", "act", "evaluate", "train"]
+    assert [name for name in names if name in landmarks] == landmarks
+    assert names[-1] == "train"
+    assert not {"play", "play_games"} & set(names)
     assert " ".join(inspect.signature(SCRIPTS[name].evaluate).parameters).startswith(
         "model_path make_env env_id eval_episodes run_name Model device capture_video"
     )
@@ -45,21 +47,49 @@ def test_a_script_uses_every_flag_that_it_declares(name):
     script = SCRIPTS[name]
     source, declared = inspect.getsource(script), vars(script.Args)["__annotations__"]
     read_by_run = {"exp_name", "preset", "total_timesteps", "eval_frequency", "checkpoint_frequency", "epochs"}
+    read_by_run |= {"eval_episodes"}
     for flag in declared.keys() - read_by_run - set(script.Args.env_flags):
         if "ClassVar" not in str(declared[flag]):
             assert re.search(rf"\bargs\.{flag}\b", source), flag
 
 
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_holds_nothing_that_it_does_not_use(name):
+    tree = ast.parse(inspect.getsource(SCRIPTS[name]))
+    defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    used |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    called_by_the_library = {"forward", "make_model", "frames_per_step", "nbytes", "uncompressed_nbytes", "state_dict"}
+    called_by_the_library |= {"load_state_dict", "_rows_of_a_column"}
+    in_the_manual = {"steps", "get", "observation_nbytes"}
+    unused = defined - used - called_by_the_library - in_the_manual
+    assert {name for name in unused if not name.startswith("__")} == set()
+
+
+def is_the_same(name, *owners):
+    return len({inspect.getsource(getattr(owner, name)) for owner in owners}) == 1
+
+
 def test_repeated_code_is_identical():
-    assert len({inspect.getsource(SCRIPTS[name].epsilon_greedy) for name in scripts_with("epsilon_greedy")}) == 1
-    for name in ("QNetwork", "play_games", "evaluate"):
-        assert inspect.getsource(getattr(dqn, name)) == inspect.getsource(getattr(il, name))
-    for name in ("make_env", "env_maker", "Batch", "CompressedDataset", "play_games"):
-        assert inspect.getsource(getattr(cql, name)) == inspect.getsource(getattr(il, name))
-    for name in ("add", "sample", "get"):
-        assert len({inspect.getsource(getattr(script.CompressedReplayBuffer, name)) for script in (dqn, drqv2)}) == 1
-    learners = [SCRIPTS[name] for name in scripts_with("frame_skip") if name not in scripts_with("dataset")]
-    assert len(learners) > 2 and len({str(script.make_env("PongNoFrameskip-v4")) for script in learners}) == 1
+    assert is_the_same("epsilon_greedy", *(SCRIPTS[name] for name in scripts_with("epsilon_greedy")))
+    for name in ("act", "evaluate"):
+        assert is_the_same(name, dqn, il, cql)
+    for name in ("make_env", "env_maker"):
+        assert is_the_same(name, il, cql)
+        assert is_the_same(name, dqn, ppo)
+    assert is_the_same("convolutions", dqn, rainbow)
+    assert is_the_same("convolutions", ppo, anyppo)
+    assert str(dqn.make_env("PongNoFrameskip-v4")) == str(rainbow.make_env("PongNoFrameskip-v4"))
+
+
+def test_the_replay_buffers_differ_only_where_the_algorithms_do():
+    of_dqn, of_drqv2, of_rainbow = (script.CompressedReplayBuffer for script in (dqn, drqv2, rainbow))
+    for name in ("_checked", "add", "sample", "get", "_n_step_returns"):
+        assert is_the_same(name, of_dqn, of_drqv2)
+    for name in ("_checked", "steps"):
+        assert is_the_same(name, of_dqn, of_rainbow)
+    lines = [inspect.getsource(buffer._n_step_returns).splitlines() for buffer in (of_dqn, of_rainbow)]
+    assert ["np.float64" in other for one, other in zip(*lines, strict=True) if one != other] == [True]
 
 
 def test_no_private_file_lies_loose():
