@@ -11,7 +11,7 @@ from rl_utils.datasets._origin import Origin
 from rl_utils.errors import UserError
 
 FRAME_SHAPE = (84, 84)
-DEFAULT_STACK = 4  # what single frames are stacked to
+DEFAULT_STACK = 4  # Single frames are read as stacks of this many.
 CHUNK_ROWS = 256
 
 

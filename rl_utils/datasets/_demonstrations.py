@@ -24,7 +24,7 @@ _ROUNDING = 1e-6  # of an action's range: a bound in float64 may lie just inside
 
 
 class Demonstrations:
-    """Recorded steps, with observations as `robots.Inputs` gives them: a flat dict of planes and float32 vectors.
+    """Recorded steps, with observations as `robots.Inputs` gives them: a flat dict of images and float32 vectors.
 
     Our own files are read in place. Any others are first converted, and shrunk, to a temporary file.
 
@@ -52,7 +52,7 @@ class Demonstrations:
         if not parts:
             raise UserError("demonstrations need at least one dataset")
         self._image_size, self._frame_stack, self._needs_rewards = image_size, frame_stack, needs_rewards
-        bounds = envs.single_action_space if envs else None
+        bounds: Any = envs.single_action_space if envs else None
 
         # Check every part before converting any.
         spaces = dict(envs.single_observation_space) if envs else {}
@@ -89,7 +89,7 @@ class Demonstrations:
         self._episode_firsts = np.flatnonzero(self._column("episode_starts"))[self.episodes]
 
         self.single_observation_space = gym.spaces.Dict(spaces)
-        self.single_action_space = bounds if envs else _range_of(self.actions)
+        self.single_action_space: Any = bounds if envs else _range_of(self.actions)
         """the env's, or with no env the range of the recorded actions; one that never varied has low == high"""
         self.state_statistics = self._measure_states()
         """(2, size): the mean and the standard deviation of the vectors, joined in the order of their names"""

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from rl_utils._files import archive
-from rl_utils.codecs import Codec, check_compression
+from rl_utils.codecs import check_compression
 from rl_utils.compressed_array import POOL_CODECS
 from rl_utils.datasets._clips.blocks import BlockMaker, Coding, field, tables
 from rl_utils.datasets._dataset import Chunk
@@ -114,7 +114,7 @@ class BlockWriter:
 
 @contextmanager
 def new_clips_file(
-    path: Path, origin: Origin, shape: tuple[int, ...], codec: Codec, overwrite: bool = False
+    path: Path, origin: Origin, shape: tuple[int, ...], codec: Any, overwrite: bool = False
 ) -> Iterator[BlockWriter]:
     content = {"origin": dataclasses.asdict(origin), "shape": tuple(shape), "codec": codec.name}
     with new_file(path, overwrite) as file, archive.streaming(file, KIND, VERSION, "blocks.bin", content) as member:

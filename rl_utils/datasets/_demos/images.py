@@ -1,8 +1,11 @@
-"""Coding each image of a file by itself, so that any one can be read with no other.
+"""Compressing each image of a file by itself, so that any one can be read with no other.
 
-An image is split into its planes. What is like its neighbours is then subtracted, modulo 256: the file's first image
-if that helps, as under a fixed camera; green from red and blue; and each row of bytes from the one below. Zstandard
-takes what is left.
+An image is split into its channels, the *planes*. Three subtractions, each modulo 256, then leave mostly small numbers,
+which Zstandard compresses:
+
+1. the file's first image, if that helps, as it does under a fixed camera;
+2. green, from red and from blue;
+3. from each row of bytes, the row above.
 """
 
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ from rl_utils.observations import as_planes, is_picture
 
 # Short matches gain little in these differences, and take most of the time to read.
 _SETTINGS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=7, write_checksum=1)
-_PIECE_BYTES = 2**18  # that a thread decodes at a time
+_PIECE_BYTES = 2**18  # how much one thread decodes at a time
 
 
 class ImageCoder:
@@ -66,7 +69,7 @@ class ImageCoder:
 
 
 def _bits(differences: np.ndarray) -> float:
-    """About what they take, judged on every eighth row."""
+    """An estimate of their compressed size, from every eighth row."""
     sizes = np.abs(differences[:, ::8].view(np.int8).astype(np.float32))
     return float(np.log2(1 + 4 * sizes).sum())
 

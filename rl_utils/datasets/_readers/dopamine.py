@@ -56,7 +56,7 @@ class Dopamine(Dataset):
         self._truncated = np.roll(cut, -1) & ~self._terminal
         self._starts = ~np.concatenate(([False], self._valid[:-1]))
 
-        game = folder.resolve().parent.parent.name  # the published logs lie in <Game>/<run>/replay_logs
+        game = folder.resolve().parent.parent.name  # The published logs lie in <Game>/<run>/replay_logs.
         named = folder.resolve().name == "replay_logs" and registered_options(f"{game}NoFrameskip-v4")
         env_id = f"{game}NoFrameskip-v4" if named else None
         origin = Origin(env_id=env_id, sticky_actions=0.25, padding="zero", max_pooled=True, clipped_rewards=True)
