@@ -19,7 +19,7 @@ from benchmark.training import COURSES
 from cleanrl_compressed.dqn_atari_compressed import CompressedReplayBuffer
 from rl_utils import cli, flags
 from rl_utils._display.terminal import short_errors
-from rl_utils.compressed_array import TilePool
+from rl_utils.compressed_array._tiles.pool import TilePool
 from rl_utils.errors import UserError
 from rl_utils.flags.hints import check_values
 from rl_utils.hardware import machine
@@ -45,7 +45,7 @@ class _Args:
 
 
 class _Traffic(TorchDispatchMode):
-    """Counts the tensors that go from the host to a device."""
+    """Counts the tensors that go from the CPU to a device."""
 
     copies = 0
     nbytes = 0

@@ -1,4 +1,4 @@
-"""Pictures to store, and a naive count of the references in a pool."""
+"""Images to store, and a naive count of the references in a pool."""
 
 import sys
 from collections import Counter
@@ -10,7 +10,7 @@ import pytest
 
 from rl_utils import compressed_array
 from rl_utils.compressed_array._floats import FloatPool
-from rl_utils.compressed_array._residual_kernels import BASE, REFERENCE
+from rl_utils.compressed_array._residuals.kernels import BASE, REFERENCE
 
 CODECS = ("tiles", "residuals", "auto")
 RL_UTILS = str(Path(compressed_array.__file__).parents[1])
@@ -22,7 +22,7 @@ def same(a, b):
 
 
 def shaded(count, size=32, seed=0):
-    """Colour pictures (count, 3, size, size) of a lit ball that moves over a grainy slope. `seed` picks the scene."""
+    """Colour images (count, 3, size, size) of a lit ball that moves over a grainy slope. `seed` picks the scene."""
     rng = np.random.default_rng(seed)
     y, x = np.mgrid[:size, :size]
     grey = 90 + y + x // 2 + rng.integers(0, 12, (size, size))
@@ -33,11 +33,11 @@ def shaded(count, size=32, seed=0):
 
 
 def drawn(count, size=32, seed=0):
-    """Pictures of the same shape, of a block that jumps about a flat field."""
-    pictures = np.full((count, 3, size, size), 40, np.uint8)
-    for picture, (y, x) in zip(pictures, np.random.default_rng(seed).integers(size - 4, size=(count, 2)), strict=True):
-        picture[:, y : y + 4, x : x + 4] = np.array([200, 100, 160])[:, None, None]
-    return pictures
+    """Images of the same shape, of a block that jumps about a flat field."""
+    images = np.full((count, 3, size, size), 40, np.uint8)
+    for image, (y, x) in zip(images, np.random.default_rng(seed).integers(size - 4, size=(count, 2)), strict=True):
+        image[:, y : y + 4, x : x + 4] = np.array([200, 100, 160])[:, None, None]
+    return images
 
 
 def tables(pool):

@@ -42,7 +42,8 @@ import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_utils.compressed_array import CompressedTensor, _sending
+from rl_utils.compressed_array import CompressedTensor
+from rl_utils.compressed_array._torch import sending
 
 NAME = "fake"
 aten = torch.ops.aten
@@ -346,7 +347,7 @@ def _patch_pinning():
         return tensor
 
     torch.empty = empty_or_pinned
-    _sending.PINNED_FOR.add(NAME)
+    sending.PINNED_FOR.add(NAME)
 
 
 def _patch_lstm():

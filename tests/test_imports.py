@@ -50,13 +50,14 @@ def test_no_modules_import_each_other_in_a_circle():
         return target if target in MODULES or not target else module_of(target.rpartition(".")[0])
 
     graph = {name: {module_of(target) for target, _ in imports(name)} - {"", name} for name in MODULES}
-    assert "rl_utils.compressed_array._table" in graph["rl_utils.compressed_array._tiles"]  # a relative import
+    assert "rl_utils.compressed_array._kernels.table" in graph["rl_utils.compressed_array._tiles.pool"]  # relative
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
 def test_the_array_imports_itself_by_relative_names_only():
     sources = [path.read_text() for name, path in MODULES.items() if name.startswith("rl_utils.compressed_array")]
-    assert len(sources) > 9 and not any(re.search(r"^ *(from|import) rl_utils", text, re.M) for text in sources)
+    assert len(sources) > 9
+    assert not any(re.search(r"^ *(from|import) rl_utils", text, re.M) for text in sources)
 
 
 def test_no_package_reaches_into_anothers_private_module():

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _indexing
+from . import _indexing, _pixels
 from ._family import Family
-from ._indexing import Axes, Index, Shape, with_picture
-from ._pool import codec_name
-from ._sending import is_cpu, send
+from ._indexing import Axes, Index, Shape, with_image
+from ._kernels.interleaving import as_planes
+from ._torch.sending import is_cpu, send
+from .codecs import codec_name
 
 _WARN_BYTES = 256_000_000  # decoded at once
 _PIECE_BYTES = 2**24  # that are converted at a time
@@ -22,16 +23,16 @@ _UINT8 = np.dtype(np.uint8)
 
 
 class CompressedArray:
-    """Like `np.zeros(shape, dtype)`, for arrays of pictures. Reading gives a copy, as an ndarray.
+    """Like `np.zeros(shape, dtype)`, for arrays of images. Reading gives a copy, as an ndarray.
 
-    share: another CompressedArray with pictures of the same size. What both hold is then stored once.
-    frame_axes: the two axes of a picture. By default they are the last two, or the two before a short last axis,
+    share: another CompressedArray with images of the same size. What both hold is then stored once.
+    frame_axes: the two axes of an image. By default they are the last two, or the two before a short last axis,
         as in (84, 84, 3). A wrong guess costs memory and time, never correctness.
-    codec: "tiles" for pictures made of repeated parts, "residuals" for renders and cameras, or "auto", which
-        chooses for each frame. A byte codec, such as "zstd-3", "lz4-frame/5", "delta" or "none", keeps clips of frames.
-        An array that shares has the codec of the one that it shares with.
+    codec: "tiles" for images made of repeated parts, "residuals" for renders and cameras, or "auto", which
+        chooses for each frame. A byte codec, such as "zstd-3" (level minus 3), "lz4-frame/5", "delta" or "none", keeps
+        clips of frames. An array that shares has the codec of the one that it shares with.
 
-    An index that takes whole pictures, with all the axes after them, is fast. Any other works too, slowly.
+    An index that takes whole images, with all the axes after them, is fast. Any other works too, slowly.
 
     Where NumPy would give a view, the copy is read-only, so that a write to it cannot be lost. If NumPy says
     "read-only", assign to the array itself:
@@ -42,7 +43,7 @@ class CompressedArray:
 
     `reshape`, `swapaxes`, `transpose` and `lazy[...]` do give views, which decode nothing and can be written to.
 
-    Threads need no lock: a read gets each picture as it was before a write or after it. So does a read that follows
+    Threads need no lock: a read gets each image as it was before a write or after it. So does a read that follows
     a write which was stopped by Ctrl-C or by a MemoryError.
     """
 
@@ -70,24 +71,24 @@ class CompressedArray:
             )
         shape, dtype = tuple(int(size) for size in np.atleast_1d(shape)), np.dtype(dtype)
         if len(shape) < 3:
-            raise ValueError(f"shape {shape} has no picture after its first axis: keep it in an ndarray")
+            raise ValueError(f"shape {shape} has no image after its first axis: keep it in an ndarray")
         if dtype.kind not in "buifc":
-            raise ValueError(f"pictures are made of numbers, not of {dtype}")
+            raise ValueError(f"images are made of numbers, not of {dtype}")
         if frame_axes is None and share is not None and share.shape == shape:
             frame_axes = share.frame_axes
         frame_axes = _indexing.find_frame_axes(shape, frame_axes)
         rows, columns = shape[frame_axes[0]], shape[frame_axes[1]]
         frame = rows, columns * dtype.itemsize
         if min(frame) <= 0 or math.prod(frame) > 2**30:
-            raise ValueError(f"the pictures of shape {shape} are empty, or larger than 1 GB each")
+            raise ValueError(f"the images of shape {shape} are empty, or larger than 1 GB each")
         if share is not None and (share._pool.height, share._pool.width) != frame:
-            raise ValueError(f"shape {shape} of {dtype} cannot share with {share!r}: their pictures differ in size")
+            raise ValueError(f"shape {shape} of {dtype} cannot share with {share!r}: their images differ in size")
         if share is not None and codec_name(codec) not in ("auto", share.codec):
             raise ValueError(f"an array with codec {codec!r} cannot share with one whose codec is {share.codec!r}")
         self._start(Family(*frame, dtype.str, codec) if share is None else share._family, shape, dtype, frame_axes)
         if min(rows, columns) < 6 or (dtype.itemsize > 1 and math.prod(frame) < 4096 and len(shape) < 5):
             warnings.warn(
-                f"{self!r} has pictures of only {rows}x{columns}. If these are vectors, as in (steps, envs, features), "
+                f"{self!r} has images of only {rows}x{columns}. If these are vectors, as in (steps, envs, features), "
                 "keep them in an ndarray: here they can take several times its memory.",
                 stacklevel=2,
             )
@@ -120,9 +121,9 @@ class CompressedArray:
             raise ValueError(f"the saved array is damaged: shape {shape} of {dtype} does not fit its frames")
         self._family, self._pool = family, family.pool
         self.shape, self.dtype, self.frame_axes = shape, dtype, frame_axes
-        self._picture = shape[frame_axes[0]], shape[frame_axes[1]]
-        self._owner, self._ids = family.new_ids(with_picture(shape, frame_axes, (1, 1)))
-        self._has_stacks = len(shape) > 3  # Otherwise the axis outside the picture is the rows', in a view too.
+        self._image = shape[frame_axes[0]], shape[frame_axes[1]]
+        self._owner, self._ids = family.new_ids(with_image(shape, frame_axes, (1, 1)))
+        self._has_stacks = len(shape) > 3  # Otherwise the axis outside the image is the rows', in a view too.
         self._stand_in: np.ndarray | None = None
         self._checked_for_nan: tuple[CompressedArray, np.ndarray] | None = None
 
@@ -235,24 +236,22 @@ class CompressedArray:
 
         if is_cpu(device):
             return torch.from_numpy(self._decode(ids))
-        self._warn_if_large(ids.size * math.prod(self._picture), stacklevel=4)
+        self._warn_if_large(ids.size * math.prod(self._image), stacklevel=4)
         planes_last = self._planes_last(ids)
         frames = self._pool.tensor(planes_last, device, channels=(1, *planes_last.shape)[-3])
         frames = frames.view(torch.from_numpy(np.empty(0, self.dtype)).dtype)
-        return frames.view(*planes_last.shape[:-2], *self._picture).movedim((-2, -1), self.frame_axes).contiguous()
+        return frames.view(*planes_last.shape[:-2], *self._image).movedim((-2, -1), self.frame_axes).contiguous()
 
     def _read(self, index: Index) -> np.ndarray:
         """A fresh, writable array."""
         if not index.is_whole:
-            from . import _pixels
-
             self._warn_if_large(math.prod(_indexing.selected_shape(self.shape, index)), stacklevel=4)
             return _pixels.read(self._family, self._ids, self.shape, self.frame_axes, self.dtype, index)
         return self._decode(self._family.snapshot(lambda: self._ids[index.parts]))
 
     def _decode(self, ids: np.ndarray) -> np.ndarray:
         rows, columns = self.frame_axes
-        shape = with_picture(ids.shape, self.frame_axes, self._picture)
+        shape = with_image(ids.shape, self.frame_axes, self._image)
         self._warn_if_large(math.prod(shape), stacklevel=5)
         if rows == -2:
             frames = self._pool.read(ids, shape[-3] if len(shape) > 2 else 1)
@@ -260,7 +259,7 @@ class CompressedArray:
             frames = self._pool.read_channels_last(ids, channels, self.itemsize)
         else:
             planes_last = self._planes_last(ids)
-            planes = self._pool.read(planes_last).view(self.dtype).reshape(*planes_last.shape[:-2], *self._picture)
+            planes = self._pool.read(planes_last).view(self.dtype).reshape(*planes_last.shape[:-2], *self._image)
             return np.ascontiguousarray(np.moveaxis(planes, (-2, -1), self.frame_axes))
         return np.ndarray(shape, self.dtype, frames)
 
@@ -296,13 +295,11 @@ class CompressedArray:
             return
         classified = _indexing.classify(index, len(self.shape), self.frame_axes)
         if not classified.is_whole:
-            from . import _pixels
-
             values = _indexing.broadcast(value, _indexing.selected_shape(self.shape, classified), self.dtype)
             _pixels.write(self._family, self._ids, self.shape, self.frame_axes, classified, values)
             return
         selected = self._ids[classified.parts].shape
-        shape = with_picture(selected, self.frame_axes, self._picture)
+        shape = with_image(selected, self.frame_axes, self._image)
         if type(value) is not np.ndarray and self._can_share(value, shape):
             add = self._sharing(value)
         else:
@@ -323,7 +320,7 @@ class CompressedArray:
         # Numba would compile again for any other kind of array.
         if not (ids.ndim > 2 and ids.size and value.flags.carray and ids.flags.c_contiguous):
             return False
-        return self._family.write_row(ids.ravel(), value.reshape(-1, *self._picture), shape[-3])
+        return self._family.write_row(ids.ravel(), value.reshape(-1, *self._image), shape[-3])
 
     def fill(self, value: Any) -> None:
         """As `ndarray.fill`."""
@@ -336,18 +333,16 @@ class CompressedArray:
 
     def _as_frames(self, value: ArrayLike, shape: Shape, ids_shape: Shape) -> tuple[np.ndarray, int, Shape]:
         """Check a value. Returns its frames, how many of them in turn may be a stack, and the shape of their ids."""
-        pictures = _indexing.broadcast(value, shape, self.dtype)
-        if 0 in pictures.strides:  # Encode a picture once, however often it is broadcast.
-            pictures = _indexing.unbroadcast(pictures, keep=self.frame_axes)
-            ids_shape = with_picture(pictures.shape, self.frame_axes, (1, 1))
-        planes = self._planes_last(pictures)
+        images = _indexing.broadcast(value, shape, self.dtype)
+        if 0 in images.strides:  # Encode an image once, however often it is broadcast.
+            images = _indexing.unbroadcast(images, keep=self.frame_axes)
+            ids_shape = with_image(images.shape, self.frame_axes, (1, 1))
+        planes = self._planes_last(images)
         if planes.ndim > 2 and planes.size > _LARGE_WRITE and not planes.flags.c_contiguous:
-            from ._interleaving import as_planes
-
             planes = as_planes(planes)
         planes = np.ascontiguousarray(planes)
         frames = np.ndarray((math.prod(ids_shape), self._pool.height, self._pool.width), np.uint8, planes)
-        # The planes along the last axis outside the picture may be colours, or a stack's frames.
+        # The frames along the last axis outside the image may be colour channels, or a stack in time.
         depth = planes.shape[-3] if planes.ndim > 2 and (self._has_stacks or len(self.shape) > 3) else 1
         return frames, depth, ids_shape
 
@@ -373,17 +368,17 @@ class CompressedArray:
 
     @property
     def lazy(self) -> "_LazyIndexer":
-        """`a.lazy[i:j]` is a view, as NumPy's `a[i:j]` is. It takes slices and integers that leave pictures whole."""
+        """`a.lazy[i:j]` is a view, as NumPy's `a[i:j]` is. It takes slices and integers that leave images whole."""
         return _LazyIndexer(self._slice)
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
-        """As `ndarray.reshape`. A shape that cuts up the pictures gives a decoded ndarray, which is read-only."""
+        """As `ndarray.reshape`. A shape that cuts up the images gives a decoded ndarray, which is read-only."""
         new = np.empty(self.shape, np.dtype([])).reshape(*shape).shape  # NumPy checks it, and works out a -1.
         axes = _indexing.axes_after_reshape(self.shape, self.frame_axes, new) if order in ("C", None) else None
         if axes is None:
             return self.__array__(copy=copy).reshape(new, order=order)
-        stand_in = self._laid_out().reshape(with_picture(new, axes, self._laid_out_picture()))
-        ids_shape = with_picture(new, axes, (1, 1))
+        stand_in = self._laid_out().reshape(with_image(new, axes, self._laid_out_image()))
+        ids_shape = with_image(new, axes, (1, 1))
         ids = self._ids.reshape(ids_shape)
         is_view = np.may_share_memory(stand_in, self._laid_out()) and np.may_share_memory(ids, self._ids)
         if not copy and (self.size == 0 or is_view):
@@ -393,7 +388,7 @@ class CompressedArray:
         return self.copy().reshape(new)  # NumPy would copy here too.
 
     def transpose(self, *axes: Any) -> Any:
-        """As `ndarray.transpose`. An order that turns the pictures gives a decoded ndarray, which is read-only."""
+        """As `ndarray.transpose`. An order that turns the images gives a decoded ndarray, which is read-only."""
         order = list(np.empty(range(self.ndim), np.dtype([])).transpose(*axes).shape)  # Axis i has length i here.
         frame_axes = _indexing.axes_after_transpose(self.frame_axes, order)
         if frame_axes is None:
@@ -429,13 +424,13 @@ class CompressedArray:
     def _slice(self, index: Any) -> "CompressedArray":
         parts, is_whole, is_basic = _indexing.classify(index, len(self.shape), self.frame_axes)
         if not (is_whole and is_basic) or self._ids[parts].ndim <= -self.frame_axes[0]:
-            raise IndexError("lazy[...] takes slices and integers that leave whole pictures, and an axis before them")
+            raise IndexError("lazy[...] takes slices and integers that leave whole images, and an axis before them")
         return self._view(self._ids[parts], self._laid_out()[parts], self.frame_axes)
 
     def _view(self, ids: np.ndarray, stand_in: np.ndarray | None, frame_axes: Axes) -> "CompressedArray":
         view = object.__new__(type(self))
         vars(view).update(vars(self), _ids=ids, _stand_in=stand_in, frame_axes=frame_axes, _checked_for_nan=None)
-        view.shape = with_picture(ids.shape, frame_axes, self._picture)
+        view.shape = with_image(ids.shape, frame_axes, self._image)
         return view
 
     def _as(self, cls: type) -> Any:
@@ -445,17 +440,17 @@ class CompressedArray:
         return view
 
     def _laid_out(self) -> np.ndarray:
-        """An ndarray that is laid out as the plain array would be, with tiny pictures. Its items are never written.
+        """An ndarray that is laid out as the plain array would be, with tiny images. Its items are never written.
 
         Whether a reshape is a view or a copy depends on that layout, and NumPy is left to say which.
         """
         if self._stand_in is None:
-            shape = with_picture(self.shape, self.frame_axes, self._laid_out_picture())
+            shape = with_image(self.shape, self.frame_axes, self._laid_out_image())
             self._stand_in = np.empty(shape, bool)
         return self._stand_in
 
-    def _laid_out_picture(self) -> tuple[int, int]:
-        return min(self._picture[0], 2), min(self._picture[1], 2)
+    def _laid_out_image(self) -> tuple[int, int]:
+        return min(self._image[0], 2), min(self._image[1], 2)
 
     def _pieces(self, rows: int) -> Iterator[slice]:
         length = max(_PIECE_BYTES // max(self.row_nbytes, 1), 1)
@@ -516,8 +511,8 @@ def read_together(*reads: tuple[CompressedArray | np.ndarray, Any], device: Any 
     if isinstance(first, CompressedArray) and len(ids := first._family.snapshot(select)):
         if device is not None and not is_cpu(device):
             return first._decode_on(ids, device).unbind()
-        pictures = first._decode(ids)
-        arrays = [pictures[at] for at in range(len(reads))]  # Iterating over an ndarray would end in a slow IndexError.
+        images = first._decode(ids)
+        arrays = [images[at] for at in range(len(reads))]  # Iterating over an ndarray would end in a slow IndexError.
         return arrays if device is None else send(device, *arrays)
     if device is not None and all(isinstance(array, CompressedArray) for array, _ in reads):
         return [array.tensor(index, device) for array, index in reads]  # type: ignore[union-attr]

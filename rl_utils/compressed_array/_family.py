@@ -17,9 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from ._memory import lazy_zeros
-from ._pool import POOL_CODECS, Pool, codec_name
-from ._recent import Recent
+from ._clips.pool import ClipPool
+from ._floats import FloatPool
+from ._kernels.memory import lazy_zeros
+from ._kernels.recent import Recent
+from ._pool import Pool
+from .codecs import POOL_CODECS, codec_name
 
 _NEWEST_VERSION = 4  # of saved frames
 MANY_ARRAYS = 8
@@ -33,7 +36,7 @@ class Owner:
 
 
 class Family:
-    """It is pickled empty, and each array then restores its own frames into it. The defaults serve older pickles."""
+    """It is pickled empty, and each array then restores its own frames into it. Old pickles pass two arguments."""
 
     def __init__(self, height: int, width: int, dtype: str = "u1", codec: str = "tiles") -> None:
         self.pool = _new_pool(height, width, np.dtype(dtype), codec_name(codec))
@@ -187,14 +190,9 @@ class Family:
 
 
 def _new_pool(height: int, width: int, dtype: np.dtype, codec: str) -> Any:
-    """Each kind is imported only if it is used."""
     if codec not in POOL_CODECS:
-        from ._clips import ClipPool
-
         return ClipPool(height, width, dtype, codec)
     if dtype.char in "efd":
-        from ._floats import FloatPool
-
         return FloatPool(height, width, dtype, codec)
     return Pool(height, width, dtype, codec)
 

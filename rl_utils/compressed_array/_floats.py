@@ -1,9 +1,9 @@
-"""The pool for pictures of floats. Their bytes look like noise, but they seldom have many distinct values.
+"""The pool for images of floats. Their bytes look like noise, but they seldom have many distinct values.
 
-A picture that was uint8 once has 256, and a depth camera's a few hundred or thousand. So each value is looked up in a
-*table*, by its bits, and the frame is kept as a picture of those numbers. One more row says which table it was.
+An image that was uint8 once has 256, and a depth camera's a few hundred or thousand. So each value is looked up in a
+*table*, by its bits, and the frame is kept as an image of those numbers. One more row says which table it was.
 
-    tables 0 to 2   k, k / 255 and k * (1 / 255), for k from 0 to 255: the numbers are the uint8 picture again
+    tables 0 to 2   k, k / 255 and k * (1 / 255), for k from 0 to 255: the numbers are the uint8 image again
     the others      the values seen so far, in order, so that near depths get near numbers
 
 A value that turns up late is appended to the last table, out of order. Once many pixels have such values, a sorted copy
@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._pool import FramePool, Pool
-from ._sending import send
-from ._tiles import checksum
+from ._tiles.pool import checksum
+from ._torch.sending import send
 from .compiling import helper, kernel, threaded_kernel
 
 VERSION = 3  # of the saved form. Frames that are all kept as bytes are saved in `Pool`'s own.
@@ -115,9 +115,8 @@ class FloatPool(FramePool):
         frames = frames.view()
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
         ids = np.empty(len(frames), np.int32)
-        length = 12 * max(
-            _PIECE_PIXELS // (12 * self.height * self._columns), 1
-        )  # Three or four colours stay together.
+        # A multiple of 12 keeps an image's three or four channels together.
+        length = 12 * max(_PIECE_PIXELS // (12 * self.height * self._columns), 1)
         for start in range(0, len(frames), length):
             ids[start : start + length] = self._add_piece(frames[start : start + length], channels)
         return ids
@@ -236,7 +235,7 @@ class FloatPool(FramePool):
         known = self._tables[-1].bits if has_table else np.zeros(0, self._bits)
         bits = known
         for frame in frames:
-            if len(bits) + frame.size // 64 > _MOST_VALUES:  # Smooth pictures have filled it. Do not sort each in vain.
+            if len(bits) + frame.size // 64 > _MOST_VALUES:  # Smooth images have filled it. Do not sort each in vain.
                 break
             distinct = np.sort(frame)
             distinct = distinct[np.append(True, distinct[1:] != distinct[:-1])]

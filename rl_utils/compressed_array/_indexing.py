@@ -1,7 +1,7 @@
-"""Where the pictures lie in an array's shape, and what an index, a reshape or a transposition does to them.
+"""Where the images lie in an array's shape, and what an index, a reshape or a transposition does to them.
 
-The ids have the array's shape with the picture's two axes at length 1, so NumPy can index them as it would the whole.
-Those two axes are counted from the end, where an index that takes whole pictures leaves them.
+The ids have the array's shape with the image's two axes at length 1, so NumPy can index them as it would the whole.
+Those two axes are counted from the end, where an index that takes whole images leaves them.
 """
 
 import math
@@ -18,11 +18,15 @@ _READ_AS_THEY_ARE = {int, slice, np.ndarray, list, bool, np.bool_, type(None), t
 
 class Index(NamedTuple):
     parts: tuple[Any, ...]
-    is_whole: bool  # It leaves alone all axes from the picture on.
+    is_whole: bool  # It leaves alone all axes from the image on.
     is_basic: bool  # It has no arrays, and so NumPy would give a view.
 
 
 def find_frame_axes(shape: Shape, given: Axes | None) -> Axes:
+    """The axes of an image's rows and columns in an array of this shape, counted from the end.
+
+    Unless they are `given`, they are the last two, or the two before a short last axis, as in (steps, 84, 84, 3).
+    """
     if given is None:
         channels_last = len(shape) > 3 and shape[-1] < min(*shape[-3:-1], 33)
         return (-3, -2) if channels_last else (-2, -1)
@@ -32,10 +36,10 @@ def find_frame_axes(shape: Shape, given: Axes | None) -> Axes:
     return axes[0], axes[1]
 
 
-def with_picture(shape: Shape, axes: Axes, picture: tuple[int, int]) -> Shape:
-    """The shape, with these lengths on the picture's axes."""
+def with_image(shape: Shape, axes: Axes, image: tuple[int, int]) -> Shape:
+    """The shape, with these lengths on the image's axes."""
     lengths = list(shape)
-    lengths[axes[0]], lengths[axes[1]] = picture
+    lengths[axes[0]], lengths[axes[1]] = image
     return tuple(lengths)
 
 
@@ -99,7 +103,7 @@ def unbroadcast(array: np.ndarray, keep: tuple[int, ...] = ()) -> np.ndarray:
 
 
 def axes_after_reshape(old: Shape, axes: Axes, new: Shape) -> Axes | None:
-    """Where the pictures are in the new shape, or None if it cuts them up or has no axis before them."""
+    """Where the images are in the new shape, or None if it cuts them up or has no axis before them."""
     block = old[len(old) + axes[0] : len(old) + axes[1] + 1]  # from the rows to the columns
     after = math.prod(old[len(old) + axes[1] + 1 :])
     for stop in range(len(new), len(block), -1):
@@ -109,6 +113,6 @@ def axes_after_reshape(old: Shape, axes: Axes, new: Shape) -> Axes | None:
 
 
 def axes_after_transpose(axes: Axes, order: list[int]) -> Axes | None:
-    """Where the pictures are once the axes are in this order, or None if it turns them or has no axis before them."""
+    """Where the images are once the axes are in this order, or None if it turns them or has no axis before them."""
     rows, columns = (order.index(axis + len(order)) for axis in axes)
     return (rows - len(order), columns - len(order)) if 0 < rows < columns else None

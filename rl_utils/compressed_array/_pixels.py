@@ -1,4 +1,4 @@
-"""The slow way, for an index that cuts into pictures: each pixel is looked up in its frame."""
+"""The slow way, for an index that cuts into images: each pixel is looked up in its frame."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ._family import Family
-from ._indexing import Axes, Index, Shape, unbroadcast, with_picture
+from ._indexing import Axes, Index, Shape, unbroadcast, with_image
 
 _BLOCK_BYTES = 2**26  # the most that is decoded at once
 
@@ -51,7 +51,7 @@ def _select(array: np.ndarray, shape: Shape, index: Index) -> np.ndarray:
 
 def _positions(shape: Shape, axes: Axes, index: Index) -> np.ndarray:
     """For each pixel that the index selects, its position in its frame."""
-    one_frame = with_picture((1,) * len(shape), axes, (shape[axes[0]], shape[axes[1]]))
+    one_frame = with_image((1,) * len(shape), axes, (shape[axes[0]], shape[axes[1]]))
     return _select(np.arange(math.prod(one_frame), dtype=np.int32).reshape(one_frame), shape, index)
 
 

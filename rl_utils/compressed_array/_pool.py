@@ -3,22 +3,21 @@
 Id 0 is a frame of zeros, which needs no reference.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import _tiles
-from ._choice import Chooser
-from ._one_kernel import write_tiles
-from ._sending import distinct, send_stacks
-from ._threads import for_each, get_num_threads
-from ._tiles import TilePool
-
-if TYPE_CHECKING:
-    from ._residuals import ResidualPool
-
-POOL_CODECS = ("auto", "tiles", "residuals")
+from ._kernels.interleaving import interleave
+from ._kernels.recent import forget, match, resolve
+from ._kernels.threads import for_each, get_num_threads
+from ._residuals.pool import ResidualPool
+from ._tiles.choice import Chooser, look
+from ._tiles.kernels import encode, retain
+from ._tiles.pool import VERSION as _TILES_VERSION
+from ._tiles.pool import TilePool, checksum
+from ._torch.sending import distinct, send_stacks
+from .compiling import kernel
 
 _VERSION = 2  # of the saved form. Frames that are all in tiles are saved in the tile pool's own form, version 1.
 _PIECE_BYTES = 400_000  # Frames are decoded in pieces that fit in the processor's cache.
@@ -26,17 +25,8 @@ _BYTES_FOR_A_THREAD = {"tiles": 8_000_000, "residuals": 800_000}  # Each takes a
 
 
 def _colours(channels: int) -> int:
-    """How many planes in a row may be the colours of one picture, given the length of the axis that holds them."""
+    """How many planes in a row may be the colours of one image, given the length of the axis that holds them."""
     return 3 if channels % 3 == 0 else 4 if channels % 4 == 0 else 1
-
-
-def codec_name(name: str) -> str:
-    """The usual spelling of a codec's name. A ValueError lists the choices."""
-    if str(name).strip().lower() in POOL_CODECS:
-        return str(name).strip().lower()
-    from .codecs import Codec  # Only clips need the libraries of the byte codecs.
-
-    return Codec(name).name
 
 
 class FramePool:
@@ -49,7 +39,7 @@ class FramePool:
 
     def __init__(self, height: int, width: int, dtype: DTypeLike, codec: str) -> None:
         self.height, self.width, self.dtype, self.codec = height, width, np.dtype(dtype), codec
-        self.tracked = 0  # how many of the latest frames `_recent.py` keeps: a new frame can follow only those
+        self.tracked = 0  # how many of the latest frames `recent.py` keeps: a new frame can follow only those
 
     def read(self, ids: np.ndarray, channels: int = 1) -> np.ndarray:
         raise NotImplementedError
@@ -59,9 +49,7 @@ class FramePool:
         return False
 
     def read_channels_last(self, ids: np.ndarray, channels: int, itemsize: int) -> np.ndarray:
-        """Fresh uint8 pictures, one for each `channels` ids, whose pixels of `itemsize` bytes lie side by side."""
-        from ._interleaving import interleave
-
+        """Fresh uint8 images, one for each `channels` ids, whose pixels of `itemsize` bytes lie side by side."""
         out = np.empty((ids.size // channels, channels * self.height * self.width), np.uint8)
         self._read_in_pieces(ids.reshape(-1, channels), lambda rows, planes: interleave(planes, out, rows, itemsize))
         return out
@@ -71,10 +59,10 @@ class FramePool:
         ids, places = distinct(ids)
         return send_stacks(device, self.read(ids, channels), places)
 
-    def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
+    def _read_in_pieces(self, images: np.ndarray, put: Any) -> None:
         """Decode rows of ids, and hand each piece to `put(rows, planes)`, with planes as (rows, channels, bytes)."""
-        count, channels = pictures.shape
-        put(np.arange(count), self.read(pictures, channels).reshape(count, channels, self.height * self.width))
+        count, channels = images.shape
+        put(np.arange(count), self.read(images, channels).reshape(count, channels, self.height * self.width))
 
 
 class Pool(FramePool):
@@ -93,18 +81,16 @@ class Pool(FramePool):
         return self._tiles.nbytes + (self._residual_pool.nbytes if self._residual_pool else 0)
 
     @property
-    def _residuals(self) -> "ResidualPool":
+    def _residuals(self) -> ResidualPool:
         """It is made by the first write that needs it, and Atari's frames never do."""
         if self._residual_pool is None:
-            from ._residuals import ResidualPool
-
             self._residual_pool = ResidualPool(self.height, self.width, self.dtype.itemsize)
         return self._residual_pool
 
     def add(self, frames: np.ndarray, channels: int = 1, follows: np.ndarray | None = None) -> np.ndarray:
         """The ids of contiguous uint8 frames (count, height, width), which came from an axis of length `channels`.
 
-        Naming the frames that they follow in time, as `_recent.py` does, only saves time here.
+        Naming the frames that they follow in time, as `recent.py` does, only saves time here.
         """
         like = follows.item(0) if follows is not None and 0 < follows.item(0) < 2**31 else 0
         frames, colours = frames.view(), _colours(channels)
@@ -116,7 +102,7 @@ class Pool(FramePool):
         return np.concatenate([self._add_piece(frames[start : start + length], colours, like) for start in starts])
 
     def write_row(self, frames: np.ndarray, target: np.ndarray, recent: Any) -> bool:
-        return bool(self._takes_tiles and self._arguments and write_tiles(frames, target, recent, self._arguments))
+        return bool(self._takes_tiles and self._arguments and _write_tiles(frames, target, recent, self._arguments))
 
     def retain(self, ids: np.ndarray) -> None:
         """Take one more reference for each id."""
@@ -147,8 +133,8 @@ class Pool(FramePool):
             if ids.max() >= 0:
                 self._tiles.decode(ids, out)
 
-            def read_piece(pictures: np.ndarray) -> None:
-                rows = (pictures[:, None] * colours + np.arange(colours)).ravel()
+            def read_piece(images: np.ndarray) -> None:
+                rows = (images[:, None] * colours + np.arange(colours)).ravel()
                 self._residuals.decode(-ids[rows], out, rows)
 
             for_each(read_piece, self._pieces(ids.reshape(-1, colours), 4 * _PIECE_BYTES), self._threads_for(ids))
@@ -175,33 +161,30 @@ class Pool(FramePool):
             "is_residual": is_residual,
             "tiles": self._tiles.save(ids[~is_residual], alone),
             "residuals": self._residuals.save(-ids[is_residual]),
-            "checksum": _tiles.checksum(is_residual),
+            "checksum": checksum(is_residual),
         }
 
     def fits(self, state: dict[str, Any]) -> bool:
         """Whether this pool can take the frames of a snapshot as they are."""
-        return state["version"] in (_tiles.VERSION, _VERSION)
+        return state["version"] in (_TILES_VERSION, _VERSION)
 
     def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
         """Add the frames of a snapshot that `fits`, and return their new ids. A damaged one changes nothing."""
         damaged = ValueError("the saved frames are damaged")
-        if state["version"] == _tiles.VERSION:
+        if state["version"] == _TILES_VERSION:
             if np.shape(state.get("ids", ())) != shape:
                 raise damaged
             return self._tiles.restore(state)
 
         is_residual, tiles, residuals = np.asarray(state.get("is_residual")), state.get("tiles"), state.get("residuals")
-        if (is_residual.shape, is_residual.dtype) != (shape, bool) or _tiles.checksum(is_residual) != state.get(
-            "checksum"
-        ):
+        if (is_residual.shape, is_residual.dtype) != (shape, bool) or checksum(is_residual) != state.get("checksum"):
             raise damaged
         if not (isinstance(tiles, dict) and isinstance(residuals, dict)):
             raise damaged
         self._residuals.check(residuals)
-        if (np.shape(tiles.get("ids", ())), residuals["places"].shape) != (
-            ((~is_residual).sum(),),
-            (is_residual.sum(),),
-        ):
+        n_residuals = is_residual.sum()
+        n_tiled = is_residual.size - n_residuals
+        if np.shape(tiles.get("ids", ())) != (n_tiled,) or residuals["places"].shape != (n_residuals,):
             raise damaged
         ids = np.empty(shape, np.int32)
         ids[~is_residual] = self._tiles.restore(tiles)
@@ -242,22 +225,55 @@ class Pool(FramePool):
         enough = _BYTES_FOR_A_THREAD["residuals" if self._has_residuals(ids) else "tiles"]
         return max(min(get_num_threads(), ids.size * self.height * self.width // enough), 1)
 
-    def _pieces(self, pictures: np.ndarray, size: int) -> list[np.ndarray]:
+    def _pieces(self, images: np.ndarray, size: int) -> list[np.ndarray]:
         """The numbers of these rows of ids. Equal ones mostly fall into one piece, where they are decoded once."""
-        count, channels = pictures.shape
+        count, channels = images.shape
         length = max(size // (channels * self.height * self.width), 1)
         if count <= length:
             return [np.arange(count)] if count else []
-        order = pictures[:, -1].argsort()
-        lasts = pictures[order, -1]
-        # A piece ends where the pictures change, unless that makes it far too long.
+        order = images[:, -1].argsort()
+        lasts = images[order, -1]
+        # A piece ends where the images change, unless that makes it far too long.
         ends = np.maximum(lasts.searchsorted(lasts[length::length]), np.arange(0, count - length, length) + 1)
         return np.split(order, np.unique(ends))
 
-    def _read_in_pieces(self, pictures: np.ndarray, put: Any) -> None:
+    def _read_in_pieces(self, images: np.ndarray, put: Any) -> None:
         def read_piece(rows: np.ndarray) -> None:
-            planes = np.empty((len(rows) * pictures.shape[1], self.height, self.width), np.uint8)
-            self._decode(pictures[rows].reshape(-1), planes)
-            put(rows, planes.reshape(len(rows), pictures.shape[1], -1))
+            planes = np.empty((len(rows) * images.shape[1], self.height, self.width), np.uint8)
+            self._decode(images[rows].reshape(-1), planes)
+            put(rows, planes.reshape(len(rows), images.shape[1], -1))
 
-        for_each(read_piece, self._pieces(pictures, _PIECE_BYTES), self._threads_for(pictures))
+        for_each(read_piece, self._pieces(images, _PIECE_BYTES), self._threads_for(images))
+
+
+@kernel
+def _write_tiles(frames: np.ndarray, target: np.ndarray, recent: Any, pool: Any) -> bool:
+    """Store the frames, and put their ids into the flat `target`. If it returns False, the array is as it was.
+
+    This is the commonest write, `a[i] = stacks` into tiles, as one kernel: Python's calls would take as long as its
+    work. It takes the steps of `Family.write`, and leaves whatever is unusual to that method.
+    """
+    tracks, table, forgotten = recent
+    tiles, groups, homes, corners, scratch, frames_written, sampled = pool
+    size = len(frames)
+    if size >= len(tracks) * tracks.shape[1] or target.min() < 0 or table[:-1, : tracks.shape[1]].min() < 0:
+        return False  # There are too few tracks, or residuals take part.
+
+    fresh, found, ids = np.empty_like(frames), np.empty((2, size), np.int64), np.empty((2, size), np.int32)
+    n_new, _ = match(frames, tracks, table, forgotten, fresh, found)
+    new_ids, stored = np.empty(n_new, np.int32), 0
+    if n_new and (len(sampled) == 0 or look(fresh[:n_new], sampled, np.empty(n_new, np.bool_)) == n_new):
+        like = found[1, 0] if found[1, 0] < 2**31 else 0
+        stored = encode(tiles, groups, homes, corners, scratch, frames_written, fresh[:n_new], like, new_ids)
+    if stored < n_new:  # Some belong in residuals, or the tables must grow first.
+        retain(tiles, groups, new_ids[:stored], -1)
+        table[:-1, : tracks.shape[1]], table[:-1, -2] = 0, -1
+        return False
+
+    resolve(found, new_ids, table, ids)
+    retain(tiles, groups, ids[1], 1)
+    old = target.copy()
+    target[:] = ids[0]
+    if forget(old, table):
+        retain(tiles, groups, old, -1)
+    return True

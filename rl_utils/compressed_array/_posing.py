@@ -28,7 +28,7 @@ class PosingArray(CompressedArray, np.lib.mixins.NDArrayOperatorsMixin):
     """`isinstance(x, np.ndarray)` is true of it, and it has the arithmetic of one.
 
     It is no subclass of ndarray, whose own memory NumPy's C code would read without asking us. That code sees what
-    it really is, and gets the decoded pictures from `__array__`, or raises.
+    it really is, and gets the decoded images from `__array__`, or raises.
     """
 
     @classmethod
@@ -52,6 +52,3 @@ class PosingArray(CompressedArray, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self).of, (self.bare(self),)
-
-
-PosingArray.__module__ = __package__  # Pickles know it by that name, so that this file is free to change.

@@ -1,15 +1,14 @@
 """Saving several arrays in one piece."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from ._array import CompressedArray
+from ._array import CompressedArray
 
 
-def save_together(arrays: dict[Any, "CompressedArray"]) -> list[dict[str, Any]]:
+def save_together(arrays: dict[Any, CompressedArray]) -> list[dict[str, Any]]:
     """A snapshot of these arrays, with one entry for each set of them that share. It has their frames once."""
     saved = []
     for family in dict.fromkeys(array._family for array in arrays.values()):
@@ -20,7 +19,7 @@ def save_together(arrays: dict[Any, "CompressedArray"]) -> list[dict[str, Any]]:
     return saved
 
 
-def load_together(arrays: dict[Any, "CompressedArray"], saved: list[dict[str, Any]]) -> None:
+def load_together(arrays: dict[Any, CompressedArray], saved: list[dict[str, Any]]) -> None:
     """Undo `save_together`. An array that has more rows than were saved gets zeros in the rest."""
     loaded = {}
     for group in saved:  # Everything is checked and loaded first, so that a refusal changes no array.
@@ -39,6 +38,6 @@ def load_together(arrays: dict[Any, "CompressedArray"], saved: list[dict[str, An
         for member, own in zip(members, np.split(ids, np.cumsum(sizes)[:-1]), strict=True):
             member[...] = member._view(own.reshape(member._ids.shape), None, member.frame_axes)
         del owner
-    for name, pictures in loaded.items():
-        arrays[name].lazy[len(pictures) :].clear()
-        arrays[name][: len(pictures)] = pictures
+    for name, images in loaded.items():
+        arrays[name].lazy[len(images) :].clear()
+        arrays[name][: len(images)] = images

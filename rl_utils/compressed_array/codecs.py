@@ -1,106 +1,36 @@
-"""Lossless byte codecs, chosen by a name such as `zstd-3` or `lz4-frame/5`."""
+"""The names of the codecs: "auto", "tiles" and "residuals", and byte codecs such as `zstd-3` or `lz4-frame/5`."""
 
 import re
-import threading
-import zlib
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
-import lz4.block
-import lz4.frame
-import zstandard
-from isal import isal_zlib
-
-from . import _rle as rle
-
-# One compresses a piece. The other decompresses a list of pieces, none of which may grow past a limit.
-_Functions = tuple[Callable[[bytes], bytes], Callable[[list[bytes], int], list[bytes]]]
-_DAMAGE: Any = (ValueError, RuntimeError, zstandard.ZstdError, zlib.error, isal_zlib.error, lz4.block.LZ4BlockError)
-
-
-def _check_size(claimed: int, limit: int) -> None:
-    if not 0 <= claimed <= limit:
-        raise ValueError(f"it claims to hold {claimed} bytes")
-
-
-def _each(decompress: Callable[[bytes, int], bytes]) -> Callable[[list[bytes], int], list[bytes]]:
-    return lambda pieces, limit: [decompress(piece, limit) for piece in pieces]
-
-
-def _identity(_: int) -> _Functions:
-    return bytes, lambda pieces, limit: pieces
-
-
-def _zstd(level: int) -> _Functions:
-    # A zstd context works with the GIL released and is not thread-safe, so each thread gets its own.
-    contexts = threading.local()
-
-    def compress(data: bytes) -> bytes:
-        if not hasattr(contexts, "compressor"):
-            contexts.compressor = zstandard.ZstdCompressor(level=level)
-        return contexts.compressor.compress(data)
-
-    def decompress(pieces: list[bytes], limit: int) -> list[bytes]:
-        # A clip takes only microseconds, so no Python runs between one and the next.
-        sizes = [0, *map(zstandard.frame_content_size, pieces)]
-        _check_size(min(sizes), limit)
-        _check_size(max(sizes), limit)
-        if not hasattr(contexts, "decompressor"):
-            contexts.decompressor = zstandard.ZstdDecompressor()
-        return list(map(contexts.decompressor.decompress, pieces))
-
-    return compress, decompress
-
-
-def _deflate(library: Any, level: int) -> _Functions:
-    def decompress(data: bytes, limit: int) -> bytes:
-        stream = library.decompressobj()
-        out = stream.decompress(data, limit + 1)
-        if not stream.eof:
-            raise ValueError("it is cut short or too long")
-        return out
-
-    return lambda data: library.compress(data, level), _each(decompress)
-
-
-def _lz4_frame(level: int) -> _Functions:
-    def decompress(data: bytes, limit: int) -> bytes:
-        _check_size(lz4.frame.get_frame_info(data)["content_size"], limit)
-        return lz4.frame.decompress(data)
-
-    return partial(lz4.frame.compress, compression_level=level), _each(decompress)
-
-
-def _lz4_block(level: int) -> _Functions:
-    def decompress(data: bytes, limit: int) -> bytes:
-        _check_size(int.from_bytes(data[:4], "little"), limit)
-        return lz4.block.decompress(data)
-
-    if level > 0:
-        return partial(lz4.block.compress, mode="high_compression", compression=level), _each(decompress)
-    return partial(lz4.block.compress, mode="fast", acceleration=max(-level, 1)), _each(decompress)
+POOL_CODECS = ("auto", "tiles", "residuals")
+"""The codecs that are for images only. Every other name is that of a byte codec."""
 
 
 class _Family(NamedTuple):
-    build: Callable[[int], _Functions]
     levels: range = range(0)
     default: int = 0
 
 
 _FAMILIES = {
-    "none": _Family(_identity),
-    "delta": _Family(_identity),
-    "zstd": _Family(_zstd, range(-100, 23), 3),
-    "gzip": _Family(partial(_deflate, zlib), range(10), 6),
-    "igzip": _Family(partial(_deflate, isal_zlib), range(4), 2),
-    "lz4-frame": _Family(_lz4_frame, range(-65537, 17)),
-    "lz4-block": _Family(_lz4_block, range(-65537, 17)),
-    "rle": _Family(lambda _: (rle.encode_numpy, _each(rle.decode_numpy))),
-    "rle-jit": _Family(lambda _: (rle.encode_jit, _each(rle.decode_jit))),
-    "rle-old": _Family(lambda _: (rle.encode_numpy, _each(rle.decode_loop))),
+    "none": _Family(),
+    "delta": _Family(),
+    "zstd": _Family(range(-100, 23), 3),
+    "gzip": _Family(range(10), 6),
+    "igzip": _Family(range(4), 2),
+    "lz4-frame": _Family(range(-65537, 17)),
+    "lz4-block": _Family(range(-65537, 17)),
+    "rle": _Family(),
+    "rle-jit": _Family(),
+    "rle-old": _Family(),
 }
 _NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:/?([+-]?[0-9]{{1,9}}))?")
+
+
+def codec_name(name: str) -> str:
+    """The usual spelling of a codec's name. A ValueError lists the choices."""
+    spelled = str(name).strip().lower()
+    return spelled if spelled in POOL_CODECS else Codec(name).name
 
 
 def _refuse(problem: str) -> ValueError:
@@ -115,10 +45,12 @@ class Codec:
     """A byte codec. The number in its name is the level, with its sign: `zstd-3` is level minus 3.
 
     `none` and `delta` leave bytes as they are; the stores give those two names their meaning.
-    Any number of threads may use one instance at once.
+    Any number of threads may use one instance at once. Pickles name this class.
     """
 
     def __init__(self, name: str) -> None:
+        from ._clips import byte_codecs  # Its libraries are optional for a copy of this package.
+
         match = _NAME.fullmatch(str(name).strip().lower())
         if not match:
             raise _refuse(f"unknown compression {name!r}")
@@ -129,7 +61,8 @@ class Codec:
             raise _refuse(f"compression {name!r}: {self.family} has no level {self.level}")
         separator = "/" if "-" in self.family else ""
         self.name = f"{self.family}{separator}{self.level}" if family.levels else self.family
-        self._compress, self._decompress = family.build(self.level)
+        self._compress, self._decompress = byte_codecs.BUILDERS[self.family](self.level)
+        self._errors = byte_codecs.DAMAGE
 
     def compress(self, data: bytes) -> bytes:
         # Copy, because zstd's result keeps its worst-case allocation: several times its len().
@@ -143,7 +76,7 @@ class Codec:
         """`decompress` for each piece, in less time."""
         try:
             return self._decompress(pieces, limit)
-        except _DAMAGE as error:
+        except self._errors as error:
             raise ValueError(f"damaged {self.family} data: {error}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:

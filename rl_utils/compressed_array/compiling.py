@@ -46,9 +46,9 @@ def _announce() -> None:
 
 
 @functools.cache
-def _fingerprint(package: str, folder: Path) -> int:
-    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return zlib.crc32(package.encode() + sources)
+def _fingerprint(folder: Path) -> int:
+    """A checksum of all the source in the folder and in its subfolders."""
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py"))))
 
 
 @contextlib.contextmanager
@@ -73,9 +73,9 @@ def _signals_wait() -> Iterator[None]:
 def kernel(function: Callable[..., Any], nogil: bool = False) -> Any:
     """A function that Python calls. It holds the GIL, so neither Ctrl-C nor another thread finds it half done."""
     # A cache file remembers the name under which its module was imported, and numba does not notice when a helper
-    # in another file changes. The function's name is part of the file's name, so both facts are put into it.
-    folder = Path(function.__code__.co_filename).parent
-    function.__qualname__ += f"_{_fingerprint(function.__module__, folder):08x}"
+    # in another file of this package changes. The function's name is part of the file's name, so both go into it.
+    checksum = zlib.crc32(function.__module__.encode(), _fingerprint(Path(__file__).parent))
+    function.__qualname__ += f"_{checksum:08x}"
     dispatcher: Any = numba.njit(nogil=nogil, error_model="numpy")(function)
     # The first call with each set of types goes through this method, which compiles the kernel or loads it.
     dispatcher._compile_for_args = _signals_wait()(dispatcher._compile_for_args)

@@ -7,61 +7,29 @@ unchanged bytes since the last span. Numbers are varints: 7 bits a byte, low bit
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
+from ._kernels import memory
+from ._kernels.memory import SPAN as LANE
 from .compiling import helper, threaded_kernel
 
-LANE = 32  # bytes that `copy_short` touches
+# These three take contiguous uint8 arrays and indices, and check no bounds: the calling kernel must.
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+@helper
+def _word_at(array: np.ndarray, index: int) -> Any:
+    return memory.load_word(memory.address_of(array) + index)
 
 
-@intrinsic
-def _word_at(_: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature.args[0], *args)
-        return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
-
-    return types.uint64(array, types.intp), generate
+@helper
+def _copy_bytes(target: np.ndarray, to: int, source: np.ndarray, origin: int, count: int) -> None:
+    """Numba's slice assignment is far slower."""
+    memory.copy_bytes(memory.address_of(target) + to, memory.address_of(source) + origin, count)
 
 
-@intrinsic
-def _copy_bytes(_: Any, target: Any, target_index: Any, source: Any, source_index: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        to = _address(context, builder, signature.args[0], args[0], args[1])
-        origin = _address(context, builder, signature.args[2], args[2], args[3])
-        cgutils.raw_memcpy(builder, to, origin, args[4], 1)
-        return context.get_dummy_value()
-
-    return types.void(target, types.intp, source, types.intp, types.intp), generate
-
-
-@intrinsic
-def _copy_short(_: Any, target: Any, target_index: Any, source: Any, source_index: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lane = ir.VectorType(ir.IntType(8), LANE)
-        to = builder.bitcast(_address(context, builder, signature.args[0], args[0], args[1]), lane.as_pointer())
-        origin = builder.bitcast(_address(context, builder, signature.args[2], args[2], args[3]), lane.as_pointer())
-        first = builder.insert_element(lane(None), builder.trunc(args[4], lane.element), ir.IntType(32)(0))
-        counts = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANE)(None))
-        wanted = builder.icmp_signed("<", lane(list(range(LANE))), counts)
-        builder.store(builder.select(wanted, builder.load(origin, align=1), builder.load(to, align=1)), to, align=1)
-        return context.get_dummy_value()
-
-    return types.void(target, types.intp, source, types.intp, types.intp), generate
-
-
-# All three take contiguous uint8 arrays and check no bounds: the calling kernel must.
-# word_at(array, index): the 8 bytes from any index, aligned or not.
-word_at: Any = _word_at
-# copy_bytes(target, target_index, source, source_index, count): memcpy. Numba's slice assignment is far slower.
-copy_bytes: Any = _copy_bytes
-# copy_short: the same for up to LANE bytes, with no branch to mispredict. Both arrays need LANE bytes of room.
-copy_short: Any = _copy_short
+@helper
+def _copy_short(target: np.ndarray, to: int, source: np.ndarray, origin: int, count: int) -> None:
+    """For up to LANE bytes. Both arrays need LANE bytes of room."""
+    memory.copy_short(memory.address_of(target) + to, memory.address_of(source) + origin, count)
 
 
 def worst_case(frame_bytes: int) -> int:
@@ -94,36 +62,27 @@ class References:
 
 
 @helper
-def _put_number(out: np.ndarray, at: int, number: int) -> int:
-    while number >= 128:
-        out[at] = number & 127 | 128
-        number >>= 7
-        at += 1
-    out[at] = number
-    return at + 1
-
-
-@helper
 def _encode_frame(old: np.ndarray, new: np.ndarray, out: np.ndarray, at: int) -> int:
-    size, done = len(new), 0
+    size, done, origin = len(new), 0, memory.address_of(out)
     while True:
         start = done
-        while start + 8 <= size and word_at(old, start) == word_at(new, start):
+        while start + 8 <= size and _word_at(old, start) == _word_at(new, start):
             start += 8
         while start < size and old[start] == new[start]:
             start += 1
         if start == size:
-            return _put_number(out, at, 0)
+            return memory.put_number(origin + at, 0) - origin
         # Run on through gaps shorter than a word: they cost less than a header, and suit the byte codec.
         end = start + 1
-        while end + 8 <= size and word_at(old, end) != word_at(new, end):
+        while end + 8 <= size and _word_at(old, end) != _word_at(new, end):
             end += 8
         if end + 8 > size:
             end = size
         while old[end - 1] == new[end - 1]:
             end -= 1
-        at = _put_number(out, _put_number(out, at, end - start), start - done)
-        copy_bytes(out, at, new, start, end - start)
+        after_length = memory.put_number(origin + at, end - start)
+        at = memory.put_number(after_length, start - done) - origin
+        _copy_bytes(out, at, new, start, end - start)
         at += end - start
         done = end
 
@@ -175,7 +134,7 @@ def _equal(short: np.ndarray, long: np.ndarray) -> bool:
 
 @helper
 def _get_number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
-    """A varint and the index after it. The number is -1 if it runs past `end` or past 35 bits."""
+    """A varint and the index after it. The number is -1 if it runs past `end` or past 35 bits: that is damage."""
     number = shift = 0
     while at < end and shift < 35:
         byte = np.int64(data[at])
@@ -193,7 +152,7 @@ def _decode_frame(data: np.ndarray, at: int, end: int, frame: np.ndarray) -> int
     done, size = 0, len(frame) - LANE
     while True:
         # Nearly every span is short and has a skip of one or two bytes. Such a span takes no branch that varies.
-        header: Any = np.int64(word_at(data, at)) if at + 3 + LANE <= len(data) else np.int64(0)
+        header: Any = np.int64(_word_at(data, at)) if at + 3 + LANE <= len(data) else np.int64(0)
         length = header & 255
         if 0 < length <= LANE and header & 0x808000 != 0x808000:
             two_bytes = header >> 15 & 1
@@ -201,7 +160,7 @@ def _decode_frame(data: np.ndarray, at: int, end: int, frame: np.ndarray) -> int
             at += 2 + two_bytes
             if at + length > end or done + length > size:
                 return -1
-            copy_short(frame, done, data, at, length)
+            _copy_short(frame, done, data, at, length)
         else:
             length, at = _get_number(data, at, end)
             if length <= 0:
@@ -210,7 +169,7 @@ def _decode_frame(data: np.ndarray, at: int, end: int, frame: np.ndarray) -> int
             done += skip
             if skip < 0 or at + length > end or done + length > size:
                 return -1
-            copy_bytes(frame, done, data, at, length)
+            _copy_bytes(frame, done, data, at, length)
         at += length
         done += length
 
@@ -253,7 +212,7 @@ def _decode(
         elif size == 0 or not 0 <= bases[number] + data[at] < len(references):
             return False
         else:
-            copy_bytes(frame, 0, references, (bases[number] + data[at]) * frame_bytes, frame_bytes)
+            _copy_bytes(frame, 0, references, (bases[number] + data[at]) * frame_bytes, frame_bytes)
             at += 1
         clip = keys[order[done]] >> bits
         while done < len(keys) and keys[order[done]] >> bits == clip:
@@ -261,7 +220,7 @@ def _decode(
                 at, next_key = _decode_frame(data, at, end, frame), next_key + 1
                 if at < 0:
                     return False
-            copy_bytes(out, order[done] * frame_bytes, frame, 0, frame_bytes)
+            _copy_bytes(out, order[done] * frame_bytes, frame, 0, frame_bytes)
             done += 1
     return done == len(keys)
 

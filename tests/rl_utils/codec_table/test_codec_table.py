@@ -7,7 +7,7 @@ from helpers import PONG_DATA, python, refusal
 
 from rl_utils.codec_table.__main__ import _main
 from rl_utils.codec_table._measure import Result, pick
-from rl_utils.compressed_array._clips import ClipPool
+from rl_utils.compressed_array._clips.pool import ClipPool
 
 
 def table(capsys, *argv):
@@ -68,7 +68,7 @@ def test_a_method_that_changes_an_observation_is_caught(monkeypatch, capsys):
         ("--env-id Blackjack-v1", "Tuple"),
         ("--env-id CartPole-v1 --make-env absent.py", "defines make_env"),
         ("--env-id CartPole-v1 --methods zip", "unknown compression 'zip'"),
-        ("--env-id CartPole-v1 --methods tiles", "is for pictures"),
+        ("--env-id CartPole-v1 --methods tiles", "is for images"),
         ("--env-id CartPole-v1 --steps 1e9", "--steps must be between 2 and 1,000,000"),
     ],
 )

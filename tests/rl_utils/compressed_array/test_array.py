@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from array_helpers import CODECS, drawn, entries_in_use, same, shaded
 
-from rl_utils.compressed_array import CompressedArray, _table
+from rl_utils.compressed_array import CompressedArray
+from rl_utils.compressed_array._kernels import table as table_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*keep them in an ndarray")
 
@@ -21,7 +22,7 @@ SHAPES = [
     ((4, 3, 24, 35), np.uint8, None),
     ((3, 30, 30, 18), np.float16, None),
     ((7, 33, 9), np.float32, None),
-    ((7, 2, 11), np.float64, None),  # vectors of two envs: there is no real picture
+    ((7, 2, 11), np.float64, None),  # vectors of two envs: there is no real image
     ((5, 2, 3, 5), np.bool_, None),
     ((5, 2, 1, 1), np.dtype(">u2"), None),
     ((4, 9, 3, 10, 2), np.uint8, (1, 3)),
@@ -29,7 +30,7 @@ SHAPES = [
 ]
 
 
-def pictures(rng, shape, dtype):
+def images(rng, shape, dtype):
     """Noise, with NaNs among floats; or sparse specks, whose tiles repeat; or one value."""
     kind, dtype = rng.integers(3), np.dtype(dtype)
     if kind == 0 and dtype.kind != "b":
@@ -37,12 +38,12 @@ def pictures(rng, shape, dtype):
     return np.asarray(rng.random(shape) < 0.01 if kind < 2 else np.full(shape, rng.integers(3))).astype(dtype)
 
 
-def random_index(rng, shape, first_picture_axis):
-    """Half of these leave the pictures whole. Some are out of bounds or do not broadcast, on purpose."""
+def random_index(rng, shape, first_image_axis):
+    """Half of these leave the images whole. Some are out of bounds or do not broadcast, on purpose."""
     cuts, length, parts, axis = rng.random() < 0.5, rng.integers(5), [], 0
     while axis < len(shape):
         size, kind = shape[axis], rng.integers(11)
-        if kind < 2 or (axis >= first_picture_axis and not cuts):
+        if kind < 2 or (axis >= first_image_axis and not cuts):
             parts.append(slice(None))
         elif kind < 4:
             parts.append(rng.choice([int, np.int64, np.array])(rng.integers(-size, size + (rng.random() < 0.1))))
@@ -80,7 +81,7 @@ def compare_with_numpy(shape, dtype, frame_axes, codec, steps):
             continue
         assert same(array[index], expected), index
         sizes = [1 if rng.random() < 0.15 else size for size in expected.shape]
-        value = pictures(rng, sizes[rng.integers(len(sizes) + 1) if rng.random() < 0.3 else 0 :], dtype)
+        value = images(rng, sizes[rng.integers(len(sizes) + 1) if rng.random() < 0.3 else 0 :], dtype)
         array[index] = plain[index] = value
         assert all(same(*pair) for pair in pairs), index
     del pairs, array
@@ -96,7 +97,7 @@ def test_any_index_reads_and_writes_as_in_numpy(shape, dtype, frame_axes, codec)
 
 @pytest.mark.parametrize("codec", ["tiles", "residuals"])
 def test_a_hash_that_always_collides_changes_no_frame(codec, monkeypatch):
-    monkeypatch.setattr(_table, "_HASH_MULTIPLIER", 0)
+    monkeypatch.setattr(table_module, "_HASH_MULTIPLIER", 0)
     array = CompressedArray((3, 20, 20), codec=codec)
     array[:] = np.random.default_rng(0).integers(256, size=array.shape)
     table = array._pool._tiles._tiles if codec == "tiles" else array._pool._residuals._table
@@ -145,8 +146,8 @@ def test_a_write_to_what_would_be_a_view_is_not_lost_in_silence():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"shape": (100, 11)}, "no picture"),
-        ({"shape": 100}, "no picture"),
+        ({"shape": (100, 11)}, "no image"),
+        ({"shape": 100}, "no image"),
         ({"shape": (4, 0, 9)}, "empty"),
         ({"dtype": object}, "numbers"),
         ({"frame_axes": (0, 1)}, "other than the first"),

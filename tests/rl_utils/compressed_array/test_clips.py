@@ -13,7 +13,8 @@ from helpers import FAMILIES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_utils.compressed_array import CompressedArray, _clips, codec_name, read_together, spans
+from rl_utils.compressed_array import CompressedArray, codec_name, read_together, spans
+from rl_utils.compressed_array._clips import pool as clip_pool
 
 EDITS = st.lists(st.tuples(st.integers(0, 10_000), st.sampled_from([0, 1, 127, 128, 255]) | st.integers(0, 255)))
 LAYOUTS = {
@@ -105,7 +106,7 @@ def test_a_copy_is_a_snapshot_that_goes_on(codec, way):
     assert ring.add(150).is_exact() and other.is_exact() and other.add(70).is_exact()
 
 
-@pytest.mark.parametrize(("saved", "own"), itertools.permutations(["zstd-3", "gzip1", "none", "auto"], 2))
+@pytest.mark.parametrize(("saved", "own"), list(itertools.permutations(["zstd-3", "gzip1", "none", "auto"], 2)))
 def test_a_state_loads_under_another_codec(saved, own):
     ring, other = Ring(saved, capacity=30).add(50), Ring(own, capacity=30).add(9)
     other.obs.load_state_dict(ring.obs.state_dict())
@@ -186,9 +187,9 @@ def test_the_decoder_stays_in_bounds_on_mutated_clips(edits, cut, places):
     arguments = clip, np.array([len(clip)]), state["references"], np.array([0]), keys, 5, keys.argsort()
     slow, fast = np.zeros((2, len(keys) * 45), np.uint8)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spans, "copy_bytes", checked_copy)
-        patch.setattr(spans, "copy_short", checked_short_copy)
-        patch.setattr(spans, "word_at", checked_word)
+        patch.setattr(spans, "_copy_bytes", checked_copy)
+        patch.setattr(spans, "_copy_short", checked_short_copy)
+        patch.setattr(spans, "_word_at", checked_word)
         for name in ("_get_number", "_decode_frame"):
             patch.setattr(spans, name, getattr(spans, name).py_func)
         whole = spans._decode.py_func(*arguments, slow)
@@ -203,7 +204,7 @@ def test_a_mutated_clip_with_a_right_checksum_is_refused_or_has_the_right_shape(
     state = array.state_dict()
     state["clips"][1] = mutate(state["clips"][1], edits, cut)
     with contextlib.suppress(ValueError):
-        array.load_state_dict(state | {"checksum": _clips._checksum(state)})
+        array.load_state_dict(state | {"checksum": clip_pool._checksum(state)})
         assert array[:].shape == (8, 2, 5, 9)
 
 

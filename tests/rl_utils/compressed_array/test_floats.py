@@ -1,4 +1,4 @@
-"""Pictures of floats with few distinct values."""
+"""Images of floats with few distinct values."""
 
 import pickle
 
@@ -12,11 +12,11 @@ from rl_utils.compressed_array import CompressedArray, _floats
 pytestmark = pytest.mark.filterwarnings("ignore:.*vectors")
 
 
-def row_by_row(pictures, **options):
-    array = CompressedArray(pictures.shape, pictures.dtype, **options)
-    for row, picture in enumerate(pictures):
-        array[row] = picture
-    assert same(array, pictures)
+def row_by_row(images, **options):
+    array = CompressedArray(images.shape, images.dtype, **options)
+    for row, image in enumerate(images):
+        array[row] = image
+    assert same(array, images)
     return array
 
 
@@ -31,34 +31,34 @@ def depths(count, seed=0):
 @pytest.mark.parametrize(
     "scale", [lambda x: x, lambda x: x / 255, lambda x: x * np.float32(1 / 255), lambda x: x / 127.5 - 1]
 )
-def test_scaled_pictures_take_about_their_size_as_uint8(make, scale):
-    pictures = make(300, 84)
-    assert row_by_row(scale(pictures.astype(np.float32))).nbytes < 1.25 * row_by_row(pictures).nbytes
+def test_scaled_images_take_about_their_size_as_uint8(make, scale):
+    images = make(300, 84)
+    assert row_by_row(scale(images.astype(np.float32))).nbytes < 1.25 * row_by_row(images).nbytes
 
 
 def test_a_sensors_depth_takes_less_than_zstd():
-    pictures = depths(300)
-    assert row_by_row(pictures).nbytes < sum(len(zstandard.compress(picture.tobytes(), 3)) for picture in pictures)
+    images = depths(300)
+    assert row_by_row(images).nbytes < sum(len(zstandard.compress(image.tobytes(), 3)) for image in images)
 
 
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
 def test_every_bit_comes_back_when_values_turn_up_late_or_are_too_many(dtype, codec, monkeypatch):
     monkeypatch.setattr(_floats, "_MOST_VALUES", 450)
-    rng, pictures = np.random.default_rng(0), depths(90).astype(dtype)
-    pictures[3], pictures[4], pictures[5] = 0, rng.integers(256, size=(60, 80)), rng.normal(size=(60, 80))
-    pictures[40, 0, :4] = np.nan, -0.0, np.inf, -np.nan
-    pictures.view(np.uint8)[41, 0, : 2 * pictures.itemsize] = 255  # another NaN
-    array = row_by_row(pictures, codec=codec)
-    assert same(pickle.loads(pickle.dumps(array)), pictures)
+    rng, images = np.random.default_rng(0), depths(90).astype(dtype)
+    images[3], images[4], images[5] = 0, rng.integers(256, size=(60, 80)), rng.normal(size=(60, 80))
+    images[40, 0, :4] = np.nan, -0.0, np.inf, -np.nan
+    images.view(np.uint8)[41, 0, : 2 * images.itemsize] = 255  # another NaN
+    array = row_by_row(images, codec=codec)
+    assert same(pickle.loads(pickle.dumps(array)), images)
     assert array.rows_with_nan().nonzero()[0].tolist() == [40, 41]
-    array[40], array[7] = pictures[7], pictures[40]
+    array[40], array[7] = images[7], images[40]
     assert array.rows_with_nan().nonzero()[0].tolist() == [7, 41]
 
     # These two have other numbers for the same values, or none.
-    for neighbour in (depths(9, seed=1)[::-1].astype(dtype) * 2, np.ones_like(pictures[:2]).view(np.uint8)):
+    for neighbour in (depths(9, seed=1)[::-1].astype(dtype) * 2, np.ones_like(images[:2]).view(np.uint8)):
         beside = CompressedArray.from_array(neighbour.astype(dtype) if neighbour.itemsize > 1 else neighbour)
-        loaded = CompressedArray(pictures.shape, dtype, share=beside)
+        loaded = CompressedArray(images.shape, dtype, share=beside)
         loaded.load_state_dict(array.state_dict())
         assert same(loaded, array) and np.array_equal(beside, neighbour)
         assert_counts(loaded._pool, np.concatenate([loaded._ids, beside._ids]))

@@ -37,9 +37,9 @@ def assert_recovers(array, beside, expected_old, expected_new):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("codec", ["tiles", "auto"])  # With these pictures, auto uses both pools.
+@pytest.mark.parametrize("codec", ["tiles", "auto"])  # With these images, auto uses both pools.
 @pytest.mark.parametrize("name", [*WRITES, "load", "a shared array"])
-def test_a_write_that_fails_at_any_line_leaves_old_or_new_pictures(name, codec, monkeypatch):
+def test_a_write_that_fails_at_any_line_leaves_old_or_new_images(name, codec, monkeypatch):
     monkeypatch.setattr(_pixels, "_BLOCK_BYTES", 24 * 24 * 50)  # so that one frame is edited in two blocks
     state, expected = CompressedArray.from_array(NEW, codec=codec).state_dict(), OLD.copy()
     index, value = WRITES.get(name, (..., NEW if name == "load" else OLD[::-1]))
@@ -104,7 +104,7 @@ def test_frames_outlive_their_slot_while_a_reader_has_them(codec):
 @pytest.mark.parametrize("codec", ["tiles", "auto"])
 def test_rows_read_as_old_or_new_beside_a_writer(codec):
     versions = np.concatenate((shaded(200), drawn(40)))
-    known = {picture.tobytes() for picture in versions}
+    known = {image.tobytes() for image in versions}
     array, done, wrong, reads = CompressedArray.from_array(versions[:200], codec=codec), threading.Event(), [], []
 
     def read(index):

@@ -70,7 +70,7 @@ def test_comparisons_are_numpys():
 
 
 def random_step(rng, shape, axes):
-    """A transposition, reshape or slice that keeps the pictures whole, for the array and for an ndarray."""
+    """A transposition, reshape or slice that keeps the images whole, for the array and for an ndarray."""
     rows, columns = (axis + len(shape) for axis in axes)
     kind = rng.integers(3)
     if kind == 0:
@@ -107,7 +107,7 @@ def test_a_view_keeps_the_frames_of_an_array_that_is_gone():
 
 @pytest.mark.parametrize("index", [[1, 2], (0, 0, 0), (..., slice(2))])
 def test_a_lazy_slice_that_cannot_be_a_view_is_refused(index):
-    with pytest.raises(IndexError, match="whole pictures"):
+    with pytest.raises(IndexError, match="whole images"):
         CompressedArray.from_array(PLAIN).lazy[index]
 
 
@@ -157,13 +157,13 @@ def test_vectors_warn_or_take_no_more_than_numpys_memory(shape, dtype):
     assert same(array, states) and (array.nbytes <= states.nbytes or "vectors" in str(said[0].message))
 
 
-def test_pictures_get_no_warning():
+def test_images_get_no_warning():
     with warnings.catch_warnings(action="error"):
         for shape, dtype in [((9, 7, 7, 3), "u1"), ((9, 1, 64, 64), "f4"), ((9, 84, 84), "u2")]:
             assert CompressedArray(shape, dtype).itemsize == np.dtype(dtype).itemsize
 
 
-@pytest.mark.filterwarnings("ignore:.*has pictures of only")
+@pytest.mark.filterwarnings("ignore:.*has images of only")
 def test_copy_fill_and_astype(monkeypatch):
     monkeypatch.setattr(_array, "_PIECE_BYTES", 2500)
     array = CompressedArray.from_array(PLAIN)

@@ -12,12 +12,16 @@ from helpers import DATA, dqn
 from make_format_samples import mixed_pictures
 
 from rl_utils import checkpoint, compressed_array
-from rl_utils.compressed_array import CompressedArray, _choice, _huffman, _pool, _residuals, _threads
-from rl_utils.compressed_array._residual_kernels import BASE, IS_REFERENCE
+from rl_utils.compressed_array import CompressedArray, _pool
+from rl_utils.compressed_array._kernels import threads as threads_module
+from rl_utils.compressed_array._residuals import huffman
+from rl_utils.compressed_array._residuals import pool as residual_pool
+from rl_utils.compressed_array._residuals.kernels import BASE, IS_REFERENCE
+from rl_utils.compressed_array._tiles import choice
 
 
-def zstd_bytes(pictures):
-    return sum(len(zstandard.compress(picture.tobytes(), 3)) for picture in pictures)
+def zstd_bytes(images):
+    return sum(len(zstandard.compress(image.tobytes(), 3)) for image in images)
 
 
 def share_in_tiles(array, rows=slice(None)):
@@ -25,7 +29,7 @@ def share_in_tiles(array, rows=slice(None)):
 
 
 def test_the_huffman_codes_are_complete_and_never_change():
-    encoding, decoding = _huffman.tables()
+    encoding, decoding = huffman.tables()
     assert (2.0 ** -(encoding & 255)).sum(axis=1).tolist() == [1] * len(encoding)
     for code, words in zip(decoding, encoding, strict=True):
         assert (code[words >> 8] >> 8).tolist() == list(range(256))
@@ -43,7 +47,7 @@ def naive_decode(code, height, width, reference):
     def stream():
         if (count := number()) == 0:
             return []
-        words = {f"{e >> 8:0{e & 255}b}"[::-1]: s for s, e in enumerate(_huffman.tables()[0][number()].tolist())}
+        words = {f"{e >> 8:0{e & 255}b}"[::-1]: s for s, e in enumerate(huffman.tables()[0][number()].tolist())}
         symbols, length = [], (count + 15) // 16 * 4
         for lane, size in enumerate([number() for _ in range(4)]):
             word = ""
@@ -66,12 +70,12 @@ def naive_decode(code, height, width, reference):
 
 
 def test_the_stored_bytes_are_what_the_manual_says():
-    pictures = (
+    images = (
         shaded(30, 37)
         + (np.arange(37, dtype=np.uint8) ** 2)[:, None] * np.arange(30, dtype=np.uint8)[:, None, None, None]
     )
-    pictures[::3, :, 20:] = np.arange(17 * 37).reshape(17, 37) % 251
-    state, seen = CompressedArray.from_array(pictures, codec="residuals").state_dict()["residuals"], set()
+    images[::3, :, 20:] = np.arange(17 * 37).reshape(17, 37) % 251
+    state, seen = CompressedArray.from_array(images, codec="residuals").state_dict()["residuals"], set()
 
     def frame(place):
         sheet = state["data"][state["references"][place]] or bytes(38 * 40)
@@ -81,14 +85,14 @@ def test_the_stored_bytes_are_what_the_manual_says():
         seen.update(filters)
         return pixels + frame(state["bases"][place]) if state["bases"][place] else pixels
 
-    assert same(np.reshape([frame(place) for place in state["places"]], pictures.shape), pictures)
+    assert same(np.reshape([frame(place) for place in state["places"]], images.shape), images)
     assert all(any(kind & bit for kind in seen) for bit in (1, 2, 4, 8)) and state["bases"].any()
 
 
 @pytest.mark.parametrize("layout", ["(9, h, w)", "(h, w, 9)", "(3, h, w, 3)", "(3, 3, h, w)"])
-def test_stacks_in_any_layout_cost_one_picture_a_step(layout):
-    pictures = shaded(103, 48)
-    stacks = np.stack([pictures[step : step + 3] for step in range(101)])
+def test_stacks_in_any_layout_cost_one_image_a_step(layout):
+    images = shaded(103, 48)
+    stacks = np.stack([images[step : step + 3] for step in range(101)])
     stacks = {
         "(9, h, w)": stacks.reshape(101, 9, 48, 48),
         "(h, w, 9)": np.moveaxis(stacks.reshape(101, 9, 48, 48), 1, -1),
@@ -100,23 +104,23 @@ def test_stacks_in_any_layout_cost_one_picture_a_step(layout):
     for step in range(100):
         first[step], second[step] = stacks[step], stacks[step + 1]
     assert same(first, stacks[:-1]) and same(second, stacks[1:])
-    assert entries_in_use(first) == entries_in_use(CompressedArray.from_array(pictures))
-    assert first.nbytes + second.nbytes < zstd_bytes(pictures) / 4
+    assert entries_in_use(first) == entries_in_use(CompressedArray.from_array(images))
+    assert first.nbytes + second.nbytes < zstd_bytes(images) / 4
     entries = first._pool._residuals._table.entries(np.unique(-first._ids))
     assert (entries[:, BASE] > 0).mean() == pytest.approx(2 / 3)  # Red and blue lean on green.
 
 
 @pytest.mark.parametrize("kind", ["sensor noise", "float32 depth", "uint16 depth"])
 def test_cameras_take_less_than_zstd(kind):
-    pictures, rng = shaded(200, 64), np.random.default_rng(0)
-    depth = 3 + np.sqrt(pictures[:, 1].astype(np.float32))
-    pictures = {
-        "sensor noise": np.rint(pictures + rng.normal(size=pictures.shape)).astype(np.uint8),
+    images, rng = shaded(200, 64), np.random.default_rng(0)
+    depth = 3 + np.sqrt(images[:, 1].astype(np.float32))
+    images = {
+        "sensor noise": np.rint(images + rng.normal(size=images.shape)).astype(np.uint8),
         "float32 depth": depth,
         "uint16 depth": (1000 * depth).astype(np.uint16),
     }[kind]
-    array = CompressedArray.from_array(pictures)
-    assert same(array, pictures) and array.nbytes < zstd_bytes(pictures)
+    array = CompressedArray.from_array(images)
+    assert same(array, images) and array.nbytes < zstd_bytes(images)
 
 
 def test_noise_takes_hardly_more_than_its_size():
@@ -130,20 +134,20 @@ def test_auto_leaves_atari_in_tiles(game):
     env = dqn.make_env(f"{game}NoFrameskip-v4")
     env.reset(seed=0)
     frames = np.stack([env.step(step // 7 % env.action_space.n)[0][-1] for step in range(300)])
-    for pictures in (frames, frames / np.float32(255)):
-        assert share_in_tiles(CompressedArray.from_array(pictures)) == 1
+    for images in (frames, frames / np.float32(255)):
+        assert share_in_tiles(CompressedArray.from_array(images)) == 1
 
 
-def test_auto_follows_pictures_that_change_and_a_codec_is_obeyed():
-    pictures = np.concatenate((drawn(30), shaded(30), drawn(30, seed=1)))
-    arrays = {codec: CompressedArray.from_array(pictures, codec=codec) for codec in ("auto", "tiles", "residuals")}
+def test_auto_follows_images_that_change_and_a_codec_is_obeyed():
+    images = np.concatenate((drawn(30), shaded(30), drawn(30, seed=1)))
+    arrays = {codec: CompressedArray.from_array(images, codec=codec) for codec in ("auto", "tiles", "residuals")}
     assert [share_in_tiles(arrays["auto"], slice(start, start + 30)) for start in (0, 30, 60)] == [1, 0, 1]
     assert [share_in_tiles(arrays[codec]) for codec in ("tiles", "residuals")] == [1, 0]
-    assert all(same(array, pictures) for array in arrays.values())
+    assert all(same(array, images) for array in arrays.values())
 
 
-def test_auto_gives_up_tiles_for_a_while_if_flat_pictures_never_repeat(monkeypatch):
-    monkeypatch.setattr(_choice, "_FRAMES_WITHOUT_TILES", 500)
+def test_auto_gives_up_tiles_for_a_while_if_flat_images_never_repeat(monkeypatch):
+    monkeypatch.setattr(choice, "_FRAMES_WITHOUT_TILES", 500)
     blocks = np.random.default_rng(0).integers(256, size=(1000, 8, 8), dtype=np.uint8)
     array = CompressedArray.from_array(blocks.repeat(5, 1).repeat(5, 2))
     assert [share_in_tiles(array, rows) for rows in np.s_[:256, 256:750, 800:]] == [1, 0, 1]
@@ -153,12 +157,10 @@ def test_auto_gives_up_tiles_for_a_while_if_flat_pictures_never_repeat(monkeypat
 def test_a_ring_stays_flat_and_frees_the_references_of_a_scene_that_is_gone():
     array, sizes, references = CompressedArray((300, 3, 32, 32)), [], []
     for scene in (0, 1):
-        pictures = shaded(1500, seed=scene) + np.random.default_rng(scene).integers(
-            99, size=(3, 32, 32), dtype=np.uint8
-        )
-        for lap in pictures.reshape(5, 300, 3, 32, 32):
-            for row, picture in enumerate(lap):
-                array[row] = picture
+        images = shaded(1500, seed=scene) + np.random.default_rng(scene).integers(99, size=(3, 32, 32), dtype=np.uint8)
+        for lap in images.reshape(5, 300, 3, 32, 32):
+            for row, image in enumerate(lap):
+                array[row] = image
             sizes.append(array.nbytes)
         pool = array._pool._residuals
         places = np.flatnonzero(pool._table.all_entries()[:, IS_REFERENCE] & (pool._table.counts() > 0))
@@ -171,9 +173,9 @@ def test_a_ring_stays_flat_and_frees_the_references_of_a_scene_that_is_gone():
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("codec", ["tiles", "auto"])
 def test_a_large_read_is_shared_among_threads_unless_that_is_turned_off(codec, channels_last, monkeypatch):
-    pictures = np.concatenate((shaded(60), drawn(20)))
-    pictures = np.moveaxis(pictures, 1, -1) if channels_last else pictures
-    array, rows = CompressedArray.from_array(pictures, codec=codec), np.random.default_rng(0).integers(80, size=(9, 30))
+    images = np.concatenate((shaded(60), drawn(20)))
+    images = np.moveaxis(images, 1, -1) if channels_last else images
+    array, rows = CompressedArray.from_array(images, codec=codec), np.random.default_rng(0).integers(80, size=(9, 30))
     started, start = [], threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(start(thread)))
     monkeypatch.setattr(_pool, "_PIECE_BYTES", 20_000)
@@ -182,21 +184,21 @@ def test_a_large_read_is_shared_among_threads_unless_that_is_turned_off(codec, c
     try:
         for threads in (3, 1):
             compressed_array.set_num_threads(threads)
-            assert same(array[rows], pictures[rows]) and same(array[rows[0, :9]], pictures[rows[0, :9]])
+            assert same(array[rows], images[rows]) and same(array[rows[0, :9]], images[rows[0, :9]])
             assert len(started) == 2
     finally:
         compressed_array.set_num_threads(before)
 
 
 def test_a_state_goes_through_a_checkpoint_into_an_array_of_any_codec():
-    pictures = np.concatenate((shaded(9), drawn(3)))
-    checkpoint.save("array.zip", CompressedArray.from_array(pictures).state_dict())
+    images = np.concatenate((shaded(9), drawn(3)))
+    checkpoint.save("array.zip", CompressedArray.from_array(images).state_dict())
     with pytest.warns(UserWarning, match="vectors"):
         wide = CompressedArray((1, 32, 16), np.uint16)  # Its pool lays out frames for pixels of two bytes.
     for options in ({"codec": "tiles"}, {"codec": "residuals"}, {"share": wide}):
-        array = CompressedArray(pictures.shape, **options)
+        array = CompressedArray(images.shape, **options)
         array.load_state_dict(checkpoint.load("array.zip"))
-        assert same(array, pictures)
+        assert same(array, images)
         assert_counts(array._pool, array._ids)
 
 
@@ -211,12 +213,12 @@ def test_the_stored_sample_of_this_format_opens():
 def signed(state, **changes):
     """With a checksum that matches, so that only the other checks stand in the way."""
     residuals = state["residuals"] | changes
-    return state | {"residuals": residuals | {"checksum": _residuals._checksum(residuals)}}
+    return state | {"residuals": residuals | {"checksum": residual_pool._checksum(residuals)}}
 
 
 def test_a_damaged_state_is_refused_and_changes_nothing():
-    pictures = np.concatenate((shaded(9), drawn(3)))
-    array = CompressedArray.from_array(pictures)
+    images = np.concatenate((shaded(9), drawn(3)))
+    array = CompressedArray.from_array(images)
     state = array.state_dict()
     own = state["residuals"]
     array.load_state_dict(signed(state))
@@ -232,8 +234,8 @@ def test_a_damaged_state_is_refused_and_changes_nothing():
     for bad in damaged:
         with pytest.raises(ValueError, match="saved"):
             array.load_state_dict(bad)
-    array[0] = pictures[0]
-    assert same(array, pictures)
+    array[0] = images[0]
+    assert same(array, images)
     assert_counts(array._pool, array._ids)
 
 
@@ -251,17 +253,17 @@ def test_nonsense_with_a_good_checksum_cannot_harm_other_frames():
 
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_a_large_write_gives_the_same_ids_and_bytes_on_any_number_of_threads(channels_last, monkeypatch):
-    pictures = shaded(120, 64).reshape(3, 40, 3, 64, 64)
-    pictures[1, 5] = pictures[1, 30] = pictures[0, 7]  # Some come twice in one write, and were here before.
-    pictures[2, 9] = pictures[2, 8]
-    pictures = np.ascontiguousarray(np.moveaxis(pictures, 2, -1)) if channels_last else pictures
+    images = shaded(120, 64).reshape(3, 40, 3, 64, 64)
+    images[1, 5] = images[1, 30] = images[0, 7]  # Some come twice in one write, and were here before.
+    images[2, 9] = images[2, 8]
+    images = np.ascontiguousarray(np.moveaxis(images, 2, -1)) if channels_last else images
     states = []
     for threads in (1, 3):
-        monkeypatch.setattr(_threads, "_threads", threads)
-        array = CompressedArray(pictures.shape, codec="residuals")
-        for step, batch in enumerate(pictures):
+        monkeypatch.setattr(threads_module, "_threads", threads)
+        array = CompressedArray(images.shape, codec="residuals")
+        for step, batch in enumerate(images):
             array[step] = batch
-        assert same(array, pictures) and len(np.unique(array._ids)) == 3 * 117 and array.nbytes < pictures.nbytes / 2
+        assert same(array, images) and len(np.unique(array._ids)) == 3 * 117 and array.nbytes < images.nbytes / 2
         states.append((array._ids.tolist(), array.state_dict()["residuals"]["data"]))
     assert states[0] == states[1]
 

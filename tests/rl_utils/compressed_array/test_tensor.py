@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from rl_utils.compressed_array import CompressedArray, CompressedTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(vectors|expanded tensors|was resized)")
-PICTURES = torch.from_numpy(np.concatenate((shaded(12), drawn(12))))
+IMAGES = torch.from_numpy(np.concatenate((shaded(12), drawn(12))))
 
 
 def holding(plain, **options):
@@ -151,7 +151,7 @@ def test_random_views_and_operations_give_what_a_plain_tensor_gives(shape, dtype
 
 
 def test_views_decode_nothing_and_an_index_only_its_rows(decoded):
-    plain = PICTURES.view(6, 4, 3, 32, 32)
+    plain = IMAGES.view(6, 4, 3, 32, 32)
     ours = holding(plain)
     flat, turned, last = ours.reshape(-1, 3, 32, 32), ours.transpose(0, 1).flatten(0, 1), ours.permute(0, 1, 3, 4, 2)
     ours[1:3][0].copy_(plain[1])
@@ -160,44 +160,44 @@ def test_views_decode_nothing_and_an_index_only_its_rows(decoded):
     assert type(flat[np.array([5, 0])]) is torch.Tensor and decoded == [6]
     assert torch.equal(turned[torch.tensor([7])], plain[1:2, 1]) and decoded == [6, 3]
     assert torch.equal(last[[2], [1]], plain[2:3, 1].permute(0, 2, 3, 1)) and decoded == [6, 3, 3]
-    assert torch.equal(ours.view(24, -1)[[9]], PICTURES[9].view(1, -1)) and decoded == [6, 3, 3, 3]
-    assert torch.equal(flat[[4, 4], :, [0, 9]], PICTURES[[4, 4], :, [0, 9]]) and decoded == [6, 3, 3, 3, 3]
+    assert torch.equal(ours.view(24, -1)[[9]], IMAGES[9].view(1, -1)) and decoded == [6, 3, 3, 3]
+    assert torch.equal(flat[[4, 4], :, [0, 9]], IMAGES[[4, 4], :, [0, 9]]) and decoded == [6, 3, 3, 3, 3]
 
 
-def test_what_would_miss_the_pictures_raises():
-    ours = holding(PICTURES)
+def test_what_would_miss_the_images_raises():
+    ours = holding(IMAGES)
     for call in (
         ours.data_ptr,
         ours.const_data_ptr,
         lambda: ours.apply_(lambda _: 0),
         lambda: torch.utils.dlpack.to_dlpack(ours),
-        lambda: setattr(ours, "data", torch.zeros_like(PICTURES)),
-        lambda: setattr(ours, "data", holding(PICTURES // 2)),
+        lambda: setattr(ours, "data", torch.zeros_like(IMAGES)),
+        lambda: setattr(ours, "data", holding(IMAGES // 2)),
         lambda: setattr(ours, "data", ours[1:]),
         lambda: ours.unsqueeze_(0),
         lambda: ours.resize_(3),
         lambda: ours.view(torch.int32),
         lambda: ours.numpy().fill(0),
         lambda: np.from_dlpack(ours),
-        lambda: torch.cat((PICTURES, PICTURES), out=ours),
-        lambda: ours.as_strided((25, 3, 32, 32), PICTURES.stride()).sum(),
-        lambda: ours.__setitem__(torch.tensor([0]), PICTURES[:1].float()),
+        lambda: torch.cat((IMAGES, IMAGES), out=ours),
+        lambda: ours.as_strided((25, 3, 32, 32), IMAGES.stride()).sum(),
+        lambda: ours.__setitem__(torch.tensor([0]), IMAGES[:1].float()),
     ):
         with pytest.raises((RuntimeError, ValueError)):
             call()
-    assert torch.equal(ours, PICTURES)
+    assert torch.equal(ours, IMAGES)
 
 
-def test_a_write_through_data_reaches_the_pictures():
-    ours = holding(PICTURES)
+def test_a_write_through_data_reaches_the_images():
+    ours = holding(IMAGES)
     ours.data //= 2
-    assert torch.equal(ours, PICTURES // 2)
+    assert torch.equal(ours, IMAGES // 2)
 
 
 def test_autograd_notices_an_input_that_was_overwritten():
-    ours, weight = holding(PICTURES.float()), torch.ones(32, requires_grad=True)
+    ours, weight = holding(IMAGES.float()), torch.ones(32, requires_grad=True)
     loss = (ours[0] * weight).sum()
-    ours[torch.tensor([0])] = PICTURES[1:2].float()
+    ours[torch.tensor([0])] = IMAGES[1:2].float()
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
 
@@ -210,7 +210,7 @@ def through_torch_save(value):
 @pytest.mark.parametrize("scale", [1, 255.0, 3.3], ids=["uint8", "scaled", "other floats"])
 @pytest.mark.parametrize("move", [through_torch_save, lambda value: pickle.loads(pickle.dumps(value)), copy.deepcopy])
 def test_saving_keeps_it_compressed_with_its_sharing_and_its_views(move, scale, decoded):
-    plain = PICTURES if scale == 1 else PICTURES / scale
+    plain = IMAGES if scale == 1 else IMAGES / scale
     first = holding(plain)
     second = holding(plain.flip(0), share=first)
     assert len(pickle.dumps((first, second))) < len(pickle.dumps(first)) + 500 < plain.nbytes * 0.7
@@ -223,7 +223,7 @@ def test_saving_keeps_it_compressed_with_its_sharing_and_its_views(move, scale, 
 
 def test_the_stored_sample_opens():
     saved = torch.load(DATA / "formats" / "tensors_v1.pt", weights_only=True)
-    assert torch.equal(saved["bytes"], PICTURES[11:13]) and torch.equal(saved["floats"], PICTURES[11:13] / 3.3)
+    assert torch.equal(saved["bytes"], IMAGES[11:13]) and torch.equal(saved["floats"], IMAGES[11:13] / 3.3)
 
 
 def rollouts(zeros):
@@ -235,7 +235,7 @@ def rollouts(zeros):
     obs, values = zeros((6, 4, 3, 32, 32)).to("cpu"), torch.zeros(6, 4)
     for _ in range(3):
         for step in range(6):
-            obs[step] = PICTURES[rng.integers(24, size=4)].float()
+            obs[step] = IMAGES[rng.integers(24, size=4)].float()
             with torch.no_grad():
                 values[step] = agent(obs[step] / 255.0).flatten()
         flat = obs.reshape((-1, 3, 32, 32))
@@ -254,10 +254,10 @@ def test_a_rollout_loop_ends_with_the_same_weights():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("index", [slice(1, 3), torch.tensor([3, 0]), (slice(2), ..., 5)], ids=str)
-def test_a_write_that_fails_at_any_line_leaves_old_or_new_pictures(index):
-    old = PICTURES[10:14] / 3.3
+def test_a_write_that_fails_at_any_line_leaves_old_or_new_images(index):
+    old = IMAGES[10:14] / 3.3
     new = old.clone()
-    new[index] = (PICTURES[:4] / 7.7)[index]
+    new[index] = (IMAGES[:4] / 7.7)[index]
     for line in itertools.count(0, 3):
         ours = holding(old)
         failed = fails_at_line(line, KeyboardInterrupt, partial(ours.__setitem__, index, new[index]))
@@ -268,7 +268,7 @@ def test_a_write_that_fails_at_any_line_leaves_old_or_new_pictures(index):
             break
 
 
-def test_threads_that_edit_one_picture_lose_nothing():
+def test_threads_that_edit_one_image_lose_nothing():
     ours = CompressedTensor((1, 32, 32), torch.uint8)
     threads = [threading.Thread(target=lambda: [ours[0, 0].add_(1) for _ in range(50)]) for _ in range(4)]
     for thread in threads:
@@ -281,10 +281,10 @@ def test_threads_that_edit_one_picture_lose_nothing():
 @pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_a_worker_reads_its_copy_until_the_owner_writes(start_method):
-    ours = holding(PICTURES).share_memory_() if start_method == "fork" else holding(PICTURES)
+    ours = holding(IMAGES).share_memory_() if start_method == "fork" else holding(IMAGES)
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": start_method}
     loader = DataLoader(TensorDataset(ours), batch_size=12, **options)
-    assert torch.equal(torch.cat([batch for (batch,) in loader]), PICTURES)
+    assert torch.equal(torch.cat([batch for (batch,) in loader]), IMAGES)
     ours[0] = 0
     with pytest.raises(RuntimeError, match="written to since"):
         list(loader)
@@ -293,7 +293,7 @@ def test_a_worker_reads_its_copy_until_the_owner_writes(start_method):
 @pytest.mark.slow
 @fake_device.isolated
 def test_it_takes_data_from_any_device_and_decodes_tiles_on_its_own():
-    for plain in (PICTURES[12:], PICTURES[12:] / 255):
+    for plain in (IMAGES[12:], IMAGES[12:] / 255):
         ours = CompressedTensor(plain.shape, plain.dtype).to("fake")
         ours[:6], ours[torch.arange(6, 11).to("fake")], ours[11] = (
             plain[:6].to("fake"),
@@ -335,22 +335,22 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_module_reads_and_writes_the_rows_of_each_call(tracer):
     results = []
-    for images in (holding(PICTURES), PICTURES.clone()):
+    for images in (holding(IMAGES), IMAGES.clone()):
         traced = TRACERS[tracer](Memory(images), torch.tensor([1, 2]))
         results.append([traced(torch.tensor([7, 8])), traced(torch.tensor([8, 9])), images[torch.arange(24)]])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_torch_func_reads_the_rows_that_it_is_given():
-    ours, rows = holding(PICTURES), torch.tensor([[7, 8], [3, 0]])
+    ours, rows = holding(IMAGES), torch.tensor([[7, 8], [3, 0]])
     for transform in (torch.func.functionalize, torch.func.vmap):
-        assert torch.equal(transform(lambda rows: ours[rows])(rows), PICTURES[rows])
+        assert torch.equal(transform(lambda rows: ours[rows])(rows), IMAGES[rows])
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_what_would_record_wrong_values_raises(monkeypatch):
-    ours, rows = holding(PICTURES), torch.tensor([1, 2])
+    ours, rows = holding(IMAGES), torch.tensor([1, 2])
     for read in (lambda rows: ours[rows], lambda rows: ours[1:3] + 1):
         with pytest.raises(RuntimeError, match="as constants"):
             make_fx(read)(rows)

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from rl_utils.compressed_array import CompressedArray, _table, read_together
+from rl_utils.compressed_array import CompressedArray, read_together
+from rl_utils.compressed_array._kernels import table as table_module
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has pictures of only")
+pytestmark = pytest.mark.filterwarnings("ignore:.*has images of only")
 
 
 def is_exact(tensor, expected, device):
@@ -52,7 +53,7 @@ def test_residuals_reach_a_device_too(device):
 
 
 def test_a_device_that_has_fallen_behind_the_log_gets_the_whole_table(monkeypatch):
-    monkeypatch.setattr(_table, "_LOG_LENGTH", 128)
+    monkeypatch.setattr(table_module, "_LOG_LENGTH", 128)
     fake_device.run_on("fake", check_laps, (6, 2, 4, 20, 27), np.uint8)
 
 

@@ -12,8 +12,8 @@ Kernels are given `Table.state`, an int64 array with the fields below and then t
 
 import numpy as np
 
-from ._memory import address_of, copy_bytes, lazy_zeros, load_int32, load_word, store_int32
-from .compiling import helper, kernel
+from ..compiling import helper, kernel
+from .memory import address_of, copy_bytes, lazy_zeros, load_int32, load_word, store_int32
 
 USED = 0  # places that were ever used; the free ones among them are used again first
 WRITES = 1  # entries that were ever written

@@ -1,4 +1,4 @@
-"""Copying arrays to a torch device, without making the host wait for the work that the device has queued."""
+"""Copying arrays to a torch device, without making the CPU wait for the work that the device has queued."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-PINNED_FOR = {"cuda"}  # Only a copy from pinned memory lets the host go on at once.
+PINNED_FOR = {"cuda"}  # Only a copy from pinned memory lets the CPU go on at once.
 _ALIGNMENT = 256  # bytes; GPU kernels read fastest from such addresses
 
 
@@ -41,9 +41,9 @@ def send(device: Any, *arrays: np.ndarray) -> list[Any]:
 
 
 def distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each id once, in the order in which they first come, so that a picture's colours stay together.
+    """Each id once, in the order of first appearance, so that an image's channels stay together.
 
-    With them comes the place in that list of each id that was given.
+    The second result has, for each id that was given, its position in that list.
     """
     values, firsts, places = np.unique(ids.ravel(), return_index=True, return_inverse=True)
     order = firsts.argsort()

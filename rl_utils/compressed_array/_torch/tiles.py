@@ -4,10 +4,11 @@ import threading
 from typing import Any
 
 import numpy as np
+import torch
 
-from ._sending import send
-from ._table import Table
-from ._tile_kernels import GROUP, TILE
+from .._kernels.table import Table
+from .._tiles.kernels import GROUP, TILE
+from .sending import send
 
 
 class DeviceTables:
@@ -18,8 +19,6 @@ class DeviceTables:
 
     def decode(self, ids: np.ndarray, grids: list[tuple[int, int]], size: tuple[int, int], device: Any) -> Any:
         """uint8 frames (len(ids), *size). `grids` has the rows and columns of squares at each level."""
-        import torch
-
         device = torch.empty(0, device=device).device  # "cuda" and "cuda:0" must name the same copy.
         with self._lock, torch.inference_mode(False):
             tiles, tile_places, tile_writes = self._copy_of(self._tiles, 2 * TILE, device)
@@ -45,8 +44,6 @@ class DeviceTables:
 
     def _copy_of(self, table: Table, ints: int, device: Any) -> tuple[Any, np.ndarray, int]:
         """A table's copy, long enough for all entries; the places where it is out of date; and the writes so far."""
-        import torch
-
         table.start_log()
         writes = table.writes
         copy, writes_then = self._copies.pop((device, table), (None, 0))
@@ -57,7 +54,7 @@ class DeviceTables:
             if copy is not None:
                 longer[: len(copy)] = copy
             copy = longer
-        if places is None:  # Send the whole table, in pieces so that the host needs no second copy of it.
+        if places is None:  # Send the whole table, in pieces so that the CPU needs no second copy of it.
             for start in range(0, used, 2**18):
                 stop = min(start + 2**18, used)
                 copy[start:stop] = send(device, table.entries(np.arange(start, stop)))[0]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .compiling import threaded_kernel
+from ..compiling import threaded_kernel
 
 _LONGEST = 255
 

@@ -1,4 +1,4 @@
-"""The kernels that find, free, encode and decode the entries of a residual pool. `_residuals.py` explains the scheme.
+"""The kernels that find, free, encode and decode the entries of a residual pool. `pool.py` explains the scheme.
 
 An entry is four words: the hash of the frame's pixels, the address of its bytes, and then these int32 fields.
 Kernels do their work in `scratch`, a uint8 array of `scratch_bytes`, which starts as zeros.
@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _prediction
-from ._memory import (
+from .._kernels.memory import (
     SPAN,
     address_of,
     bits_between,
@@ -21,8 +20,7 @@ from ._memory import (
     prefetch,
     store_byte,
 )
-from ._prediction import Layout
-from ._table import (
+from .._kernels.table import (
     USED,
     count_at,
     entry_at,
@@ -34,7 +32,9 @@ from ._table import (
     set_count,
     zero_counts,
 )
-from .compiling import helper, kernel, threaded_kernel
+from ..compiling import helper, kernel, threaded_kernel
+from . import prediction
+from .prediction import Layout
 
 WORDS = 4
 SIZE = 4  # of the entry's bytes; a frame that does not compress has its plain pixels there, and so their size
@@ -47,10 +47,10 @@ _SAMPLED_SPANS = 64  # that are compared to choose a reference
 
 def scratch_bytes(layout: Layout) -> int:
     """Room for a sheet to work on, a sheet of zeros, a spare frame, and the streams of a layer."""
-    return 3 * _prediction.sheet_bytes(*layout) + _prediction.streams_bytes(*layout)
+    return 3 * prediction.sheet_bytes(*layout) + prediction.streams_bytes(*layout)
 
 
-_sheet_bytes = helper(_prediction.sheet_bytes)
+_sheet_bytes = helper(prediction.sheet_bytes)
 
 
 @helper
@@ -113,7 +113,7 @@ def _decode_one(
         copy_bytes(out, code, size)
     else:
         against = _bytes_of(table, reference) if reference else zeros
-        _prediction.decode(layout, lookup, code, size, (against, zeros, base), streams, out)
+        prediction.decode(layout, lookup, code, size, (against, zeros, base), streams, out)
 
 
 @threaded_kernel
@@ -187,7 +187,7 @@ def _lay_out(layout: Layout, scratch: np.ndarray, pixels: int, base: int) -> boo
         for at in range(size - size % SPAN, size):
             store_byte(difference + at, load_byte(pixels + at) - load_byte(base + at))
         uses_base = _roughness(difference, width, size) < _roughness(pixels, width, size)
-    _prediction.to_sheet(layout, difference if uses_base else pixels, sheet)
+    prediction.to_sheet(layout, difference if uses_base else pixels, sheet)
     return uses_base
 
 
@@ -211,7 +211,7 @@ def _nearest(layout: Layout, sheet: int, references: np.ndarray) -> int:
 
 @kernel
 def plan(rows: np.ndarray, planes: int) -> np.ndarray:
-    """The jobs of `encode` for these rising rows. A picture's green goes first, and is then the base of its others."""
+    """The jobs of `encode` for these rising rows. An image's green goes first, and is then the base of its others."""
     jobs, start = np.full((len(rows), 4), -1, np.int64), 0
     for at in range(len(rows)):
         jobs[at, 0] = rows[at]
@@ -247,7 +247,7 @@ def encode(
             jobs[job, 1] = -1
         number = _nearest(layout, sheet, references)
         out, against = address_of(codes) + job * codes.shape[1], references[number] if number >= 0 else zeros
-        end, is_used = _prediction.encode(layout, encoding, histogram, sheet, against, zeros, streams, out)
+        end, is_used = prediction.encode(layout, encoding, histogram, sheet, against, zeros, streams, out)
         jobs[job, 2], jobs[job, 3] = end - out, number if is_used else -1
 
 

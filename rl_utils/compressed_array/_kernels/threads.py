@@ -38,6 +38,7 @@ def for_each(work: Callable[[_Piece], None], pieces: Sequence[_Piece], threads: 
     """Do each piece once, on up to that many threads, of which this is one.
 
     The threads last only as long as the call. A standing pool would be quicker to start, but would not survive a fork.
+    `ThreadPoolExecutor` would leave this thread idle, and refuses work once Python exits, when a buffer may be saved.
     """
     remaining = iter(pieces)
     failures: list[BaseException] = []

@@ -1,6 +1,6 @@
 """The pool that codes each frame against the one before it in time, and then compresses runs of them with a byte codec.
 
-A *clip* is a run of frames of one env, or of one colour of its pictures. `spans.py` keeps of each frame only the bytes
+A *clip* is a run of frames of one env, or of one colour of its images. `spans.py` keeps of each frame only the bytes
 that differ from the frame before. The first differs from one of a few shared *references*, so the background is not
 stored again in each clip. A frame's id is its clip's number and its place there, so a stack may lie in two clips.
 
@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import spans
-from ._pool import FramePool
-from ._recent import NEW, are_too_few, forget, match, resolve
-from .codecs import Codec
-from .compiling import kernel
+from .. import spans
+from .._kernels.recent import NEW, are_too_few, forget, match, resolve
+from .._pool import FramePool
+from ..codecs import Codec
+from ..compiling import kernel
 
 VERSION = 4  # of the saved form
 _OVERHEAD = sys.getsizeof(b"") + 16  # of a bytes object: its header, and malloc's
@@ -68,7 +68,7 @@ def _assign(found: np.ndarray, new: np.ndarray, table: np.ndarray, target: np.nd
 
 
 class ClipPool(FramePool):
-    """It has the methods of a `Pool`, and keeps the same promises. It finds no equal frames: `_recent.py` does."""
+    """It has the methods of a `Pool`, and keeps the same promises. It finds no equal frames: `recent.py` does."""
 
     def __init__(self, height: int, width: int, dtype: np.dtype, codec: str) -> None:
         self._codec = Codec(codec)
@@ -95,7 +95,7 @@ class ClipPool(FramePool):
         return self._closed_bytes + open_bytes + tables + self._references.frames.nbytes
 
     def add(self, frames: np.ndarray, channels: int = 1, follows: np.ndarray | None = None) -> np.ndarray:
-        """`follows` has the source of the frame that each one comes after, as `_recent.py` gives it."""
+        """`follows` has the source of the frame that each one comes after, as `recent.py` gives it."""
         self._restored = {}
         ids: list[int] = []
         for row, before in enumerate([0] * len(frames) if follows is None else follows.tolist()):

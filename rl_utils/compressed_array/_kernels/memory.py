@@ -16,6 +16,8 @@ from numba import boolean, int64, uint64, void
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
+from ..compiling import helper
+
 _BYTE, _INT32, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 SPAN = 32  # bytes that the widest instructions take at once
 _EIGHT_BYTES, _SPAN = ir.VectorType(_BYTE, 8), ir.VectorType(_BYTE, SPAN)
@@ -27,7 +29,7 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     try:
         return np.ndarray(shape, dtype, mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))
     except OSError as error:
-        raise MemoryError(f"cannot allocate {size:,} more bytes for compressed pictures") from error
+        raise MemoryError(f"cannot allocate {size:,} more bytes for compressed images") from error
 
 
 def _instruction(signature: Any) -> Callable[..., Any]:
@@ -98,6 +100,27 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
 def move_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     """`copy_bytes`, for ranges that may overlap."""
     cgutils.raw_memmove(builder, _pointer(builder, target, _BYTE), _pointer(builder, source, _BYTE), count, 1)
+
+
+@_instruction(void(int64, int64, int64))
+def copy_short(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """`copy_bytes` for up to SPAN bytes, with no branch to mispredict. It touches SPAN bytes at both addresses."""
+    to, origin = _pointer(builder, target, _SPAN), _pointer(builder, source, _SPAN)
+    first = builder.insert_element(_SPAN(None), builder.trunc(count, _BYTE), _INT32(0))
+    counts = builder.shuffle_vector(first, first, ir.VectorType(_INT32, SPAN)(None))
+    wanted = builder.icmp_signed("<", _SPAN(list(range(SPAN))), counts)
+    builder.store(builder.select(wanted, builder.load(origin, align=1), builder.load(to, align=1)), to, align=1)
+
+
+@helper
+def put_number(at: int, number: int) -> int:
+    """Write a varint, which has 7 bits a byte with the low bits first, and return the address after it."""
+    while number >= 128:
+        store_byte(at, number | 128)
+        number >>= 7
+        at += 1
+    store_byte(at, number)
+    return at + 1
 
 
 @_instruction(void(int64))

@@ -1,4 +1,4 @@
-"""Turning the planes of a picture into pixels with their channels side by side, at about the speed of a plain copy.
+"""From channels first (one *plane* for each channel) to channels last and back, at about the speed of a plain copy.
 
 NumPy's transposing copy moves one byte at a time, which takes ten times as long as decoding the planes.
 """
@@ -9,15 +9,15 @@ import numba.extending
 import numpy as np
 from llvmlite import ir
 
-from ._memory import address_of, copy_bytes
-from .compiling import threaded_kernel
+from ..compiling import threaded_kernel
+from .memory import address_of, copy_bytes
 
 _MAX_CHANNELS = 16
 _STEP = 16  # bytes that are taken from each plane at a time
 
 
 def interleave(planes: np.ndarray, out: np.ndarray, rows: np.ndarray, itemsize: int) -> None:
-    """Write uint8 planes (pictures, channels, bytes) to the given rows of `out`, as (pixels, channels, itemsize)."""
+    """Write uint8 planes (images, channels, bytes) to the given rows of `out`, as (pixels, channels, itemsize)."""
     _, channels, size = planes.shape
     if channels <= _MAX_CHANNELS and itemsize <= 4:
         # A tuple's length is part of its type, so numba compiles the shuffle for just these two numbers.
@@ -58,9 +58,9 @@ _shuffle: Any = numba.extending.intrinsic(_shuffle_step)
 @threaded_kernel
 def _interleave(planes: np.ndarray, out: np.ndarray, rows: np.ndarray, channels: tuple, itemsize: tuple) -> None:
     count, size, plane_bytes = len(channels), len(itemsize), planes.shape[2]
-    for picture in range(len(planes)):
-        source = address_of(planes) + picture * count * plane_bytes
-        target = address_of(out) + rows[picture] * count * plane_bytes
+    for image in range(len(planes)):
+        source = address_of(planes) + image * count * plane_bytes
+        target = address_of(out) + rows[image] * count * plane_bytes
         for at in range(0, plane_bytes - _STEP + 1, _STEP):
             _shuffle(target + at * count, source + at, plane_bytes, channels, itemsize)
         for at in range(plane_bytes - plane_bytes % _STEP, plane_bytes, size):
@@ -68,14 +68,14 @@ def _interleave(planes: np.ndarray, out: np.ndarray, rows: np.ndarray, channels:
                 copy_bytes(target + at * count + channel * size, source + channel * plane_bytes + at, size)
 
 
-def as_planes(pictures: np.ndarray) -> np.ndarray:
+def as_planes(images: np.ndarray) -> np.ndarray:
     """The reverse, as a contiguous copy of (..., channels, height, width), if that is a view of colour pixels."""
-    pixels = np.moveaxis(pictures, -3, -1)
-    if pictures.itemsize > 1 or not 1 < pixels.shape[-1] <= 4 or not pixels.flags.c_contiguous:
-        return np.ascontiguousarray(pictures)
-    planes, source = np.empty(pictures.shape, pictures.dtype), pixels.view(np.uint8).reshape(-1)
+    pixels = np.moveaxis(images, -3, -1)
+    if images.itemsize > 1 or not 1 < pixels.shape[-1] <= 4 or not pixels.flags.c_contiguous:
+        return np.ascontiguousarray(images)
+    planes, source = np.empty(images.shape, images.dtype), pixels.view(np.uint8).reshape(-1)
     source.setflags(write=False)  # Numba would compile once for read-only pixels, and again for writable ones.
-    plane_bytes = pictures.shape[-2] * pictures.shape[-1]
+    plane_bytes = images.shape[-2] * images.shape[-1]
     _separate(source, planes.view(np.uint8).reshape(-1, plane_bytes), (0,) * pixels.shape[-1])
     return planes
 

@@ -1,6 +1,6 @@
 """Finding what a write has in common with the writes just before it.
 
-A *stack* is the planes along the last axis outside the picture. Of an Atari transition's two stacks, seven frames in
+A *stack* is the frames along the last axis outside the image. Of an Atari transition's two stacks, seven frames in
 eight were in the write before. So the latest stack of each env is kept plain, as a *track*, and a new stack is first
 compared with those, at each shift. Only the frames that are left go to the pool, each with the frame that it follows.
 
@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ._memory import copy_bytes, load_word, same_bytes
-from .compiling import helper, kernel
+from ..compiling import helper, kernel
+from .memory import copy_bytes, load_word, same_bytes
 
 NEW = 2**32
 _UNUSED = -1  # in place of the time at which a track was last used
@@ -86,7 +86,7 @@ def match(
 ) -> tuple[int, bool]:
     """Give each frame its source, in `out[0]`. Copy the new ones to `fresh`, with what each follows, or 0, in `out[1]`.
 
-    Returns how many are new, and whether those are whole colour pictures, or whole stacks.
+    Returns how many are new, and whether those are whole colour images, or whole stacks.
     """
     _, depth, size = tracks.shape
     held, hashes, used, usual = table[:-1, :depth], table[:-1, depth:-2], table[:-1, -2], table[:-1, -1]
@@ -107,12 +107,12 @@ def match(
                 sources[first + place] = held[track, place + shift]
                 continue
             frame = stack + place * size
-            if near >= 0 and place and same_bytes(frame, frame - size, size):  # as in a gray picture kept in colour
+            if near >= 0 and place and same_bytes(frame, frame - size, size):  # as in a gray image kept in colour
                 sources[first + place] = sources[first + place - 1]
                 continue
-            if track >= 0:  # It follows the same colour of the picture before.
+            if track >= 0:  # It follows the same colour of the image before.
                 follows[n_new] = held[track, place]
-            else:  # Its stack may begin an episode, or be a single picture. So it follows whichever frame is nearer.
+            else:  # Its stack may begin an episode, or be a single image. So it follows whichever frame is nearer.
                 follows[n_new] = sources[first + place - 1] if place else 0
                 there = np.int64(tracks.ctypes.data) + (near * depth + place) * size
                 if near >= 0 and (not place or _distance(frame, there, size) < _distance(frame, frame - size, size)):
@@ -122,7 +122,7 @@ def match(
             n_new += 1
 
         counters[_CLOCK] += 1
-        # A picture that merely recurs in a game also comes back. But then the others of its write are found.
+        # An image that merely recurs in an episode also comes back. But then the other stacks of its write are found.
         counters[_RETURNS] = max(counters[_RETURNS] - (8 if shift == 0 else 1), 0)
         if track < 0:
             counters[_RETURNS] += 8 * (forgotten[first_hash % len(forgotten)] == np.uint16(first_hash >> 32))

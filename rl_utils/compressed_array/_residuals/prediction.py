@@ -2,7 +2,7 @@
 
 The frame is first laid out as a *sheet*. A sheet has a row of zeros on top, and its rows are padded to whole words.
 Pixels of several bytes are split into *layers*, one for each byte, which lie below each other: the high bytes of a
-depth picture hardly change, and its low bytes are noise.
+depth image hardly change, and its low bytes are noise.
 
 Each row then takes whichever of eight *filters* leaves the least. A filter subtracts, modulo 256, any of these in turn:
 
@@ -16,8 +16,7 @@ pixels a *mask* of those whose residual is not zero; and those residuals. A row 
 
 import numpy as np
 
-from . import _huffman
-from ._memory import (
+from .._kernels.memory import (
     SPAN,
     accumulate_span,
     add_spans,
@@ -35,7 +34,8 @@ from ._memory import (
     store_byte,
     store_word,
 )
-from .compiling import helper
+from ..compiling import helper
+from . import huffman
 
 _REFERENCE, _ABOVE, _LEFT, _BLANK = 1, 2, 4, 8
 _CHANGE_OF_FILTER = 4  # about how many bits that costs
@@ -58,7 +58,7 @@ def streams_bytes(height: int, width: int, layers: int) -> int:
 def worst_case(height: int, width: int, layers: int) -> int:
     """The most bytes that `encode` writes."""
     words = height * ((width + 7) // 8)
-    return layers * sum(map(_huffman.worst_case, (height, words, 8 * words))) + 8
+    return layers * sum(map(huffman.worst_case, (height, words, 8 * words))) + 8
 
 
 def _shuffles() -> np.ndarray:
@@ -184,7 +184,7 @@ def encode(
             last_filter = filter_
             all_filters |= filter_
         for start, symbols in ((filters, height), (masks, next_mask - masks), (values, next_value - values)):
-            out = _huffman.encode(encoding, histogram, start, symbols, out)
+            out = huffman.encode(encoding, histogram, start, symbols, out)
     store_word(out, _NONE)  # The decoder reads whole words, and so needs some bytes after the last bit.
     return out + 7, all_filters & _REFERENCE != 0
 
@@ -207,7 +207,7 @@ def decode(
     spreading = address_of(_SPREADING)
     for layer in range(layers):
         for stream in (filters, masks, values):
-            code = _huffman.decode(lookup, code, last, stream, height * stride)
+            code = huffman.decode(lookup, code, last, stream, height * stride)
 
         # First put the residuals of all rows in their places. Reading a span just after writing its words would stall.
         next_mask, next_value, filter_ = masks, values, 0

@@ -1,4 +1,4 @@
-"""The pool for pictures that are made of repeated parts, such as Atari's screens and grid worlds.
+"""The pool for images that are made of repeated parts, such as Atari's screens and grid worlds.
 
 A frame is cut into *tiles* of 6 rows by 8 bytes, and each distinct tile is kept once, in a table. Each distinct 2x2
 *group* of tile ids is kept once in a second table, and so is each 2x2 group of those groups, up to one group for the
@@ -25,9 +25,9 @@ from typing import Any
 
 import numpy as np
 
-from . import _tile_kernels as kernels
-from ._table import Table
-from ._tile_kernels import GROUP, TILE
+from .._kernels.table import Table
+from . import kernels
+from .kernels import GROUP, TILE
 
 VERSION = 1  # of the saved form
 _UNKNOWN_ID = "that is not the id of a frame in this pool"
@@ -82,7 +82,7 @@ class TilePool:
 
     @property
     def nbytes(self) -> int:
-        """The memory in use on the host. Freed entries count, since they are kept for reuse."""
+        """The memory in use on the CPU. Freed entries count, since they are kept for reuse."""
         return self._tiles.nbytes + self._groups.nbytes
 
     @property
@@ -140,7 +140,7 @@ class TilePool:
 
     @functools.cached_property
     def _on_device(self) -> Any:
-        from ._tiles_on_device import DeviceTables
+        from .._torch.tiles import DeviceTables  # It needs torch, which is optional.
 
         return DeviceTables(self._tiles, self._groups)
 

@@ -1,4 +1,4 @@
-"""What a CompressedTensor and its views share: their pictures, how strides reach those, and their saved form."""
+"""What a CompressedTensor and its views share: their images, how strides reach those, and their saved form."""
 
 import itertools
 import math
@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ._array import CompressedArray
-from ._family import MANY_ARRAYS, Family
-from ._saving import load_together, save_together
+from .._array import CompressedArray
+from .._family import MANY_ARRAYS, Family
+from .._saving import load_together, save_together
 
 _VERSION = 1  # of the saved form
 _serials = itertools.count()
 
 
 class Window(NamedTuple):
-    """The pictures that a view lies in. Its first `outer_axes` step from picture to picture, as those of `array` do."""
+    """The images that a view lies in. Its first `outer_axes` step from image to image, as those of `array` do."""
 
     array: CompressedArray
     outer_axes: int
-    is_whole: bool  # `array` is the view itself. Otherwise it has a run of pictures for each outer place.
+    is_whole: bool  # `array` is the view itself. Otherwise it has a run of images for each outer place.
     shape: tuple[int, ...]  # with `strides` and `offset`: where the view's other axes lie in such a run
     strides: tuple[int, ...]
     offset: int
@@ -38,13 +38,13 @@ class Window(NamedTuple):
 
 
 class Storage:
-    """The pictures of a contiguous array, one after the other."""
+    """The images of a contiguous array, one after the other."""
 
     def __init__(self, array: CompressedArray) -> None:
         self.array = array
         self._ids = array._ids.reshape(-1, *array._ids.shape[array.frame_axes[0] :])
-        self._picture = array.shape[array.frame_axes[0] :]  # with any channels that follow it
-        self._picture_strides = tuple(math.prod(self._picture[axis + 1 :]) for axis in range(len(self._picture)))
+        self._image = array.shape[array.frame_axes[0] :]  # with any channels that follow it
+        self._image_strides = tuple(math.prod(self._image[axis + 1 :]) for axis in range(len(self._image)))
         self._serial = next(_serials)
         self._siblings = _SIBLINGS.setdefault(array._family, _Siblings())
         self._siblings.members[self._serial] = self
@@ -59,17 +59,17 @@ class Storage:
 
     def zeros(self, size: int) -> CompressedArray:
         """An array for so many values, which shares with this one."""
-        rows = size // math.prod(self._picture)
-        shape = (1, rows, *self._picture) if self.array._has_stacks else (rows, *self._picture)
+        rows = size // math.prod(self._image)
+        shape = (1, rows, *self._image) if self.array._has_stacks else (rows, *self._image)
         return CompressedArray.in_family(self.array._family, shape, self.array.dtype, self.array.frame_axes)
 
     def window(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Window:
-        unit, inner = math.prod(self._picture), len(self._picture)
+        unit, inner = math.prod(self._image), len(self._image)
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
-        upright = tuple(s if size > 1 else 0 for size, s in zip(self._picture, self._picture_strides, strict=True))
+        upright = tuple(s if size > 1 else 0 for size, s in zip(self._image, self._image_strides, strict=True))
         first, offset = divmod(offset, unit)
         outer = next((axis for axis, stride in enumerate(strides) if stride % unit), len(shape))
-        is_whole = offset == 0 and (shape[-inner:], strides[-inner:]) == (self._picture, upright)
+        is_whole = offset == 0 and (shape[-inner:], strides[-inner:]) == (self._image, upright)
         is_whole = is_whole and outer >= len(shape) - inner > 0
         outer = len(shape) - inner if is_whole else outer
         while True:
@@ -80,10 +80,8 @@ class Storage:
             steps = [stride // unit for stride in strides[:outer]]
             if outer == 0 or not math.prod(shape) or not _overlap(shape[:outer], steps, run):
                 break
-            outer, is_whole = (
-                outer - 1,
-                False,
-            )  # Each picture must be in the window once, or a write to it could be lost.
+            # Each image must be in the window once, or a write to it could be lost.
+            outer, is_whole = outer - 1, False
 
         lengths, steps = (shape[:outer], steps) if is_whole else ((*shape[:outer], run), [*steps, 1])
         if math.prod(shape) and first + sum((n - 1) * s for n, s in zip(lengths, steps, strict=True)) >= len(self._ids):
@@ -104,7 +102,7 @@ class Storage:
     def check_fresh(self) -> None:
         if self.writes is not None and self.owner != os.getpid() and self.writes.numpy()[0] != self.seen:
             raise RuntimeError(
-                "this worker process has a copy of compressed pictures that have been written to since: read them in "
+                "this worker process has a copy of compressed images that have been written to since: read them in "
                 "the process that writes (num_workers=0, or a prefetch thread), or start workers anew after each write"
             )
 
@@ -113,7 +111,7 @@ class Storage:
             return
         if self.owner != os.getpid():
             raise RuntimeError(
-                "shared compressed pictures take writes only in the process that owns them: send it the data"
+                "shared compressed images take writes only in the process that owns them: send it the data"
             )
         with self.lock:
             self.seen += 1
@@ -159,7 +157,7 @@ def _reduce_for_a_process(storage: Storage) -> Any:
 
 
 def _overlap(lengths: tuple[int, ...], steps: list[int], run: int) -> bool:
-    """Whether runs of pictures, which begin at all the multiples of these steps, may meet."""
+    """Whether runs of images, which begin at all the multiples of these steps, may meet."""
     for step, length in sorted(zip(steps, lengths, strict=True)):
         if length > 1:
             if step < run:
@@ -194,6 +192,6 @@ def _as_arrays(state: Any) -> Any:
 
 
 _SIBLINGS: weakref.WeakKeyDictionary[Family, _Siblings] = weakref.WeakKeyDictionary()
-load_storages.__module__ = pick_storage.__module__ = __package__
+load_storages.__module__ = pick_storage.__module__ = CompressedArray.__module__  # the package's name
 torch.serialization.add_safe_globals([load_storages, pick_storage, Family])
 ForkingPickler.register(Storage, _reduce_for_a_process)

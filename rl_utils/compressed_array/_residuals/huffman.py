@@ -16,8 +16,17 @@ from typing import Any
 
 import numpy as np
 
-from ._memory import address_of, load_byte, load_int32, load_word, move_bytes, store_byte, store_int32, store_word
-from .compiling import helper
+from .._kernels.memory import (
+    address_of,
+    load_byte,
+    load_int32,
+    load_word,
+    move_bytes,
+    put_number,
+    store_int32,
+    store_word,
+)
+from ..compiling import helper
 
 MAX_BITS = 12  # in a code word
 _LANES = 4
@@ -100,19 +109,8 @@ def worst_case(symbols: int) -> int:
 
 
 @helper
-def _put_number(at: int, number: int) -> int:
-    """Write a number 7 bits a byte, low bits first, and return the address after it."""
-    while number >= 128:
-        store_byte(at, number | 128)
-        number >>= 7
-        at += 1
-    store_byte(at, number)
-    return at + 1
-
-
-@helper
 def _get_number(at: int, last: int) -> tuple[int, int]:
-    """The reverse. It reads nothing past the address `last`."""
+    """Undo `put_number`. It reads nothing past the address `last`."""
     number = 0
     for shift in range(0, 35, 7):
         byte = load_byte(min(at, last))
@@ -138,7 +136,7 @@ def _put_word(words: np.ndarray, symbol: int, waiting: int, bits: int) -> tuple[
 @helper
 def encode(encoding: np.ndarray, histogram: np.ndarray, symbols: int, count: int, out: int) -> int:
     """Code the `count` bytes at `symbols`, and return the address after them. `histogram` is scratch: (5, 256)."""
-    out = _put_number(out, count)
+    out = put_number(out, count)
     if count == 0:
         return out
     length = _lane_length(count)
@@ -159,9 +157,9 @@ def encode(encoding: np.ndarray, histogram: np.ndarray, symbols: int, count: int
             best, fewest_bits = code, int(bits)
     words = encoding[best]
 
-    out = _put_number(out, best)
+    out = put_number(out, best)
     for lane in range(_LANES):
-        out = _put_number(out, (_bits(histogram[lane], words) + 7) // 8)
+        out = put_number(out, (_bits(histogram[lane], words) + 7) // 8)
     for lane in range(_LANES):
         waiting, used = 0, 0  # the bits that do not fill a byte yet, and how many they are
         at, end = symbols + lane * length, symbols + min((lane + 1) * length, count)

@@ -1,12 +1,12 @@
-"""The pool for rendered scenes and cameras, whose pictures resemble each other but seldom repeat to the byte.
+"""The pool for rendered scenes and cameras, whose images resemble each other but seldom repeat to the byte.
 
-Each distinct frame, which is one colour plane of a picture, is kept once. It is found by a hash of its pixels, and
+Each distinct frame, which is one channel of an image, is kept once. It is found by a hash of its pixels, and
 confirmed byte for byte. A new frame is made smaller in three steps, all of them exact:
 
-1. Red and blue have the green of the same picture subtracted, since the three show mostly the same edges. Green is
+1. Red and blue have the green of the same image subtracted, since the three show mostly the same edges. Green is
    then their *base*.
 2. The nearest of a few *references* is chosen. A reference is an earlier frame, kept uncompressed.
-3. `_prediction.py` codes the frame against that reference.
+3. `prediction.py` codes the frame against that reference.
 
 A base has no base of its own, and a reference is plain, so reading a frame never decodes more than one other.
 Frames, bases and references are all entries of one table, and each is freed when nothing refers to it any longer.
@@ -19,11 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _huffman, _prediction
-from . import _residual_kernels as kernels
-from ._residual_kernels import BASE, IS_REFERENCE, REFERENCE, SIZE
-from ._table import Table
-from ._threads import for_each, get_num_threads
+from .._kernels.table import Table
+from .._kernels.threads import for_each, get_num_threads
+from . import huffman, kernels, prediction
+from .kernels import BASE, IS_REFERENCE, REFERENCE, SIZE
 
 _HEADER = sys.getsizeof(b"") - 1  # A bytes object's content begins this far after its `id`, and ends with a zero.
 _OVERHEAD = sys.getsizeof(b"") + 16  # of a bytes object: that header, and malloc's
@@ -33,7 +32,7 @@ _OVERHEAD = sys.getsizeof(b"") + 16  # of a bytes object: that header, and mallo
 _FIRST_CANDIDATES, _MAX_CANDIDATES = 6, 64
 _REFERENCE_SHARE = 0.04
 _PIECE_BYTES = 200_000  # of the frames that a thread codes at a time
-_FUTILE_FRAMES = 32  # in a row, after which there is a warning
+_FUTILE_FRAMES = 32  # frames in a row that do not compress, after which there is a warning
 
 
 class ResidualPool:
@@ -46,7 +45,7 @@ class ResidualPool:
     def __init__(self, height: int, width: int, itemsize: int) -> None:
         self._frame_shape = height, width
         self._layout = height, width // itemsize, itemsize
-        self._sheet_bytes = _prediction.sheet_bytes(*self._layout)
+        self._sheet_bytes = prediction.sheet_bytes(*self._layout)
         self._table = Table(kernels.WORDS, key_words=1)
         # The bytes at each place. Reading uses their addresses in the table, and never touches these objects,
         # so a forked process goes on sharing their pages.
@@ -61,7 +60,7 @@ class ResidualPool:
         return self._table.nbytes + sys.getsizeof(self._data) + self._data_bytes
 
     def add(self, frames: np.ndarray, planes: int) -> np.ndarray:
-        """The places of contiguous uint8 frames. Each `planes` of them in turn may be the colours of one picture."""
+        """The places of contiguous uint8 frames. Each `planes` of them in turn may be the colours of one image."""
         hashes, places = self._find(frames)
         new = np.flatnonzero(places == 0)
         firsts: dict[int, int] = {}  # the first row of each new hash, since a frame may come twice
@@ -106,7 +105,7 @@ class ResidualPool:
     def decode(self, places: np.ndarray, out: np.ndarray, rows: np.ndarray | None = None) -> None:
         """Fill these `rows` of the contiguous `out`, by default all, with frames. A place below 1 is left out."""
         rows = np.arange(len(places)) if rows is None else rows
-        kernels.decode(self._table.state, self._layout, _huffman.lookup_tables(), self._scratch(), places, rows, out)
+        kernels.decode(self._table.state, self._layout, huffman.lookup_tables(), self._scratch(), places, rows, out)
 
     def save(self, places: np.ndarray) -> dict[str, Any]:
         """A snapshot of these frames. It shares their bytes with the pool, and so costs little memory."""
@@ -151,7 +150,7 @@ class ResidualPool:
             sizes = np.array([len(data) for data in state["data"]])
             columns = state["hashes"], state["references"], state["bases"], state["is_reference"], state["places"]
             _, references, bases, is_reference, places = columns
-            sheet_bytes = _prediction.sheet_bytes(height, width // state["itemsize"], state["itemsize"])
+            sheet_bytes = prediction.sheet_bytes(height, width // state["itemsize"], state["itemsize"])
             is_frame = ~is_reference & ((sizes >= 8) | (sizes == height * width))
             used = np.zeros(len(sizes), bool)
             used[0] = used[places] = used[bases] = used[references] = True
@@ -224,25 +223,25 @@ class ResidualPool:
 
     def _encode(self, frames: np.ndarray, jobs: np.ndarray, candidates: list[int], scratch: Any = None) -> np.ndarray:
         """A row of code for each job, whose results are filled in."""
-        codes = np.empty((len(jobs), _prediction.worst_case(*self._layout)), np.uint8)
+        codes = np.empty((len(jobs), prediction.worst_case(*self._layout)), np.uint8)
         references = kernels.addresses(self._table.state, np.array(candidates, np.int64))
         sheets = [self._data[place] for place in candidates]
         length = max(_PIECE_BYTES // frames[0].size, 1)
 
         def encode_piece(start: int, _: object = sheets) -> None:  # A thread that outlives an interrupt keeps them.
             own, piece = self._scratch() if scratch is None else scratch, slice(start, start + length)
-            kernels.encode(self._layout, _huffman.tables()[0], own, frames, references, jobs[piece], codes[piece])
+            kernels.encode(self._layout, huffman.tables()[0], own, frames, references, jobs[piece], codes[piece])
 
         for_each(encode_piece, range(0, len(jobs), length), get_num_threads())
         return codes
 
     def _watch_for_vectors(self, gained_nothing: np.ndarray) -> None:
-        """The states of many envs, (envs, features), can have a picture's shape. They show by not compressing."""
+        """The states of many envs, (envs, features), can have an image's shape. They show by not compressing."""
         before = self._futile_frames
         self._futile_frames = before + len(gained_nothing) if gained_nothing.all() else 0
         if before < _FUTILE_FRAMES <= self._futile_frames and self._layout[2] > 1:
             warnings.warn(
-                f"these pictures of {self._layout[0]}x{self._layout[1]} do not compress. If they are vectors, as in "
+                f"these images of {self._layout[0]}x{self._layout[1]} do not compress. If they are vectors, as in "
                 "(steps, envs, features), keep them in an ndarray: here they take more memory than that.",
                 stacklevel=1,
             )

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ._array import CompressedArray
-from ._tensor_storage import Storage, Window
+from .._array import CompressedArray
+from .storage import Storage, Window
 
 _aten = torch.ops.aten
 _MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
@@ -28,7 +28,7 @@ _STORED_AS = {torch.bfloat16: torch.float16}  # NumPy has no bfloat16, so its bi
 
 
 class CompressedTensor(torch.Tensor):
-    """Like `torch.zeros(shape, dtype=dtype, device=device)`, for tensors of pictures.
+    """Like `torch.zeros(shape, dtype=dtype, device=device)`, for tensors of images.
 
     share, frame_axes, codec: as for a CompressedArray, with which it may share too.
 
@@ -65,7 +65,7 @@ class CompressedTensor(torch.Tensor):
 
     @classmethod
     def from_array(cls, array: CompressedArray, dtype: torch.dtype | None = None, device: Any = None) -> Any:
-        """An independent tensor with the pictures of this array. Nothing is decoded. `dtype` only tells bfloat16."""
+        """An independent tensor with the images of this array. Nothing is decoded. `dtype` only tells bfloat16."""
         own_dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
         if dtype and _STORED_AS.get(dtype, dtype) != own_dtype:
             raise TypeError(f"an array of {array.dtype} cannot be a tensor of {dtype}")
@@ -77,9 +77,9 @@ class CompressedTensor(torch.Tensor):
 
     @property
     def array(self) -> CompressedArray:
-        """The same pictures as a CompressedArray, which is a view."""
+        """The same images as a CompressedArray, which is a view."""
         if not self._window.is_whole:
-            raise ValueError("this view cuts up or turns the pictures, so no CompressedArray has its shape")
+            raise ValueError("this view cuts up or turns the images, so no CompressedArray has its shape")
         return self._window.array
 
     @functools.cached_property
@@ -99,7 +99,7 @@ class CompressedTensor(torch.Tensor):
         return decoded if window.is_whole else window.within(decoded).clone()
 
     def _write(self, index: tuple[Any, ...], values: torch.Tensor) -> None:
-        """`self[index] = values`, for a view of whole pictures, and values of its dtype on any device."""
+        """`self[index] = values`, for a view of whole images, and values of its dtype on any device."""
         window = self._window
         self._store.begin_write()
         if isinstance(values, CompressedTensor) and values._window.is_whole:
@@ -110,7 +110,7 @@ class CompressedTensor(torch.Tensor):
 
     @contextmanager
     def _opened(self, index: tuple[Any, ...] = ()) -> Iterator[torch.Tensor]:
-        """Decode the pictures that `self[index]` lies in, yield its part of them, and store them if all went well."""
+        """Decode the images that `self[index]` lies in, yield its part of them, and store them if all went well."""
         window = self._window
         with self._store.lock:
             self._store.begin_write()
@@ -119,7 +119,7 @@ class CompressedTensor(torch.Tensor):
             window.array[(*index, ...)] = _as_array(decoded)
 
     def _row_index(self, index: Any) -> tuple[Any, ...] | None:
-        """NumPy's form of an index that is made of arrays and names whole pictures, or None for any other."""
+        """NumPy's form of an index that is made of arrays and names whole images, or None for any other."""
         parts, axes = [], 0
         for part in index if type(index) is tuple else (index,):
             if isinstance(part, torch.Tensor):
@@ -205,7 +205,7 @@ class CompressedTensor(torch.Tensor):
         return load_tensor, (self._store, *_place(self), like)
 
     def share_memory_(self) -> Any:
-        """Compressed pictures cannot lie in shared memory. Another process reads its copy until this one writes."""
+        """Compressed images cannot lie in shared memory. Another process reads its copy until this one writes."""
         self._store.share()
         return self
 
@@ -213,7 +213,7 @@ class CompressedTensor(torch.Tensor):
         return self._store.writes is not None
 
     def announce_write(self) -> None:
-        """Make other processes' copies refuse to be read. Call it before changing data that belongs to the pictures."""
+        """Make other processes' copies refuse to be read. Call it before changing data that belongs to the images."""
         self._store.begin_write()
 
     def check_fresh(self) -> None:
@@ -255,7 +255,7 @@ def load_tensor(store: Storage, shape: Any, strides: Any, offset: int, like: tor
 
 
 def _as_array(values: torch.Tensor) -> np.ndarray:
-    # A picture that is only repeated crosses from the device, and is encoded, once.
+    # An image that is only repeated crosses from the device, and is encoded, once.
     once = values.detach()[tuple(slice(1 if stride == 0 else None) for stride in values.stride())]
     once = once._read(device="cpu") if isinstance(once, CompressedTensor) else once
     once = once.view(_STORED_AS[once.dtype]) if once.dtype in _STORED_AS else once
@@ -307,7 +307,7 @@ def _view(operation: Any, tensor: CompressedTensor, *arguments: Any, **keywords:
 
 
 def _numpy_index(tensor: Any, indices: Any) -> tuple[Any, ...] | None:
-    """The dispatcher's list of indices, in which None is a whole axis, if it names only whole pictures."""
+    """The dispatcher's list of indices, in which None is a whole axis, if it names only whole images."""
     if not isinstance(tensor, CompressedTensor):
         return None
     parts = [slice(None) if part is None else part.numpy(force=True) for part in indices]
@@ -318,7 +318,7 @@ def _numpy_index(tensor: Any, indices: Any) -> tuple[Any, ...] | None:
 
 
 def _distinct_rows(tensor: Any, indices: Any) -> tuple[np.ndarray, list[Any]] | None:
-    """For an index that cuts into pictures: the rows that it names, and the same index into just those rows."""
+    """For an index that cuts into images: the rows that it names, and the same index into just those rows."""
     if not (isinstance(tensor, CompressedTensor) and tensor._window.outer_axes and indices[0] is not None):
         return None
     if indices[0].dtype not in (torch.int64, torch.int32):
@@ -384,7 +384,7 @@ def _clone(_: Any, tensor: CompressedTensor, memory_format: Any = None, device: 
         return NotImplemented
     store = Storage(tensor._store.zeros(tensor.numel()))
     copy = _make(store, tensor.shape, outline.stride(), 0, tensor.dtype, device or tensor.device)
-    if not copy._window.is_whole:  # It was asked for another layout of the pictures themselves.
+    if not copy._window.is_whole:  # It was asked for another layout of the images themselves.
         return NotImplemented
     copy._write((), tensor)
     return copy
@@ -442,5 +442,5 @@ def _handler(operation: Any) -> Callable[..., Any]:
     return lambda *_, **__: NotImplemented
 
 
-load_tensor.__module__ = __package__  # Pickles know it by that name, so that this file is free to change.
+load_tensor.__module__ = CompressedArray.__module__  # Pickles know it by that name, so this file is free to move.
 torch.serialization.add_safe_globals([load_tensor])

@@ -1,4 +1,4 @@
-"""The kernels that find, free, encode and decode tiles and groups. `_tiles.py` explains the scheme.
+"""The kernels that find, free, encode and decode tiles and groups. `pool.py` explains the scheme.
 
 A frame's *tree* is an array of its ids, in which group g's quarters are items 4g to 4g + 3, top level first. The last
 item is the frame's own id. `homes[g]` is the item that holds group g's id. `places` goes the other way: for an item it
@@ -7,8 +7,8 @@ has the number of its group, or the byte of the frame at which its tile starts, 
 
 import numpy as np
 
-from ._memory import address_of, copy_bytes, load_int32, load_word, prefetch, store_word
-from ._table import (
+from .._kernels.memory import address_of, copy_bytes, load_int32, load_word, prefetch, store_word
+from .._kernels.table import (
     USED,
     count_at,
     entry_at,
@@ -20,7 +20,7 @@ from ._table import (
     set_count,
     zero_counts,
 )
-from .compiling import helper, kernel, threaded_kernel
+from ..compiling import helper, kernel, threaded_kernel
 
 TILE = 6  # A tile has this many rows, and each is one word.
 GROUP = 2  # A group's four int32 ids are this many words.

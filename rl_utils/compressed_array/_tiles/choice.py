@@ -1,22 +1,22 @@
 """What `codec="auto"` does: deciding for each frame whether it goes into tiles or into residuals.
 
-Trying both would not settle it, because tiles are dear at first and get cheap only as their parts come back. So the
-choice goes by how a frame looks. Parts come back in pictures that are *drawn*, with flat areas and hard edges, and
+Trying both would not settle it, because tiles are costly at first and get cheap only as their parts come back. So the
+choice goes by how a frame looks. Parts come back in images that are *drawn*, with flat areas and hard edges, and
 hardly ever in those that are *shaded* by light, by a lens or by noise. The look depends on the frame alone, so a frame
 that comes again, in the next stack, goes the same way and is found there.
 """
 
 import numpy as np
 
-from ._tiles import TilePool
-from .compiling import kernel
+from ..compiling import kernel
+from .pool import TilePool
 
 _SAMPLED_PIXELS = 256
 _SMALL_FRAME = 512  # bytes; below this, a residual's hash and header cost more than it can gain
 
-# Drawn pictures need not repeat: think of flat shapes under a moving camera. So the cost of tiles is watched as well.
-# Atari's busiest games stay below three tenths of the raw size, even at their start.
-_WATCHED_FRAMES, _TOO_DEAR = 256, 0.35
+# Drawn images need not repeat: think of flat shapes under a moving camera. So the cost of tiles is watched as well.
+# Atari's busiest games stay below 30% of the raw size, even at their start.
+_WATCHED_FRAMES, _TOO_COSTLY = 256, 0.35
 _FRAMES_WITHOUT_TILES = 2**15  # before they are tried again
 
 
@@ -61,7 +61,7 @@ class Chooser:
             return True
         new_frames = self._tiles.frames_written - self._watched_from[0]
         if new_frames >= _WATCHED_FRAMES:
-            if self._tiles.bytes_written - self._watched_from[1] > _TOO_DEAR * new_frames * self._frame_bytes:
+            if self._tiles.bytes_written - self._watched_from[1] > _TOO_COSTLY * new_frames * self._frame_bytes:
                 self._frames_to_wait = _FRAMES_WITHOUT_TILES
             self._watched_from = self._tiles.frames_written, self._tiles.bytes_written
         if self._frames_to_wait > 0:

@@ -1,0 +1,1 @@
+"""The pool for rendered scenes and cameras. `pool.py` explains the scheme."""

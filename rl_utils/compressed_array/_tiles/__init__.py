@@ -1,0 +1,1 @@
+"""The pool for images that are made of repeated parts. `pool.py` explains the scheme."""

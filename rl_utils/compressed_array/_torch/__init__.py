@@ -1,0 +1,1 @@
+"""CompressedTensor, and how frames reach a device. The rest of the package works without torch."""
