@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from rl_utils import compressed_array
 from rl_utils._files.snapshots import is_savable, restore, snapshot
 from rl_utils._upgrade.buffers import upgrade_pickle, upgrade_state
 from rl_utils.codecs import as_user_error
-from rl_utils.compressed_array import CompressedArray
+from rl_utils.compressed_array import CompressedArray, load_together, save_together
 from rl_utils.errors import UserError, notice
 
 __all__ = ["SavedBuffer"]
@@ -50,14 +49,15 @@ class SavedBuffer:
         names, (used, _) = self._saved_names(), self._rows_of_a_column()
         for name in sorted(vars(self).keys() - set(names.values()) - set(self._not_saved)):
             notice(f"warning: the buffer's {name} cannot be saved: give it a state_dict(), or list it in _not_saved")
-        parts, pictures = {}, {}
+        parts, images = {}, {}
         for key, part in self._spread({key: vars(self)[name] for key, name in names.items()}).items():
             if isinstance(part, CompressedArray):
-                pictures[key] = part.lazy[:used] if self._is_column(part) else part
+                images[key] = part.lazy[:used] if self._is_column(part) else part
             else:
                 parts[key] = part[:used] if self._is_column(part) and not part[used:].any() else part
         state = {"version": _VERSION} | snapshot(parts, keep=_copy)
-        return state | {"pictures": compressed_array.save_together(pictures)} if pictures else state
+        # The format calls the compressed arrays "pictures".
+        return state | {"pictures": save_together(images)} if images else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A state that does not fit is refused, and changes nothing."""
@@ -72,12 +72,12 @@ class SavedBuffer:
         self._check_keys(state, parts)
 
         # The stores check their own layouts, so they go before anything that cannot refuse.
-        pictures = {key: parts[key] for group in groups for key in group["arrays"]}
+        images = {key: parts[key] for group in groups for key in group["arrays"]}
         with as_user_error():
-            compressed_array.load_together(pictures, groups)
-        stores = [key for key in state.keys() - pictures.keys() if _has_stores(parts.get(key))]
+            load_together(images, groups)
+        stores = [key for key in state.keys() - images.keys() if _has_stores(parts.get(key))]
         restore(parts, {key: state[key] for key in stores})
-        for key in state.keys() - pictures.keys() - set(stores):
+        for key in state.keys() - images.keys() - set(stores):
             part: Any = parts.get(key)
             saved = state[key]
             if self._is_column(part):
@@ -123,7 +123,7 @@ class SavedBuffer:
     def _check_keys(self, state: dict[str, Any], parts: dict[str, Any]) -> None:
         lacking, unknown = sorted(parts.keys() - state.keys()), sorted(state.keys() - parts.keys(), key=str)
         settings = [name.removeprefix("_") for name in self._settings]
-        # Releases 0.1 and 0.2 saved nothing that a user's subclass added, and a subclass may add it only later.
+        # A user's subclass may have gained an attribute since the state was saved, or may add one only later.
         if SavedBuffer not in type(self).__bases__ and not set(lacking) & set(settings):
             for key in lacking:
                 notice(f"warning: the saved buffer has no {key}, so that starts afresh")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rl_utils.compressed_array import codec_name
+from rl_utils.compressed_array import codec_name, codecs
 from rl_utils.errors import UserError
 
 __all__ = ["check_compression"]
@@ -27,7 +27,5 @@ def check_compression(name: str) -> str:
 
 def Codec(name: str) -> Any:
     """The byte codec of this name. Pickles name this function."""
-    from rl_utils.compressed_array import codecs
-
     with as_user_error():
         return codecs.Codec(name)

@@ -23,12 +23,12 @@ def _cut_patches(frames: np.ndarray, out: np.ndarray) -> None:
     batch, channels, height, width = frames.shape
     pixels, block = frames.reshape(-1), PATCH * PATCH
     written = 0
-    for picture in range(batch):
+    for image in range(batch):
         for block_top in range(0, height - block + 1, block):
             for block_left in range(0, width - block + 1, block):
                 for top in range(block_top, block_top + block, PATCH):
                     for left in range(block_left, block_left + block, PATCH):
-                        for plane in range(picture * channels, (picture + 1) * channels):
+                        for plane in range(image * channels, (image + 1) * channels):
                             for line in range(PATCH):
                                 start = (plane * height + top + line) * width + left
                                 for i in range(PATCH):  # Unsigned indices spare numba its test for negative ones.

@@ -23,7 +23,7 @@ class RowStore:
 
     def __init__(self, width: int, compression: str) -> None:
         if str(compression).strip().lower() in POOL_CODECS:
-            raise UserError(f"compression {compression!r} is for pictures, and these are vectors: choose none or zstd3")
+            raise UserError(f"compression {compression!r} is for images, and these are vectors: choose none or zstd3")
         self._codec = Codec(compression)
         self._width, self._row_bytes = width, 4 * width
         self._block_rows = max(_BLOCK_BYTES // self._row_bytes, _MIN_BLOCK_ROWS)

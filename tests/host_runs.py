@@ -22,9 +22,9 @@ class Camera(gym.Env):
     floor = np.random.default_rng(0).integers(90, 99, (3, 36, 36), dtype=np.uint8)
 
     def _look(self):
-        picture = self.floor.copy()
-        picture[:, self.steps : self.steps + 4, self.place : self.place + 4] = 250
-        return picture
+        image = self.floor.copy()
+        image[:, self.steps : self.steps + 4, self.place : self.place + 4] = 250
+        return image
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -59,7 +59,7 @@ def _upgrade_unnumbered(state: dict[str, Any], parts: dict[str, Any]) -> dict[st
         state |= _upgrade_checksums(state["rows"], parts)
     if "keys" in state and "observations" in parts:
         own = parts["observations"]
-        state = _upgrade_pictures(state, getattr(own, "codec", None), getattr(own, "frame_axes", None))
+        state = _upgrade_images(state, getattr(own, "codec", None), getattr(own, "frame_axes", None))
         state["pictures"] = save_together(
             {name: state.pop(name) for name in ("observations", "next_observations") if name in state}
         )
@@ -76,9 +76,7 @@ def _upgrade_checksums(saved: list[int], parts: dict[str, Any]) -> dict[str, Any
     return {"rows": [{"sample": checksum} for checksum in saved]}
 
 
-def _upgrade_pictures(
-    old: dict[str, Any], codec: str | None, frame_axes: Any, rows: int | None = None
-) -> dict[str, Any]:
+def _upgrade_images(old: dict[str, Any], codec: str | None, frame_axes: Any, rows: int | None = None) -> dict[str, Any]:
     """The same attributes, with arrays in place of a frame store and its keys. The arrays have this many `rows`."""
     new = dict(old)
     store, keys = open_store(new.pop("clips")), new.pop("keys")
@@ -127,7 +125,7 @@ def _upgrade_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     if "_clips" in attributes:
         attributes.pop("_waiting", None)  # Rainbow's
         public = {name.removeprefix("_") if name in _NOW_PUBLIC else name: value for name, value in attributes.items()}
-        return _upgrade_pictures(public, None, None, rows=len(public["keys"]))
+        return _upgrade_images(public, None, None, rows=len(public["keys"]))
     if "held_out_rows" in attributes:  # imitation's
         attributes.pop("_parts", None)
     if isinstance(attributes.get("_firsts"), np.ndarray):  # DDPG's

@@ -120,7 +120,7 @@ def open_store(saved: Any) -> Any:
 
 
 class KeyedPictures:
-    """The observations and next observations of an old dataset, read as the array of a `Packed` is."""
+    """The observations and next observations of an old dataset, read as one array. Pickles name this class."""
 
     codec = None
 

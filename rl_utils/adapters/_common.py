@@ -1,4 +1,4 @@
-"""What all adapters do: telling pictures from vectors, making arrays that share, and checking their host."""
+"""What all adapters do: telling images from vectors, making arrays that share, and checking their host library."""
 
 import importlib
 import math
@@ -22,12 +22,12 @@ _TESTED = {"stable_baselines3": "2.9", "torchrl": "0.15", "tianshou": "2.1", "d3
 
 @dataclass(frozen=True)
 class Options:
-    """`pictures` are whole paths, or the names of their last parts. None leaves the choice to `is_picture`."""
+    """`pictures` are whole paths, or the names of their last parts. None leaves the choice to `is_image`."""
 
     pictures: tuple[Key, ...] | None
     codec: str
 
-    def is_picture(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    def is_image(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> bool:
         """`shape` is that of one observation."""
         if self.pictures is not None:
             return any(key[-len(chosen) :] == chosen for chosen in self.pictures)
@@ -38,15 +38,15 @@ class Options:
         return min(sides) >= _SMALLEST_SIDE and (dtype.itemsize == 1 or math.prod(sides) * dtype.itemsize >= 4096)
 
     def check_names(self, keys: Collection[Key]) -> None:
-        """A mistyped name must not leave the pictures uncompressed in silence."""
+        """A mistyped name must not leave the images uncompressed in silence."""
         for chosen in self.pictures or ():
             if not any(key[-len(chosen) :] == chosen for key in keys):
                 known = ", ".join(".".join(key) for key in keys)
                 raise UserError(f"pictures names {'.'.join(chosen)!r}, but the data has only {known}")
 
-    def is_tensor_picture(self, key: Key, shape: tuple[int, ...], tensor: Any) -> bool:
+    def is_tensor_image(self, key: Key, shape: tuple[int, ...], tensor: Any) -> bool:
         kind = "f" if tensor.is_floating_point() else "c" if tensor.is_complex() else "u"
-        return self.is_picture(key, tuple(shape), np.dtype(f"{kind}{max(tensor.itemsize, 2 * (kind == 'f'))}"))
+        return self.is_image(key, tuple(shape), np.dtype(f"{kind}{max(tensor.itemsize, 2 * (kind == 'f'))}"))
 
     def zeros_like_tensor(
         self, rows: tuple[int, ...], shape: tuple[int, ...], tensor: Any, beside: Iterable[Any]
@@ -61,7 +61,7 @@ class Options:
     ) -> CompressedArray:
         """An array of (*rows, *shape). It shares with the first of `beside` that has such observations, if any."""
         if len(shape) < 2:
-            raise UserError(f"an observation of shape {shape} is no picture: leave it out of `pictures`")
+            raise UserError(f"an observation of shape {shape} is not an image: leave it out of `pictures`")
         arrays = (other.array if isinstance(other, CompressedTensor) else other for other in beside)
         alike = (other for other in arrays if isinstance(other, CompressedArray) and other.dtype == dtype)
         share = next((other for other in alike if other.shape[-len(shape) :] == shape), None)
@@ -91,7 +91,7 @@ def cannot_serve(host: str, reason: str) -> str:
 
 
 def require(module: str, *names: str) -> None:
-    """Make sure that the host's module has these names, such as "Storage.get", on which the adapter relies."""
+    """Make sure that the host library's module has these names, such as "Storage.get", on which the adapter relies."""
     try:
         for name in names:
             found: Any = importlib.import_module(module)

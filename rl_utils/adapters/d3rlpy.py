@@ -1,4 +1,4 @@
-"""A dataset for d3rlpy's offline algorithms, with its pictures compressed.
+"""A dataset for d3rlpy's offline algorithms, with its images compressed.
 
     dataset = compressed_dataset(observations, actions, rewards, terminals)   # as for MDPDataset
     dataset = compressed_dataset("pong.clips")                                # or whatever rl_utils.datasets reads
@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, ClassVar
 import numpy as np
 
 from rl_utils import datasets
+from rl_utils._upgrade import adapters as upgrade
 from rl_utils.adapters._common import Options, copy_rows, options, require
 from rl_utils.compressed_array import CompressedArray, PosingArray
 from rl_utils.errors import UserError
@@ -34,6 +35,7 @@ from d3rlpy import dataset as host  # noqa: E402
 __all__ = ["CompressedDataset", "CompressedEpisode", "compressed_dataset"]
 
 _SMALL_COLUMNS = ("actions", "rewards", "terminations", "truncations", "has_next", "episode_starts")
+_Reading = upgrade.Reading  # Old pickles name it here.
 
 
 def compressed_dataset(
@@ -102,10 +104,7 @@ class CompressedDataset(host.ReplayBuffer):
             active.__class__ = _ActiveEpisode
 
     def __setstate__(self: Any, attributes: dict[str, Any]) -> None:
-        vars(self).update({"_maker": _EpisodeMaker(options(None, "auto"))} | attributes)
-        for name in ("_transition_picker", "_trajectory_slicer"):
-            if isinstance(attributes[name], _Reading):
-                setattr(self, name, attributes[name]._read)
+        vars(self).update({"_maker": _EpisodeMaker(options(None, "auto"))} | upgrade.d3rlpy_pickle(attributes))
         self._compress_active_episode()
 
     def dump(self, f: BinaryIO) -> None:
@@ -169,18 +168,15 @@ def _like(observations: Any, parts: list[Any]) -> Any:
 class _Rows(PosingArray):
     """A picker asks for a row and then for the next. One read of both is quicker, as they share most frames."""
 
-    _read_ahead: ClassVar[tuple[Any, ...]] = (
-        lambda: None,
-        None,
-        None,
-    )  # the array, the row and the writes then, its pictures
+    # A weak reference to the array; the row that was read ahead, with the array's count of writes then; and that row.
+    _read_ahead: ClassVar[tuple[Any, ...]] = (lambda: None, None, None)
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, int | np.integer) or not 0 <= index < len(self):
             return super().__getitem__(index)
-        array, key, pictures = _Rows._read_ahead
+        array, key, images = _Rows._read_ahead
         if array() is self and key == (index, self.writes):
-            return pictures
+            return images
         key, pair = (index + 1, self.writes), super().__getitem__(slice(index, index + 2))
         if len(pair) == 2:
             _Rows._read_ahead = weakref.ref(self), key, pair[1]
@@ -200,12 +196,6 @@ class _ActiveEpisode(host.writers._ActiveEpisode):
     def to_episode(self, terminated: bool) -> CompressedEpisode:
         observations = _like(self.observations, [part.copy() for part in _as_list(self.observations)])
         return CompressedEpisode(observations, self.actions.copy(), self.rewards.copy(), terminated)
-
-
-class _Reading:
-    """In a pickle of release 0.3, this wraps the picker and the slicer."""
-
-    _read: Any
 
 
 class _EpisodeMaker:
@@ -256,7 +246,7 @@ class _EpisodeMaker:
         self._options.check_names([(str(number),) for number in range(len(parts))])
         arrays = []
         for number, part in enumerate(parts):
-            if self._options.is_picture((str(number),), part.shape[1:], part.dtype):
+            if self._options.is_image((str(number),), part.shape[1:], part.dtype):
                 arrays.append(_Rows.of(self._zeros(number, length, part.shape[1:], part.dtype)))
                 copy_rows(part, arrays[-1].lazy[: len(rows)], rows.start)
             else:

@@ -1,4 +1,4 @@
-"""Any buffer of Stable-Baselines3 or CleanRL, with its pictures compressed. Neither is imported: you pass its class.
+"""Any buffer of Stable-Baselines3 or CleanRL, with its images compressed. Neither is imported: you pass its class.
 
 DQN("CnnPolicy", env, replay_buffer_class=compressed(ReplayBuffer))
 PPO("CnnPolicy", env, rollout_buffer_class=compressed(RolloutBuffer))
@@ -26,7 +26,7 @@ __all__ = ["compressed"]
 _Buffer = TypeVar("_Buffer", bound=type)
 _HOST = "stable_baselines3"
 _PLAIN = "observations"  # the key of an observation that is no Dict
-_TINY = (1,)  # the shape that the host allocates in place of a picture's, until we replace that array
+_TINY = (1,)  # the shape that the host library allocates in place of an image's, until we replace that array
 _COLUMNS = ("observations", "next_observations")
 
 
@@ -48,13 +48,13 @@ def _subclass(buffer_class: Any, chosen: Options) -> Any:
         raise UserError(
             f"compressed() takes SB3's ReplayBuffer or RolloutBuffer, CleanRL's, or a subclass, not {buffer_class!r}"
         )
-    if issubclass(buffer_class, _Pictures):
+    if issubclass(buffer_class, _Images):
         raise UserError(f"{buffer_class.__name__} is compressed already")
     sb3_classes = [base for base in lineage if base.__module__ == f"{_HOST}.common.buffers"]
     if sb3_classes and not sys.modules[_HOST].__version__.startswith("2."):
         raise UserError(cannot_serve(_HOST, "only its version 2 lays out its buffers so"))
 
-    # Our layer goes right above the host's own class, so that a user's subclass finds the real shapes and arrays.
+    # Our layer goes right above the library's own class, so that a user's subclass finds the real shapes and arrays.
     host_class = (sb3_classes or roots)[0]
     name = f"Compressed{buffer_class.__name__}"
     layer = type(name, (kinds[roots[0].__name__], host_class), {})
@@ -93,7 +93,7 @@ class _Call:
 
 
 def _reduce_class(cls: Any) -> Any:
-    """The pickle names only the standard library. It gives this class where we are installed, and else the host's.
+    """The pickle names only the standard library. It gives this class where we are installed, and else the plain one.
 
     getattr(pydoc.locate("rl_utils.adapters.sb3"), "_class_from", operator.itemgetter(0))(recipe)
     """
@@ -117,7 +117,7 @@ def _empty_buffer(buffer_class: type, pictures: Any, codec: str) -> Any:
     return object.__new__(_class_from((buffer_class, pictures, codec)))
 
 
-class _Pictures:
+class _Images:
     _options: ClassVar[Options]
 
     @classmethod
@@ -126,12 +126,12 @@ class _Pictures:
         if not isinstance(buffer, cls._made_from):
             raise UserError(f"this takes a {cls._made_from.__name__}, not a {type(buffer).__name__}")
         made: list[CompressedArray] = []
-        pictures = (ours := object.__new__(cls))._find_pictures(buffer.observation_space)
+        images = (ours := object.__new__(cls))._find_images(buffer.observation_space)
 
         def compress(key: str, array: Any) -> Any:
-            if key not in pictures:
+            if key not in images:
                 return array.copy()
-            shape = pictures[key].shape
+            shape = images[key].shape
             made.append(cls._options.zeros(array.shape[: -len(shape)], shape, array.dtype, beside=made))
             copy_rows(array, made[-1])
             return made[-1]
@@ -140,14 +140,14 @@ class _Pictures:
         return ours
 
     def to_plain(self: Any) -> Any:
-        """A copy of the host's own class, with the pictures decoded. Its pickle needs nothing of ours."""
+        """A copy of the host library's own class, with the images decoded. Its pickle needs nothing of ours."""
         plain = object.__new__(self._made_from)
         vars(plain).update(_copied_attributes(self, lambda key, array: np.array(array)))
         del plain._picture_shapes
         return plain
 
     def to_torch(self: Any, array: np.ndarray, copy: bool = True) -> Any:
-        """A batch of pictures has just been decoded, so SB3's second copy of it is spared."""
+        """A batch of images has just been decoded, so SB3's second copy of it is spared."""
         is_decoded = array.shape[1:] in self._picture_shapes and array.flags.writeable
         return super().to_torch(array, copy=copy and not is_decoded)  # type: ignore[misc]
 
@@ -156,24 +156,24 @@ class _Pictures:
             return super().__reduce_ex__(protocol)
         return _empty_buffer, (self._made_from, self._options.pictures, self._options.codec), self.__getstate__()
 
-    def _find_pictures(self, space: gym.Space) -> dict[str, Any]:
-        """The Box of each picture, by its key."""
+    def _find_images(self, space: gym.Space) -> dict[str, Any]:
+        """The Box of each image, by its key."""
         parts = dict(space.items()) if isinstance(space, gym.spaces.Dict) else {_PLAIN: space}
         self._options.check_names([(key,) for key in parts])
         boxes = {key: part for key, part in parts.items() if isinstance(part, gym.spaces.Box)}
-        found = {key: box for key, box in boxes.items() if self._options.is_picture((key,), box.shape, box.dtype)}
-        self._picture_shapes = [box.shape for box in found.values()]
+        found = {key: box for key, box in boxes.items() if self._options.is_image((key,), box.shape, box.dtype)}
+        self._picture_shapes = [box.shape for box in found.values()]  # Pickles hold it under this name.
         return found
 
-    def _install(self: Any, pictures: dict[str, Any], *attributes: str) -> None:
-        """Give the pictures their real shapes, and put compressed arrays in place of the host's tiny ones."""
+    def _install(self: Any, images: dict[str, Any], *attributes: str) -> None:
+        """Give the images their real shapes, and put compressed arrays in place of the host library's tiny ones."""
         made: list[CompressedArray] = []
-        for key, box in pictures.items():
+        for key, box in images.items():
             is_dict = isinstance(self.obs_shape, dict)
             self.obs_shape = self.obs_shape | {key: box.shape} if is_dict else box.shape
             for name in attributes:
                 holder, entry = (getattr(self, name), key) if is_dict else (vars(self), name)
-                tiny = holder[entry]  # Its dtype is the host's choice: some keep a rollout as float32.
+                tiny = holder[entry]  # Its dtype is the library's choice: some keep a rollout as float32.
                 made.append(self._options.zeros(tiny.shape[:-1], box.shape, tiny.dtype, beside=made))
                 holder[entry] = made[-1]
 
@@ -191,26 +191,26 @@ def _copied_attributes(buffer: Any, convert: Callable[[str, Any], Any]) -> dict[
     return copied
 
 
-class _Replay(_Pictures):
+class _Replay(_Images):
     def __init__(self: Any, buffer_size: int, observation_space: gym.Space, *arguments: Any, **keywords: Any) -> None:
         if "n_steps" in keywords and "NStepReplayBuffer" not in (base.__name__ for base in type(self).__mro__):
             line = _n_step_line(keywords["n_steps"], keywords.get("gamma", 0.99))
             raise UserError(f"{type(self).__name__} has no n-step returns: {line}")
-        pictures = self._find_pictures(observation_space)
-        tiny = {key: gym.spaces.Box(0, 1, _TINY, box.dtype) for key, box in pictures.items()}
+        images = self._find_images(observation_space)
+        tiny = {key: gym.spaces.Box(0, 1, _TINY, box.dtype) for key, box in images.items()}
         shown = tiny.get(_PLAIN, observation_space)
         if isinstance(observation_space, gym.spaces.Dict):
             shown = gym.spaces.Dict([(key, tiny.get(key, part)) for key, part in observation_space.items()])
         super().__init__(buffer_size, shown, *arguments, **keywords)  # type: ignore[call-arg]
         self.observation_space = observation_space
-        self._install(pictures, *_COLUMNS[: 1 if self.optimize_memory_usage else 2])
+        self._install(images, *_COLUMNS[: 1 if self.optimize_memory_usage else 2])
 
 
-class _Rollout(_Pictures):
+class _Rollout(_Images):
     def reset(self: Any) -> None:
-        """The host allocates each rollout afresh, here."""
-        pictures = self._find_pictures(self.observation_space)
-        for key in pictures:
+        """The host library allocates each rollout afresh, here."""
+        images = self._find_images(self.observation_space)
+        for key in images:
             self.obs_shape = self.obs_shape | {key: _TINY} if isinstance(self.obs_shape, dict) else _TINY
         super().reset()  # type: ignore[misc]
-        self._install(pictures, "observations")
+        self._install(images, "observations")

@@ -1,9 +1,9 @@
-"""Tianshou's replay buffers, with the pictures in `obs` and `obs_next` compressed.
+"""Tianshou's replay buffers, with the images in `obs` and `obs_next` compressed.
 
     buffer = CompressedVectorReplayBuffer(1_000_000, buffer_num=8)
 
 Each class takes the arguments of the one that it extends, and `pictures` and `codec`. Tianshou keeps all columns in one
-Batch, `_meta`. A column of pictures there is a compressed array that passes for an ndarray, or a CompressedTensor, so
+Batch, `_meta`. A column of images there is a compressed array that passes for an ndarray, or a CompressedTensor, so
 all of Tianshou's code gives the right result. The methods here allocate those columns, or spare it decoding them all.
 """
 
@@ -51,7 +51,7 @@ def _leaves(batch: Batch, path: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield (*path, name), value
 
 
-def _pictures_in(batch: Batch) -> dict[Key, Any]:
+def _images_in(batch: Batch) -> dict[Key, Any]:
     return {key: column for key, column in _leaves(batch) if isinstance(column, _COMPRESSED)}
 
 
@@ -93,7 +93,7 @@ def _decoded(column: Any) -> Any:
 
 
 def _numbered(column: Any) -> np.ndarray:
-    """What a search for NaN can take in place of pictures: each row's number, or NaN if it has one."""
+    """What a search for NaN can take in place of images: each row's number, or NaN if it has one."""
     return np.where(_array_of(column).rows_with_nan(), np.nan, np.arange(len(column)))
 
 
@@ -120,7 +120,7 @@ class _Guard:
 
 def _refuse_plain_loader() -> None:
     raise UserError(
-        "this file holds compressed pictures: load it with a class of rl_utils.adapters.tianshou, "
+        "this file holds compressed images: load it with a class of rl_utils.adapters.tianshou, "
         "whose to_plain() gives Tianshou's own buffer"
     )
 
@@ -156,7 +156,7 @@ class _Compressed:
     def set_batch(self: Any, batch: Batch) -> None:
         if isinstance(sys._getframe(1).f_locals.get("self"), data.ReplayBufferManager) and "buffers" not in vars(self):
             # It hands its children views of its own plain columns, and our copy of those would go stale.
-            raise UserError("a ReplayBufferManager keeps the pictures itself: use CompressedVectorReplayBuffer")
+            raise UserError("a ReplayBufferManager keeps the images itself: use CompressedVectorReplayBuffer")
         made = _shallow_copy(self, _meta=Batch())
         made._allocate(batch, leading_axes=1, rows=len(batch))
         whole, given = _mapped(batch, lambda column: column), dict(_leaves(batch))
@@ -169,7 +169,7 @@ class _Compressed:
         super().set_batch(whole)  # type: ignore[misc]
 
     def _allocate(self: Any, batch: Batch, leading_axes: int, rows: int | None = None) -> None:
-        """Make a column for each new picture of the batch, whose columns have that many axes before an observation."""
+        """Make a column for each new image of the batch, whose columns have that many axes before an observation."""
         known = {key for key, _ in self._observations_in(self._meta)}
         new = [(key, value) for key, value in self._observations_in(batch) if key not in known]
         if not new:
@@ -178,10 +178,10 @@ class _Compressed:
             self._options.check_names([key for key, _ in new if key[0] == "obs"])
         for key, value in new:
             name, shape = ("obs", *key[1:]), tuple(getattr(value, "shape", ())[leading_axes:])
-            size, beside = (self.maxsize if rows is None else rows,), _pictures_in(self._meta).values()
-            if isinstance(value, torch.Tensor) and self._options.is_tensor_picture(name, shape, value):
+            size, beside = (self.maxsize if rows is None else rows,), _images_in(self._meta).values()
+            if isinstance(value, torch.Tensor) and self._options.is_tensor_image(name, shape, value):
                 _put(self._meta, key, self._options.zeros_like_tensor(size, shape, value, beside))
-            elif isinstance(value, np.ndarray | CompressedArray) and self._options.is_picture(name, shape, value.dtype):
+            elif isinstance(value, np.ndarray | CompressedArray) and self._options.is_image(name, shape, value.dtype):
                 _put(self._meta, key, PosingArray.of(self._options.zeros(size, shape, value.dtype, beside)))
         if known and "buffers" in vars(self):
             self._set_batch_for_children()
@@ -201,8 +201,8 @@ class _Compressed:
 
     def __getitem__(self: Any, index: Any) -> Any:
         obs, obs_next = self._meta.get("obs"), self._meta.get("obs_next")
-        are_pictures = isinstance(obs, CompressedArray) and isinstance(obs_next, CompressedArray)
-        if not (are_pictures and self.stack_num == 1 and np.ndim(index) == 1):
+        are_images = isinstance(obs, CompressedArray) and isinstance(obs_next, CompressedArray)
+        if not (are_images and self.stack_num == 1 and np.ndim(index) == 1):
             return super().__getitem__(index)  # type: ignore[misc]
 
         # Tianshou would `get` the two apart, but one read of both is quicker.
@@ -218,13 +218,13 @@ class _Compressed:
         return super(_Compressed, _shallow_copy(self, _meta=_mapped(self._meta, _numbered, _COMPRESSED))).hasnull()  # type: ignore[misc]
 
     def dropnull(self: Any) -> None:
-        """Each row that is kept keeps its own pictures. Tianshou's own would join them all along their first axis."""
-        pictures = _pictures_in(self._meta)
+        """Each row that is kept keeps its own images. Tianshou's own would join them all along their first axis."""
+        images = _images_in(self._meta)
         numbered = _shallow_copy(self, _meta=_mapped(self._meta, _numbered, _COMPRESSED))
         super(_Compressed, numbered).dropnull()  # type: ignore[misc]
         kept = dict(_leaves(numbered._meta))
-        for key in pictures.keys() & kept.keys():
-            _put(numbered._meta, key, _selected(pictures[key], kept[key].astype(int)))
+        for key in images.keys() & kept.keys():
+            _put(numbered._meta, key, _selected(images[key], kept[key].astype(int)))
         vars(self).update(vars(numbered))
 
     # ---- Saving ----
@@ -239,7 +239,7 @@ class _Compressed:
         return copy.deepcopy(ours)  # Until here, its other columns are still the plain buffer's.
 
     def to_plain(self: Any) -> Any:
-        """A copy of Tianshou's own class, with the pictures decoded. Its files need nothing of ours."""
+        """A copy of Tianshou's own class, with the images decoded. Its files need nothing of ours."""
         plain = object.__new__(self._plain_class())
         vars(plain).update(copy.deepcopy(_state_of(self)))
         del plain._options
@@ -270,24 +270,24 @@ class _Compressed:
 
     def __getstate__(self: Any) -> dict[str, Any]:
         # One list holds all the arrays, so that in HDF5 too they are pickled together, and go on sharing.
-        pictures = _pictures_in(self._meta)
-        tensors = {key: column for key, column in pictures.items() if torch.is_tensor(column)}
+        images = _images_in(self._meta)
+        tensors = {key: column for key, column in images.items() if torch.is_tensor(column)}
         return _state_of(self) | {
             "_version": _VERSION,
             "_meta": _mapped(self._meta, lambda column: Batch(), _COMPRESSED),
-            "_pictures": [(key, PosingArray.bare(_array_of(column))) for key, column in pictures.items()],
+            "_pictures": [(key, PosingArray.bare(_array_of(column))) for key, column in images.items()],
             "_tensors": [(key, str(column.dtype), str(column.device)) for key, column in tensors.items()],
         }
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         check_version("the saved buffer", int(state.pop("_version", 1)), _VERSION)  # type: ignore[arg-type]
-        pictures, tensors = state.pop("_pictures", None), {key: rest for key, *rest in state.pop("_tensors", ())}
+        images, tensors = state.pop("_pictures", None), {key: rest for key, *rest in state.pop("_tensors", ())}
         super().__setstate__(state)  # type: ignore[misc]
-        if pictures is None:  # A plain buffer wrote this.
+        if images is None:  # A plain buffer wrote this.
             self._options = options(None, "auto")
             if "obs" in self._meta:
                 self.set_batch(self._meta)
-        for key, array in pictures or ():
+        for key, array in images or ():
             if key in tensors:
                 dtype, device = tensors[key]
                 _put(self._meta, key, CompressedTensor.from_array(array, getattr(torch, dtype.split(".")[1]), device))
@@ -308,16 +308,16 @@ def _state_of(buffer: Any) -> dict[str, Any]:
 
 
 class CompressedReplayBuffer(_Compressed, data.ReplayBuffer):
-    """Tianshou's ReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""
+    """Tianshou's ReplayBuffer with compressed images. It also takes `pictures` and `codec`."""
 
 
 class CompressedVectorReplayBuffer(_Compressed, data.VectorReplayBuffer):
-    """Tianshou's VectorReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""
+    """Tianshou's VectorReplayBuffer with compressed images. It also takes `pictures` and `codec`."""
 
 
 class CompressedPrioritizedReplayBuffer(_Compressed, data.PrioritizedReplayBuffer):
-    """Tianshou's PrioritizedReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""
+    """Tianshou's PrioritizedReplayBuffer with compressed images. It also takes `pictures` and `codec`."""
 
 
 class CompressedPrioritizedVectorReplayBuffer(_Compressed, data.PrioritizedVectorReplayBuffer):
-    """Tianshou's PrioritizedVectorReplayBuffer with compressed pictures. It also takes `pictures` and `codec`."""
+    """Tianshou's PrioritizedVectorReplayBuffer with compressed images. It also takes `pictures` and `codec`."""

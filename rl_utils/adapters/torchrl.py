@@ -1,12 +1,11 @@
-"""A TorchRL storage whose pictures are compressed.
+"""A TorchRL storage whose images are compressed.
 
     ReplayBuffer(storage=CompressedStorage(1_000_000), batch_size=32)
 
-It is a `LazyTensorStorage` that allocates a CompressedTensor for each picture. TorchRL then reads and writes those as
+It is a `LazyTensorStorage` that allocates a CompressedTensor for each image. TorchRL then reads and writes those as
 it does any tensor. What is left here is saving, and keeping other processes from writing.
 """
 
-import io
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rl_utils._files import archive
+from rl_utils._upgrade import adapters as upgrade
 from rl_utils.adapters._common import Key, options, require
 from rl_utils.compressed_array import CompressedArray, CompressedTensor
 from rl_utils.errors import UserError
@@ -31,7 +31,7 @@ from torchrl.data import LazyTensorStorage, TensorStorageCheckpointer  # noqa: E
 __all__ = ["CompressedStorage"]
 
 _KIND, _VERSION = "picture storage", 2
-_PICTURES, _OTHERS, _HOSTS_METADATA = "pictures.zip", "without_pictures", "storage_metadata.json"  # in a dump
+_IMAGES, _OTHERS, _TORCHRLS_METADATA = "pictures.zip", "without_pictures", "storage_metadata.json"  # in a dump
 _PARTIAL, _COMPLETE = "dump.partial", "dump.complete"  # a new dump, while it is written and while it is moved in
 _ONE_PROCESS = "a CompressedStorage takes writes only in the process that owns it: extend the buffer from there"
 
@@ -64,7 +64,7 @@ def _batch_shape(data: Any, key: Key, axes: int) -> torch.Size:
     return _leaves(data)[key].shape[:axes]
 
 
-def _pictures_in(data: Any) -> dict[Key, CompressedTensor]:
+def _images_in(data: Any) -> dict[Key, CompressedTensor]:
     return {key: leaf for key, leaf in _leaves(data).items() if isinstance(leaf, CompressedTensor)}
 
 
@@ -80,16 +80,6 @@ def _plain_storage(data: Any, length: int) -> Any:
     storage = LazyTensorStorage(1)
     storage._storage, storage.initialized, storage._len = data, True, length
     return storage
-
-
-def _pictures_of_version_1(path: Path) -> dict[Key, Any]:
-    """Those of a dump with a bool in place of each picture. A plain dump may have overwritten one, and left ours."""
-    if not (path / _PICTURES).exists() or (path / _OTHERS).exists():
-        return {}
-    saved = archive.read(path / _PICTURES, _KIND, _VERSION)
-    files = {key: path.joinpath(*key[:-1], f"{key[-1]}.memmap") for key in saved}
-    is_overwritten = any(f.exists() and f.stat().st_size > saved[key]["array"]["shape"][0] for key, f in files.items())
-    return {} if is_overwritten else saved
 
 
 @contextmanager
@@ -110,7 +100,7 @@ def _new_dump(path: Path) -> Iterator[Path]:
             with entry.open("r+b") as file:
                 os.fsync(file.fileno())
         # An old plain dump's metadata must not pass for this dump's. An empty file in its place says to remove it.
-        (partial / _HOSTS_METADATA).touch()
+        (partial / _TORCHRLS_METADATA).touch()
         partial.rename(path / _COMPLETE)
     finally:
         _remove(partial)
@@ -124,7 +114,7 @@ def _move_in(path: Path) -> None:
         return
     for entry in sorted(complete.iterdir()):
         _remove(path / entry.name)
-        if entry.name == _HOSTS_METADATA and entry.stat().st_size == 0:
+        if entry.name == _TORCHRLS_METADATA and entry.stat().st_size == 0:
             entry.unlink()
         else:
             entry.rename(path / entry.name)
@@ -139,7 +129,7 @@ def _remove(path: Path) -> None:
 
 
 class _Checkpointer(TensorStorageCheckpointer):
-    """The pictures go into a file of ours, and the rest into a folder of TorchRL's, one level down.
+    """The images go into a file of ours, and the rest into a folder of TorchRL's, one level down.
 
     Plain TorchRL then finds no metadata, and refuses the dump. Hooks get the plain form, which they are written for.
     """
@@ -149,38 +139,37 @@ class _Checkpointer(TensorStorageCheckpointer):
             if self._save_hooks or not storage.initialized:
                 super().dumps(storage, folder)
                 return
-            pictures = _pictures_in(storage._storage)
-            super().dumps(_plain_storage(_without(storage._storage, pictures), storage._len), folder / _OTHERS)
-            content = {key: (tensor.array.state_dict(), str(tensor.dtype)) for key, tensor in pictures.items()}
-            archive.write(folder / _PICTURES, _KIND, _VERSION, content)
+            images = _images_in(storage._storage)
+            super().dumps(_plain_storage(_without(storage._storage, images), storage._len), folder / _OTHERS)
+            content = {key: (tensor.array.state_dict(), str(tensor.dtype)) for key, tensor in images.items()}
+            archive.write(folder / _IMAGES, _KIND, _VERSION, content)
 
     def loads(self, storage: Any, path: Any) -> None:
         path = Path(path)
         _move_in(path)
-        if not (path / _HOSTS_METADATA).exists():
-            self._load_beside(storage, path / _OTHERS, archive.read(path / _PICTURES, _KIND, _VERSION))
-        elif saved := _pictures_of_version_1(path):
-            self._load_beside(storage, path, saved, has_stand_ins=True)
+        if not (path / _TORCHRLS_METADATA).exists():
+            self._load_beside(storage, path / _OTHERS, storage._read_images(path / _IMAGES), {})
+            return
+        old_images, stand_ins = upgrade.torchrl_dump(path, storage)
+        if old_images:
+            self._load_beside(storage, path, old_images, stand_ins)
         else:
             super().loads(storage, path)
 
-    def _load_beside(self, storage: Any, folder: Path, saved: dict[Key, Any], has_stand_ins: bool = False) -> None:
-        """Load TorchRL's folder, and put the saved pictures with it. Version 1 has a bool there for each picture."""
+    def _load_beside(self, storage: Any, folder: Path, images: dict[Key, Any], stand_ins: dict[Key, Any]) -> None:
+        """Load TorchRL's folder, and put the images with it. The folder has the `stand_ins`, if any, in their place."""
         if storage.initialized and not is_tensor_collection(storage._storage):  # TorchRL loads a pytree only in place.
-            stand_ins = {key: torch.zeros(storage._total_shape, dtype=torch.bool) for key in saved}
             data = storage._storage
-            others = _plain_storage(_replaced(data, stand_ins) if has_stand_ins else _without(data, saved), 0)
-            pictures = storage._restored(saved, storage._total_shape)
+            others = _plain_storage(_replaced(data, stand_ins) if stand_ins else _without(data, images), 0)
             super().loads(others, folder)
-            data = _replaced(data, pictures)
         else:
             others = LazyTensorStorage(storage.max_size, device=storage.device, ndim=storage.ndim)
             super().loads(others, folder)
             if not others.initialized:  # It was empty.
                 storage._len = 0
                 return
-            data = _replaced(others._storage, storage._restored(saved, others._total_shape))
-        storage._take(data)
+            data = others._storage
+        storage._take(_replaced(data, images))
         storage._len = others._len
 
 
@@ -206,14 +195,15 @@ class CompressedStorage(LazyTensorStorage):
         super().__init__(max_size, device=device, ndim=ndim)
         self._options = options(pictures, codec)
         self._process: int | None = os.getpid()
-        self._first_picture: CompressedTensor | None = None  # It knows whether another process has written since.
+        # This tensor knows whether another process has written since. Pickles hold it under this name.
+        self._first_picture: CompressedTensor | None = None
 
     @property
     def picture_nbytes(self) -> int:
-        return sum(tensor.array.nbytes for tensor in _pictures_in(self._storage).values())
+        return sum(tensor.array.nbytes for tensor in _images_in(self._storage).values())
 
     def to_plain(self) -> Any:
-        """A copy that is TorchRL's own storage, with the pictures decoded. Its files need nothing of ours."""
+        """A copy that is TorchRL's own storage, with the images decoded. Its files need nothing of ours."""
         plain = LazyTensorStorage(self.max_size, device=self.device, ndim=self.ndim)
         if self.initialized:
             copies = {
@@ -225,12 +215,12 @@ class CompressedStorage(LazyTensorStorage):
         return plain
 
     def _init(self, data: Any) -> None:
-        """TorchRL allocates all entries from this first item. It is shown one number in place of each picture."""
-        pictures = self._find_pictures(data, self.ndim - 1)
-        numbers = {key: leaf.new_zeros(_batch_shape(data, key, self.ndim - 1)) for key, leaf in pictures.items()}
+        """TorchRL allocates all entries from this first item. It is shown one number in place of each image."""
+        images = self._find_images(data, self.ndim - 1)
+        numbers = {key: leaf.new_zeros(_batch_shape(data, key, self.ndim - 1)) for key, leaf in images.items()}
         super()._init(_replaced(data, numbers))
         allocated, made = _leaves(self._storage), {}  # type: ignore[var-annotated]
-        for key, leaf in pictures.items():
+        for key, leaf in images.items():
             shape = leaf.shape[numbers[key].ndim :]
             made[key] = self._options.zeros_like_tensor(allocated[key].shape, shape, allocated[key], made.values())
         self._hold(_replaced(self._storage, made))
@@ -244,7 +234,7 @@ class CompressedStorage(LazyTensorStorage):
 
     def get(self, index: Any) -> Any:
         data = super().get(index)
-        if self._first_picture is not None:  # A write may have come between the pictures and the other entries.
+        if self._first_picture is not None:  # A write may have come between the images and the other entries.
             self._first_picture.check_fresh()
         return data
 
@@ -253,12 +243,9 @@ class CompressedStorage(LazyTensorStorage):
         data = state_dict["_storage"]
         if isinstance(data, dict):
             data = TensorDict().load_state_dict(data, strict=False) if data else None
-        if data is not None and "pictures" in state_dict:  # Version 1 has them apart, and a bool in place of each.
-            file = io.BytesIO(state_dict["pictures"].cpu().numpy())
-            saved = archive.read(Path("the storage's state"), _KIND, _VERSION, file)
-            data = _replaced(data, self._restored(saved, data.shape[: self.ndim]))
         if data is not None:
-            self._take(data)
+            old_images = upgrade.torchrl_state(state_dict, _leaves(data), self)
+            self._take(_replaced(data, old_images))
         self._len = state_dict["_len"]
         self._bump_mutation_revision()
 
@@ -267,31 +254,27 @@ class CompressedStorage(LazyTensorStorage):
         return super().__getstate__() | {"_process": self._process if get_spawning_popen() else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arrays, rows = state.pop("_arrays", None), state.pop("_all_rows", None)
         super().__setstate__({"_first_picture": None} | state | {"_process": state["_process"] or os.getpid()})
-        if arrays:  # as release 0.3 pickled them
-            pictures = {key: self._as_tensor(array, rows.shape) for key, array in arrays.items()}
-            self._hold(_replaced(self._storage, pictures))
-        if arrays is not None and type(self.checkpointer) is TensorStorageCheckpointer:
-            self.checkpointer = _Checkpointer()
+        if old_images := upgrade.torchrl_pickle(self, _Checkpointer):
+            self._hold(_replaced(self._storage, old_images))
 
-    def _find_pictures(self, data: Any, batch_axes: int) -> dict[Key, torch.Tensor]:
+    def _find_images(self, data: Any, batch_axes: int) -> dict[Key, torch.Tensor]:
         tensors = {key: leaf for key, leaf in _leaves(data).items() if isinstance(leaf, torch.Tensor)}
         self._options.check_names(tensors)
         shapes = {key: leaf.shape[len(_batch_shape(data, key, batch_axes)) :] for key, leaf in tensors.items()}
-        return {key: leaf for key, leaf in tensors.items() if self._options.is_tensor_picture(key, shapes[key], leaf)}
+        return {key: leaf for key, leaf in tensors.items() if self._options.is_tensor_image(key, shapes[key], leaf)}
 
     def _hold(self, data: Any) -> None:
         self._storage, self.initialized = data, True
-        self._first_picture = next(iter(_pictures_in(data).values()), None)
+        self._first_picture = next(iter(_images_in(data).values()), None)
 
     def _take(self, data: Any) -> None:
         """Copy the whole of a saved storage into this one, in place if there is a place."""
         if not self.initialized:
-            pictures, copies = self._find_pictures(data, self.ndim) | _pictures_in(data), {}  # type: ignore[var-annotated]
+            images, copies = self._find_images(data, self.ndim) | _images_in(data), {}  # type: ignore[var-annotated]
             for key, leaf in _leaves(data).items():
                 device = leaf.device if self.device in ("auto", None) else self.device
-                if key in pictures:
+                if key in images:
                     rows, like = _batch_shape(data, key, self.ndim), torch.empty(0, dtype=leaf.dtype, device=device)
                     copies[key] = self._options.zeros_like_tensor(rows, leaf.shape[len(rows) :], like, copies.values())
                 elif isinstance(leaf, torch.Tensor):
@@ -308,17 +291,10 @@ class CompressedStorage(LazyTensorStorage):
         else:
             pytree.tree_map(torch.Tensor.copy_, self._storage, data)
 
-    def _restored(self, saved: dict[Key, Any], total_shape: torch.Size) -> dict[Key, CompressedTensor]:
-        """The pictures in a file of ours. Version 1 has only each array's state, with the storage's axes as one."""
-        pictures: dict[Key, CompressedTensor] = {}
-        for key, entry in saved.items():
-            state, dtype = entry if isinstance(entry, tuple) else (entry, "")
+    def _read_images(self, path: Path) -> dict[Key, CompressedTensor]:
+        images, device = {}, None if self.device == "auto" else self.device
+        for key, (state, dtype) in archive.read(path, _KIND, _VERSION).items():
             array = CompressedArray(**state["array"], codec=self._options.codec)
             array.load_state_dict(state)
-            rows = total_shape if not dtype else array.shape[:1]
-            pictures[key] = self._as_tensor(array, rows, torch.bfloat16 if dtype == "torch.bfloat16" else None)
-        return pictures
-
-    def _as_tensor(self, array: CompressedArray, rows: tuple[int, ...], dtype: torch.dtype | None = None) -> Any:
-        device = None if self.device == "auto" else self.device
-        return CompressedTensor.from_array(array.reshape(*rows, *array.shape[1:]), dtype, device)
+            images[key] = CompressedTensor.from_array(array, getattr(torch, dtype.removeprefix("torch.")), device)
+        return images

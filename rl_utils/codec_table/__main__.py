@@ -26,7 +26,7 @@ class _Args:
     """Store your observations with each compression method, check that it is lossless, and recommend one."""
 
     env_id: str | None = None
-    """play this env at random; write module:Env-v0 for one that your own module registers"""
+    """step this env with random actions; write module:Env-v0 for one that your own module registers"""
     make_env: Path | None = None
     """a Python file whose make_env(env_id) builds the env, such as your copy of a script"""
     frames: str | None = None

@@ -50,7 +50,7 @@ def measure(steps: Steps, methods: tuple[str, ...], limit: int) -> Measurement:
     if len(head) < 2:
         raise UserError("at least two observations are needed")
     example, stack_axis = head[0], _stack_axis(head)
-    if example.ndim == 1:  # Pools are for pictures. If nothing else was asked for, the row store will say so.
+    if example.ndim == 1:  # Pools are for images. If nothing else was asked for, the row store will say so.
         methods = tuple(method for method in methods if method not in POOL_CODECS) or methods
 
     def make(method: str) -> Any:

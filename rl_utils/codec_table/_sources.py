@@ -1,4 +1,4 @@
-"""Consecutive observations, from an env that is played at random or from a recording."""
+"""Consecutive observations, from an env with random actions or from a recording."""
 
 import zipfile
 from collections import deque

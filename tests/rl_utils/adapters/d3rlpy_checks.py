@@ -71,7 +71,7 @@ def check_every_public_method():
     def contents(data):
         return [episode.serialize() for episode in data.episodes], data.sample_transition_batch(30)
 
-    def play_on(data, clips=True):
+    def append_steps(data, clips=True):
         for step in range(9):
             data.append(frames[step], 1, 0.5)
             if clips and step % 4 == 3:
@@ -91,9 +91,9 @@ def check_every_public_method():
         return contents(class_of(data).from_episode_generator(host.EpisodeGenerator(*columns), host.FIFOBuffer(50)))
 
     calls = {
-        "append": partial(play_on, clips=False),
-        "clip_episode": play_on,
-        "append_episode": lambda data: data.append_episode(host.MDPDataset(*columns).episodes[1]) or play_on(data),
+        "append": partial(append_steps, clips=False),
+        "clip_episode": append_steps,
+        "append_episode": lambda data: data.append_episode(host.MDPDataset(*columns).episodes[1]) or append_steps(data),
         "dump": through_a_file,
         "load": through_a_file,
         "from_episode_generator": generated,
@@ -115,9 +115,9 @@ def check_every_public_method():
 
 
 def check_a_row_that_was_read_ahead_and_then_written():
-    pictures = compressed_dataset(*host_runs.camera_columns()).episodes[0].observations
-    pictures[1] = pictures[0] // 2
-    assert np.array_equal(pictures[1], pictures[0] // 2)
+    images = compressed_dataset(*host_runs.camera_columns()).episodes[0].observations
+    images[1] = images[0] // 2
+    assert np.array_equal(images[1], images[0] // 2)
 
 
 class FillingDisk(io.BytesIO):

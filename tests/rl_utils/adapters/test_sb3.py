@@ -24,12 +24,12 @@ from rl_utils.adapters.sb3 import _subclass, compressed
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.errors import UserError
 
-PICTURE, VECTOR, ACTIONS = (
+IMAGE, VECTOR, ACTIONS = (
     gym.spaces.Box(0, 255, (3, 32, 32), np.uint8),
     gym.spaces.Box(0, 99, (2,)),
     gym.spaces.Discrete(3),
 )
-GOALS = gym.spaces.Dict({"observation": PICTURE, "achieved_goal": VECTOR, "desired_goal": VECTOR})
+GOALS = gym.spaces.Dict({"observation": IMAGE, "achieved_goal": VECTOR, "desired_goal": VECTOR})
 FRAMES = shaded(90)
 REWARDS = SimpleNamespace(env_method=lambda name, achieved, desired, *_, **__: [(achieved == desired).all(1) * 1.0])
 
@@ -47,20 +47,20 @@ class OnTop(compressed(buffers.ReplayBuffer)):
 
 
 KINDS = {
-    "replay": (buffers.ReplayBuffer, PICTURE, {}),
-    "optimised": (buffers.ReplayBuffer, PICTURE, {"optimize_memory_usage": True, "handle_timeout_termination": False}),
-    "n-step": (buffers.NStepReplayBuffer, PICTURE, {"n_steps": 3}),
+    "replay": (buffers.ReplayBuffer, IMAGE, {}),
+    "optimised": (buffers.ReplayBuffer, IMAGE, {"optimize_memory_usage": True, "handle_timeout_termination": False}),
+    "n-step": (buffers.NStepReplayBuffer, IMAGE, {"n_steps": 3}),
     "dict": (buffers.DictReplayBuffer, GOALS, {}),
     "her": (HerReplayBuffer, GOALS, {"env": REWARDS}),
-    "subclass": (WithThumbnails, PICTURE, {}),
-    "rollout": (buffers.RolloutBuffer, PICTURE, {}),
+    "subclass": (WithThumbnails, IMAGE, {}),
+    "rollout": (buffers.RolloutBuffer, IMAGE, {}),
     "dict rollout": (buffers.DictRolloutBuffer, GOALS, {}),
 }
 
 
 def observe(space, step):
-    pictures, goal = FRAMES[[step, step + 40]], np.full((2, 2), step, np.float32)
-    return pictures if space is PICTURE else {"observation": pictures, "achieved_goal": goal, "desired_goal": goal + 1}
+    images, goal = FRAMES[[step, step + 40]], np.full((2, 2), step, np.float32)
+    return images if space is IMAGE else {"observation": images, "achieved_goal": goal, "desired_goal": goal + 1}
 
 
 def batches(buffer, space):
@@ -88,18 +88,16 @@ def test_batches_are_those_of_the_plain_buffer(kind):
     torch.testing.assert_close(list(batches(ours, space)), list(batches(theirs, space)), rtol=0, atol=0)
     for other in (pickle.loads(pickle.dumps(ours)), copy.deepcopy(ours)):
         held = [getattr(other, name) for name in ("observations", "next_observations") if hasattr(theirs, name)]
-        pictures = held if space is PICTURE else [part["observation"] for part in held]
+        images = held if space is IMAGE else [part["observation"] for part in held]
         assert type(other) is type(ours) and (other.obs_shape, other.observation_space) == (theirs.obs_shape, space)
-        assert len({array._pool for array in pictures}) == 1
-        assert np.array_equal(
-            pictures[0], theirs.observations if space is PICTURE else theirs.observations["observation"]
-        )
-        assert space is PICTURE or type(held[0]["desired_goal"]) is np.ndarray
+        assert len({array._pool for array in images}) == 1
+        assert np.array_equal(images[0], theirs.observations if space is IMAGE else theirs.observations["observation"])
+        assert space is IMAGE or type(held[0]["desired_goal"]) is np.ndarray
     assert kind != "subclass" or ours.thumbnails.shape == (20, 32, 32)
 
 
 def test_a_subclass_of_a_compressed_class_pickles_as_itself():
-    assert type(pickle.loads(pickle.dumps(OnTop(9, PICTURE, ACTIONS)))) is OnTop
+    assert type(pickle.loads(pickle.dumps(OnTop(9, IMAGE, ACTIONS)))) is OnTop
 
 
 @pytest.mark.parametrize("plain", [buffers.ReplayBuffer, buffers.RolloutBuffer])
@@ -117,7 +115,7 @@ def test_the_options():
         return {key: array.codec for key, array in held.items() if isinstance(array, CompressedArray)}
 
     space = gym.spaces.Dict(
-        {"camera": PICTURE, "objects": gym.spaces.Box(0, 1, (20, 20)), "map": gym.spaces.Box(0, 9, (7, 7, 3), np.uint8)}
+        {"camera": IMAGE, "objects": gym.spaces.Box(0, 1, (20, 20)), "map": gym.spaces.Box(0, 9, (7, 7, 3), np.uint8)}
     )
     assert kinds(space) == {"camera": "auto"} and kinds(space, pictures=["map"], codec="tiles") == {"map": "tiles"}
     assert type(compressed(buffers.ReplayBuffer)(9, VECTOR, ACTIONS).observations) is np.ndarray
@@ -181,7 +179,7 @@ def test_every_public_method_does_what_the_plain_buffers_does(kind):
         "extend": lambda buffer: buffer.extend(*([part] * 3 for part in step(buffer))),
         "sample": lambda buffer: buffer.sample(9),
         "swap_and_flatten": lambda b: b.swap_and_flatten(
-            b.observations if space is PICTURE else b.observations["observation"]
+            b.observations if space is IMAGE else b.observations["observation"]
         ),
         "to_torch": lambda buffer: buffer.to_torch(FRAMES[:2]),
         "compute_returns_and_advantage": lambda b: (
@@ -225,10 +223,10 @@ def test_cleanrls_classes_which_have_no_sb3_base():
     source = inspect.getsource(buffers).replace("dtype=self.observation_space.dtype", "dtype=np.float32")
     exec(source, copied := {"__name__": "cleanrl_utils.buffers"})
     for name in ("ReplayBuffer", "RolloutBuffer"):
-        theirs, ours = (cls(20, PICTURE, ACTIONS, n_envs=2) for cls in (copied[name], compressed(copied[name])))
+        theirs, ours = (cls(20, IMAGE, ACTIONS, n_envs=2) for cls in (copied[name], compressed(copied[name])))
         found = []
         for buffer in (ours, theirs):
             with mock.patch.object(buffers, "RolloutBuffer", copied["RolloutBuffer"]):
-                found.append(list(batches(buffer, PICTURE)))
+                found.append(list(batches(buffer, IMAGE)))
         torch.testing.assert_close(*found, rtol=0, atol=0)
         assert isinstance(ours.observations, CompressedArray) and not isinstance(ours, buffers.BaseBuffer)

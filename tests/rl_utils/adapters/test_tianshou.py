@@ -23,7 +23,7 @@ KINDS = {
     "PrioritizedVectorReplayBuffer": {"total_size": 20, "buffer_num": 2, "alpha": 0.6, "beta": 0.4},
 }
 FORMS = {
-    "pictures": {},
+    "images": {},
     "dict": {},
     "tensors": {},
     "stacked": {"stack_num": 3, "save_only_last_obs": True, "ignore_obs_next": True, "sample_avail": True},
@@ -32,9 +32,9 @@ FORMS = {
 
 def fill(buffer, form, steps):
     def observe(step):
-        pictures = FRAMES[[step, step + 45]]
-        pictures = torch.from_numpy(pictures) if form == "tensors" else pictures
-        return Batch(camera=pictures, joints=np.full((2, 3), step)) if form == "dict" else pictures
+        images = FRAMES[[step, step + 45]]
+        images = torch.from_numpy(images) if form == "tensors" else images
+        return Batch(camera=images, joints=np.full((2, 3), step)) if form == "dict" else images
 
     for step in steps:
         info = {"lives": [step, 1]} | ({"found": [1.5, step]} if step > 25 else {})  # One key turns up in mid-run.
@@ -51,7 +51,7 @@ def drawn(buffer):
     return host_methods.as_data([buffer.sample(30)[0], buffer[:], buffer.unfinished_index()])
 
 
-def pictures_of(buffer):
+def images_of(buffer):
     return buffer.obs.camera if isinstance(buffer.obs, Batch) else buffer.obs
 
 
@@ -63,21 +63,21 @@ def test_batches_are_those_of_the_plain_buffer_also_after_saving(kind, form):
     ours.save_hdf5("buffer.hdf5")
     for buffer in (pickle.loads(pickle.dumps(ours)), cls.load_hdf5("buffer.hdf5"), ours):
         np.testing.assert_equal(drawn(fill(buffer, form, range(23, 40))), drawn(theirs))
-        assert isinstance(pictures_of(buffer), CompressedArray | CompressedTensor)
+        assert isinstance(images_of(buffer), CompressedArray | CompressedTensor)
         assert form != "dict" or (
             type(buffer.obs.joints) is np.ndarray and buffer.obs.camera._pool is buffer.obs_next.camera._pool
         )
         if hasattr(buffer, "buffers"):
-            assert np.array_equal(pictures_of(buffer.buffers[1]), pictures_of(theirs.buffers[1]))
+            assert np.array_equal(images_of(buffer.buffers[1]), images_of(theirs.buffers[1]))
 
 
 def test_nothing_decodes_the_whole_array(monkeypatch):
-    buffer = fill(adapter.CompressedVectorReplayBuffer(20, 2), "pictures", range(20))
+    buffer = fill(adapter.CompressedVectorReplayBuffer(20, 2), "images", range(20))
     monkeypatch.setattr(_array, "_WARN_BYTES", 2 * 4 * FRAMES[0].nbytes)  # obs and obs_next
     monkeypatch.setattr(
         _array.warnings, "warn", lambda message, *_, **__: "decodes" in str(message) and pytest.fail(message)
     )
-    fill(buffer, "pictures", range(20, 30)).save_hdf5("buffer.hdf5")
+    fill(buffer, "images", range(20, 30)).save_hdf5("buffer.hdf5")
     assert not type(buffer).load_hdf5("buffer.hdf5").hasnull() and len(pickle.loads(pickle.dumps(buffer))) == 20
     buffer.rew[17] = np.nan
     assert buffer.hasnull()
@@ -99,13 +99,13 @@ def test_a_plain_buffer_can_be_taken_over():
 def test_the_options():
     buffer = fill(adapter.CompressedReplayBuffer(9, pictures="camera", codec="tiles"), "dict", range(2))
     assert buffer.obs.camera.codec == buffer.obs_next.camera.codec == "tiles"
-    assert type(fill(adapter.CompressedReplayBuffer(9, pictures=[]), "pictures", range(2)).obs) is np.ndarray
+    assert type(fill(adapter.CompressedReplayBuffer(9, pictures=[]), "images", range(2)).obs) is np.ndarray
     with pytest.raises(ValueError, match=r"'pixels', but the data has only obs\.camera, obs\.joints"):
         fill(adapter.CompressedReplayBuffer(9, pictures="pixels"), "dict", range(2))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["pictures", "dict", "tensors"])
+@pytest.mark.parametrize("form", ["images", "dict", "tensors"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_public_method_does_what_the_plain_buffers_does(kind, form):
     rows = np.array([3, 11])
@@ -126,11 +126,11 @@ def test_every_public_method_does_what_the_plain_buffers_does(kind, form):
         return [buffer.update(source) for source in sources]
 
     def dropnull(buffer):
-        """Tianshou's own joins the pictures along their first axis, so the oracle is the rows that it should keep."""
+        """Tianshou's own joins the images along their first axis, so the oracle is the rows that it should keep."""
         buffer.rew[3] = np.nan
         kept = buffer._meta[np.arange(20) != 3].obs
         buffer.dropnull()
-        found = pictures_of(buffer) if isinstance(buffer, adapter._Compressed) else getattr(kept, "camera", kept)
+        found = images_of(buffer) if isinstance(buffer, adapter._Compressed) else getattr(kept, "camera", kept)
         buffer._meta.obs = buffer._meta.obs_next = Batch()
         return found
 
@@ -168,7 +168,7 @@ def test_files_travel_both_ways(kind, form):
     given = ours.to_plain()
     assert type(given) is plain_class and b"rl_utils" not in pickle.dumps(given)
     taken = [cls.from_plain(theirs), cls.load_hdf5("plain.hdf5")]
-    assert all(isinstance(pictures_of(buffer), CompressedArray | CompressedTensor) for buffer in taken)
+    assert all(isinstance(images_of(buffer), CompressedArray | CompressedTensor) for buffer in taken)
     for buffer in (theirs, given, *taken):
         np.testing.assert_equal(
             drawn(fill(buffer, form, range(13, 20))), drawn(fill(cls(**KINDS[kind]), form, range(20)))
@@ -199,14 +199,14 @@ def test_a_camera_that_turns_up_late_is_compressed_and_searched_for_nan_once(mon
 
 def test_a_manager_of_plain_columns_is_refused():
     with pytest.raises(ValueError, match="use CompressedVectorReplayBuffer"):
-        fill(data.ReplayBufferManager([adapter.CompressedReplayBuffer(9) for _ in range(2)]), "pictures", range(1))
+        fill(data.ReplayBufferManager([adapter.CompressedReplayBuffer(9) for _ in range(2)]), "images", range(1))
 
 
 def test_a_save_that_meets_a_full_disk_leaves_the_last_one():
-    buffer = fill(adapter.CompressedReplayBuffer(20, codec="none"), "pictures", range(2))
+    buffer = fill(adapter.CompressedReplayBuffer(20, codec="none"), "images", range(2))
     buffer.save_hdf5("buffer.hdf5")
     before = Path("buffer.hdf5").read_bytes()
-    fill(buffer, "pictures", range(2, 20))
+    fill(buffer, "images", range(2, 20))
     with full_disk_at(len(before)), pytest.raises(OSError):
         buffer.save_hdf5("buffer.hdf5")
     assert list(Path().iterdir()) == [Path("buffer.hdf5")]

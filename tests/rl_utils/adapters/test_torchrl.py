@@ -31,7 +31,7 @@ from torchrl.data import (
 from torchrl.envs import ToTensorImage
 
 from rl_utils.adapters import torchrl as adapter
-from rl_utils.adapters.torchrl import CompressedStorage, _pictures_in
+from rl_utils.adapters.torchrl import CompressedStorage, _images_in
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.errors import UserError
 
@@ -79,7 +79,7 @@ def assert_same(ours, theirs):
 
 
 def arrays_of(storage):
-    return {key: tensor.array for key, tensor in _pictures_in(storage._storage).items()}
+    return {key: tensor.array for key, tensor in _images_in(storage._storage).items()}
 
 
 def drawn(buffer):
@@ -242,7 +242,7 @@ def test_every_public_method_does_what_it_does_on_the_plain_storage(envs):
     assert host_methods.compare_all(plain, ours, of_the_buffer, stored) == ({"add"} if envs else set())
 
 
-def test_writes_through_views_and_tuples_of_indices_change_the_pictures():
+def test_writes_through_views_and_tuples_of_indices_change_the_images():
     buffers = [make("two envs", kind) for kind in (CompressedStorage, LazyTensorStorage)]
     for buffer in buffers:
         buffer.extend(steps(0, 15, 2))
