@@ -12,12 +12,12 @@ import torch.nn.functional as F
 _PAD, _NOISE_CLIP = 4, 0.3
 
 
-def shift(pictures: torch.Tensor) -> torch.Tensor:
-    """Sample the padded float pictures on a grid that is moved by whole pixels."""
-    batch, _, side, _ = pictures.shape
-    padded = F.pad(pictures, [_PAD] * 4, mode="replicate")
-    top, left = torch.randint(2 * _PAD + 1, (2, batch, 1, 1), device=pictures.device)
-    steps = torch.arange(side, device=pictures.device)
+def shift(images: torch.Tensor) -> torch.Tensor:
+    """Sample the padded float images on a grid that is moved by whole pixels."""
+    batch, _, side, _ = images.shape
+    padded = F.pad(images, [_PAD] * 4, mode="replicate")
+    top, left = torch.randint(2 * _PAD + 1, (2, batch, 1, 1), device=images.device)
+    steps = torch.arange(side, device=images.device)
     pixels = torch.stack(torch.broadcast_tensors(left + steps.view(1, -1), top + steps.view(-1, 1)), dim=3)
     return F.grid_sample(padded, (2 * pixels + 1) / padded.shape[-1] - 1, align_corners=False)
 

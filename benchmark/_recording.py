@@ -1,4 +1,4 @@
-"""Playing a game once, so that every contestant is given the same transitions."""
+"""Recording one rollout of a game, so that every contestant is given the same transitions."""
 
 import shutil
 import tempfile
@@ -46,7 +46,7 @@ class Recording:
 
 
 def record(env_id: str, steps: int, num_envs: int = 1, make_policy: Callable[[Envs], Any] | None = None) -> Recording:
-    """`steps` transitions over all envs. Random play, the default, is kept in `RECORDINGS` at 7 kB a step."""
+    """`steps` transitions over all envs. By default they are random, and kept in `RECORDINGS` at 7 kB a step."""
     length = max(steps // num_envs, 1)
     RECORDINGS.mkdir(parents=True, exist_ok=True)
     folder = RECORDINGS / f"{env_id.replace('/', '_')}-{num_envs}{'-trained' if make_policy else ''}"
@@ -71,7 +71,7 @@ def _play(env_id: str, length: int, num_envs: int, make_policy: Callable[[Envs],
     with closing(Envs(make_env, env_id, num_envs, seed=1)) as envs, (folder / "frames.bin").open("wb") as file:
         policy = make_policy(envs) if make_policy else lambda _: envs.action_space.sample()
         numbers: dict[bytes, int] = {}  # of the last step's frames
-        for step in trange(length, desc=f"playing {env_id}", leave=False, disable=None):
+        for step in trange(length, desc=f"recording {env_id}", leave=False, disable=None):
             obs = envs.observations
             actions[step] = policy(obs)
             next_obs, rewards[step], terminations, truncations, _ = envs.step(actions[step])

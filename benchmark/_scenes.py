@@ -1,4 +1,4 @@
-"""Rendering dm_control and Meta-World once, so that every contestant is given the same fresh pictures."""
+"""Rendering dm_control and Meta-World once, so that every contestant is given the same fresh images."""
 
 import os
 from contextlib import closing
@@ -16,7 +16,7 @@ _ACTION_REPEAT = 2  # as in DrQ-v2
 
 
 def render(task: str, count: int, depth: bool = False) -> np.ndarray:
-    """`count` pictures of a random policy on a task such as "walker-walk". They are kept in `RECORDINGS`.
+    """`count` images of a random policy on a task such as "walker-walk". They are kept in `RECORDINGS`.
 
     Colour is uint8 (count, 84, 84, 3), and depth is float32 (count, 84, 84, 1), in metres.
     """
@@ -37,17 +37,17 @@ def _play(task: str, count: int, depth: bool) -> np.ndarray:
     env = suite.load(domain, goal, task_kwargs={"random": 1})
     bounds, rng = env.action_spec(), np.random.default_rng(1)
     camera = 2 if domain == "quadruped" else 0
-    pictures = []
+    images = []
     env.reset()
     for _ in trange(count, desc=f"rendering {task}", leave=False, disable=None):
-        picture = env.physics.render(SIZE, SIZE, camera, depth=depth)
-        pictures.append(picture.reshape(SIZE, SIZE, -1).copy())
+        image = env.physics.render(SIZE, SIZE, camera, depth=depth)
+        images.append(image.reshape(SIZE, SIZE, -1).copy())
         action = rng.uniform(bounds.minimum, bounds.maximum)
         for _ in range(_ACTION_REPEAT):
             if env.step(action).last():
                 env.reset()
                 break
-    return np.stack(pictures)
+    return np.stack(images)
 
 
 def robot_steps(policy: str, count: int) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Each adapter beside its host's own buffer: peak memory through filling, saving and loading, and sampling time.
+"""Each adapter beside its library's own buffer: peak memory through filling, saving and loading, and sampling time.
 
 python -m benchmark.adapters
 """
@@ -24,7 +24,7 @@ _WARM_UP_STEPS = 40
 
 
 class _Contestant:
-    """One buffer of one host. Each host is imported only where it is used, since d3rlpy needs its own environment."""
+    """One buffer of one library, which is imported only where it is used, since d3rlpy needs its own environment."""
 
     kinds: tuple[str, ...] = ("plain", "ours")
     buffer: Any
@@ -156,7 +156,7 @@ _HOSTS = {"SB3": _SB3, "TorchRL": _TorchRL, "Tianshou": _Tianshou, "d3rlpy": _D3
 
 @dataclass
 class _Args:
-    """Each adapter beside its host's own buffers, on fresh transitions of a random policy."""
+    """Each adapter beside its host library's own buffers, on fresh transitions of a random policy."""
 
     hosts: tuple[Literal["SB3", "TorchRL", "Tianshou", "d3rlpy"], ...] = ("SB3", "TorchRL", "Tianshou")
     """d3rlpy pins an old Gymnasium, so it is run from an environment of its own"""

@@ -50,7 +50,7 @@ class _Args:
     steps: PositiveInt = 40_000
     """transitions in the rollout, over all envs"""
     num_envs: PositiveInt = 4
-    """envs that play it"""
+    """parallel envs"""
     model: str | None = None
     """a trained DQN or PPO policy (file, run folder or Hub repo id); by default actions are random"""
     methods: tuple[str, ...] = tuple(_METHODS.split())

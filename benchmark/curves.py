@@ -21,13 +21,13 @@ class _Args:
     """Draw learning curves from run folders."""
 
     out: tyro.conf.Positional[Path]
-    """the picture to write"""
+    """the image to write"""
     runs: tyro.conf.Positional[tuple[str, ...]]
     """LABEL=FOLDER; runs with one label share a colour"""
     reference: tuple[str, ...] = ()
     """LABEL=SCORE, drawn as a level line"""
     title: str = ""
-    """the picture's title"""
+    """the image's title"""
     window: int = 20
     """training episodes in the running mean; 0 draws evaluations only"""
 

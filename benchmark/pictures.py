@@ -53,8 +53,8 @@ def _frames(kind: str, args: _Args) -> np.ndarray:
     count, rng = args.steps + _STACK, np.random.default_rng(0)
     if kind == "video":
         video = cv2.VideoCapture(str(args.video))
-        pictures = (picture for _, picture in (video.read() for _ in range(count)) if picture is not None)
-        return np.stack([cv2.resize(picture, (128, 128), interpolation=cv2.INTER_AREA) for picture in pictures])
+        images = (image for _, image in (video.read() for _ in range(count)) if image is not None)
+        return np.stack([cv2.resize(image, (128, 128), interpolation=cv2.INTER_AREA) for image in images])
     if kind == "uniform-noise":
         return rng.integers(256, size=(count, SIZE, SIZE, 3), dtype=np.uint8)
     if kind == "sensor-noise":
@@ -242,7 +242,7 @@ def _compare(kind: str, args: _Args) -> list[list[str]]:
 def _sizes(args: _Args) -> str:
     kinds = (*args.kinds, *["video"] * (args.video is not None))
     rows = [row for kind in kinds for row in in_new_process(_compare, kind, args)]
-    header = ["Pictures", "Stored as", "Resident B a frame", "Adds a second", "Longest add, ms", "Read 256, ms"]
+    header = ["Images", "Stored as", "Resident B a frame", "Adds a second", "Longest add, ms", "Read 256, ms"]
     return table([*header, "Speed, zstd = 1"], rows)
 
 
@@ -259,7 +259,7 @@ def _layouts(args: _Args) -> str:
 
 
 def _fresh(frames: np.ndarray, start: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Rendering is slow, so a recording is played again with fresh sensor noise, which makes every frame a new one."""
+    """Rendering is slow, so a recording is used again with fresh sensor noise, which makes every frame a new one."""
     return np.stack([_with_sensor_noise(frames[step % len(frames)], rng) for step in range(start, start + count)])
 
 

@@ -40,7 +40,7 @@ class _Args:
     compression: str = "zstd-3"
     """with none, a million transitions make a checkpoint of over 4 GiB"""
     model: str | None = None
-    """a DQN that plays the Pong data at epsilon 0.2; by default actions are random"""
+    """a DQN that collects the Pong data at epsilon 0.2; by default actions are random"""
 
 
 def _timed(work: Callable[[], Any]) -> tuple[Any, float, int]:

@@ -24,9 +24,9 @@ class _Args:
     """Draw a MsPacman frame with its tiles, and which tiles of the next frame must be stored."""
 
     out: tyro.conf.Positional[Path]
-    """the picture to write"""
+    """the image to write"""
     steps: int = 2100
-    """steps of random play before the frame"""
+    """steps of a random policy before the frame"""
 
 
 def _main(args: _Args) -> None:

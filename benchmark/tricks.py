@@ -1,4 +1,4 @@
-"""What each departure from plain torch gains in a whole run. One that is never seen to gain 3% has to go.
+"""What each departure from plain torch gains in a whole run. One that gains no more than 3% has to go.
 
 python -m benchmark.tricks
 """

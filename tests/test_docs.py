@@ -35,7 +35,7 @@ from helpers import (
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from rl_utils import checkpoint, cli, datasets
-from rl_utils.compressed_array import _threads
+from rl_utils.compressed_array._kernels import threads as _threads
 from rl_utils.evaluation import Games
 from rl_utils.flags import saved_args
 from rl_utils.hardware import machine
@@ -371,8 +371,8 @@ def test_the_adapters_examples_make_compressed_buffers():
     sb3, torchrl, tianshou = names = {}, {}, {}
     for code, defined in zip(blocks("docs/adapters.md", "python"), names, strict=True):
         exec(code, defined)
-    assert sb3["pictures"].shape == (1_000_000, 1, 4, 84, 84) and sb3["pictures"].nbytes < 1e8
-    assert torchrl["pictures"].eq(1).all() and 0 < torchrl["buffer"].storage.picture_nbytes < 1e8
+    assert sb3["images"].shape == (1_000_000, 1, 4, 84, 84) and sb3["images"].nbytes < 1e8
+    assert torchrl["images"].eq(1).all() and 0 < torchrl["buffer"].storage.picture_nbytes < 1e8
     assert tianshou["buffer"].maxsize == 1_000_000
 
 
