@@ -28,13 +28,15 @@ def flatten(nested: Any) -> dict[str, Any]:
 
     `{"pixels": {"front": a}, "state": b}` gives `{"pixels/front": a, "state": b}`. A tuple's parts are numbered.
     """
+    if type(nested) is np.ndarray:  # The checks below are slow, and this is called at each step.
+        return {BARE_KEY: nested}
     if isinstance(nested, tuple | gym.spaces.Tuple):
         nested = {str(number): part for number, part in enumerate(nested)}
     if not isinstance(nested, Mapping):
         return {BARE_KEY: nested}
     parts: dict[str, Any] = {}
     for name, part in nested.items():
-        if isinstance(part, Mapping | tuple | gym.spaces.Tuple):
+        if type(part) is not np.ndarray and isinstance(part, Mapping | tuple | gym.spaces.Tuple):
             parts |= {f"{name}/{inner}": leaf for inner, leaf in flatten(part).items()}
         else:
             parts[str(name)] = part

@@ -50,20 +50,25 @@ def reset_result(result: Any) -> tuple[Any, ...]:
 
 def observation(value: Any, space: gym.Space, narrow_floats: bool = True) -> Any:
     """A copy that the env cannot change later, in the shape and dtype of its space."""
+    if isinstance(space, gym.spaces.Box):  # This comes first, since the checks for the other kinds are slow.
+        return _array(value, space, narrow_floats)
     if isinstance(space, gym.spaces.Dict):
-        if not isinstance(value, Mapping) or not space.keys() <= value.keys():
+        parts = space.spaces
+        if not (type(value) is dict or isinstance(value, Mapping)) or not parts.keys() <= value.keys():
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
             raise Unclear(f"an observation with {found}, but its observation_space has the keys {list(space)}")
         return {
-            key: _part(key, part, space[key], narrow_floats) if key in space.spaces else copy.deepcopy(part)
+            key: _part(key, part, parts[key], narrow_floats) if key in parts else copy.deepcopy(part)
             for key, part in value.items()
         }
     if isinstance(space, gym.spaces.Tuple):
         if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
             raise Unclear(f"{_shown(value)} as its observation, but its observation_space has {len(space)} parts")
         return tuple(_part(index, part, space[index], narrow_floats) for index, part in enumerate(value))
-    if not isinstance(space, gym.spaces.Box):
-        return copy.deepcopy(value)
+    return copy.deepcopy(value)
+
+
+def _array(value: Any, space: gym.spaces.Box, narrow_floats: bool) -> np.ndarray:
     array = value.copy() if type(value) is np.ndarray and value.dtype == space.dtype else _numbers(value, "observation")
     if array.shape != space.shape:
         # Axes of length 1 change nothing. Any other reshaping could scramble the values.
