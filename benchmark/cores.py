@@ -1,4 +1,4 @@
-"""How stepping many envs, and writing their pictures, scale with the number of cores.
+"""How stepping many envs, and writing their images, scale with the number of cores.
 
 python -m benchmark.cores
 python -m benchmark.cores --release f7f12de
@@ -80,15 +80,15 @@ def _env_rows(maker: Any, env_id: str, num_envs: int, args: _Args) -> list[list[
 
 def _write_rows(camera: str, args: _Args, release: Any) -> list[list[Any]]:
     num_envs, steps = args.num_envs[-1], 1 + args.rounds
-    pictures = robot_steps("expert", num_envs * steps)[camera]  # Each env plays its own stretch, so none repeats.
-    pictures = np.ascontiguousarray(pictures.reshape(num_envs, steps, *pictures.shape[1:]).swapaxes(0, 1))
-    arrays: dict[Any, Any] = {("plain", 1): np.ones_like(pictures)}
-    arrays |= {(args.release, 1): release.CompressedArray(pictures.shape)} if release else {}
-    arrays |= {("ours", cores): compressed_array.CompressedArray(pictures.shape) for cores in _core_counts()}
+    images = robot_steps("expert", num_envs * steps)[camera]  # Each env plays its own stretch, so none repeats.
+    images = np.ascontiguousarray(images.reshape(num_envs, steps, *images.shape[1:]).swapaxes(0, 1))
+    arrays: dict[Any, Any] = {("plain", 1): np.ones_like(images)}
+    arrays |= {(args.release, 1): release.CompressedArray(images.shape)} if release else {}
+    arrays |= {("ours", cores): compressed_array.CompressedArray(images.shape) for cores in _core_counts()}
 
     def write(name: tuple[str, int], step: int) -> None:
         compressed_array.set_num_threads(name[1])
-        arrays[name][step] = pictures[step]
+        arrays[name][step] = images[step]
 
     seconds = _in_turns({name: partial(write, name) for name in arrays}, args.rounds)
     peer = seconds[args.release or "ours", 1]
@@ -120,7 +120,7 @@ def _main(args: _Args) -> None:
             release = importlib.import_module("released")
         rows = [row for camera in ("front", "wrist") for row in _write_rows(camera, args, release)]
     against = f"Against {args.release or 'one core'}"
-    print(table(["Camera", "Array", "Cores", f"ms for {args.num_envs[-1]} pictures", against, "Bytes each"], rows))
+    print(table(["Camera", "Array", "Cores", f"ms for {args.num_envs[-1]} images", against, "Bytes each"], rows))
 
 
 if __name__ == "__main__":

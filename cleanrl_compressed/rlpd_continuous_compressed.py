@@ -2,7 +2,8 @@
 
 Paper: Ball et al. (2023), Efficient online reinforcement learning with offline data, arXiv:2302.02948. It is SAC
 (Haarnoja et al., 2018, arXiv:1812.05905) with three changes: half of each batch comes from the demonstrations, the
-critics have LayerNorm, and there are ten of them. Observations may be a vector, a picture, or a dict of both kinds.
+critics have LayerNorm, and an ensemble of ten critics is trained at a high update-to-data (UTD) ratio. Observations may
+be a vector, an image, or a dict of both kinds. The actor can also be trained by behaviour cloning (BC), first or alone.
 
     python -m rl_utils.metaworld metaworld/drawer-open-v3 drawer.demos
     python rlpd_continuous_compressed.py --dataset drawer.demos --preset cpu --run-dir runs/drawer
@@ -16,6 +17,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -43,7 +45,7 @@ from rl_utils.transitions import action_column, as_pictures, episode_ends, rando
 
 Observations = dict[str, torch.Tensor]
 
-# The flags' defaults are the paper's settings for locomotion. It has other ones for its other kinds of task.
+# The flags' defaults are the paper's settings for locomotion. These are its changes for other kinds of task.
 ADROIT = {"total_timesteps": 1_000_000, "entropy_in_target": False, "hidden_layers": 3}
 ANTMAZE = ADROIT | {"total_timesteps": 300_000, "critics_in_target": 1, "reward_shift": -1.0}
 PIXELS = {
@@ -103,7 +105,7 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     seed: flags.Seed = 1
     """the seed of every random stream"""
     total_timesteps: flags.NonNegativeInt = 250_000
-    """how many env steps to train for; 0 only clones; a larger value on resume extends the run"""
+    """how many env steps to train for; with 0, only behaviour cloning runs; a larger value on resume extends the run"""
     init_model: str | None = None
     """start from these weights: a model file, a run folder or a Hub repo id"""
     preset: Literal["paper", "adroit", "antmaze", "pixels", "sac", "cpu"] = "paper"
@@ -137,15 +139,15 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     channels: flags.ForNetwork[flags.LayerSizes] = (32, 64, 128, 256)
     """each camera's encoder has one 3x3 convolution of stride 2 for each of these"""
     feature_size: flags.ForNetwork[flags.LayerSize] = 50
-    """with cameras, how many numbers each camera and the state are reduced to"""
+    """with cameras, the size of the latent vector of each camera, and of the state"""
     hidden_size: flags.ForNetwork[flags.LayerSize] = 256
     """the width of the hidden layers of the actor and the critics"""
     hidden_layers: flags.ForNetwork[flags.SmallCount] = 2
-    """how many of those each has"""
+    """how many hidden layers the actor and each critic have"""
     critics: flags.ForNetwork[flags.SmallCount] = 10
-    """how many critics there are"""
+    """the size of the critic ensemble"""
     layer_norm: flags.ForNetwork[bool] = True
-    """normalise the critics' hidden layers, which bounds their values for actions that they have not seen"""
+    """put LayerNorm in the critics, which bounds their values for actions that they have not seen"""
     centre_pixels: flags.ForNetwork[bool] = True
     """scale uint8 pixels to between -0.5 and 0.5, and not to between 0 and 1"""
     xavier_init: bool = True
@@ -153,27 +155,27 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
 
     # Learning
     learning_rate: flags.LearningRate = 3e-4
-    """Adam's step size, for all that is learnt"""
+    """the learning rate of Adam, for the actor, the critics and the temperature"""
     learning_starts: flags.NonNegativeInt = 5000
     """steps before the first update; their actions are uniformly random, unless the actor was cloned or loaded"""
     gradient_steps: flags.Length = 20
-    """updates of the critics for each env step; the actor gets one"""
+    """the UTD ratio: updates of the critics for each env step; the actor gets one"""
     tau: flags.Fraction = 0.005
-    """how far the targets move towards the trained networks after each update"""
+    """the coefficient of Polyak averaging: how far the target networks move towards the trained ones in an update"""
     critics_in_target: flags.SmallCount = 2
-    """how many critics are drawn at random, for the target to take their minimum"""
+    """the TD target takes the minimum of this many critics, drawn at random from the ensemble"""
     entropy_in_target: bool = True
-    """count the entropy of later actions as reward, as SAC does"""
+    """add the entropy of the next action to the TD target, as SAC does"""
     actor_follows: Literal["mean", "min"] = "mean"
-    """whether the actor raises the mean of the critics or, as in SAC, their minimum"""
+    """whether the actor maximises the mean of the ensemble or, as in SAC, its minimum"""
     alpha: flags.Coefficient = 1.0
-    """the temperature, which is the weight of the entropy, at the start"""
+    """the initial temperature, which is the weight of the entropy"""
     target_entropy: flags.FiniteFloat = -0.5
-    """the entropy that the temperature steers towards, for each number of an action"""
+    """the entropy that the temperature is tuned to reach, for each dimension of the action"""
     cloning_weight: flags.NonNegativeFloat = 0.0
-    """the weight of the cloning loss beside the other losses; the paper has none"""
+    """the weight of a behaviour cloning loss that is added to the other losses; the paper has none"""
     max_shift: flags.NonNegativeInt = 4
-    """how many pixels a picture may be shifted in each direction; 0 turns the augmentation off"""
+    """how many pixels an image may be shifted in each direction; 0 turns the augmentation off"""
     shared_shift: bool = True
     """in the critics' target, show the actor and the target network the same shift of the next images"""
     fresh_features: bool = True
@@ -183,7 +185,7 @@ class Args(DemonstrationArgs, flags.SpeedArgs):
     eval_frequency: flags.PositiveInt = 5000
     """steps between evaluations; there is always one at the end"""
     eval_episodes: flags.EpisodeCount = 10
-    """episodes in each evaluation, played without noise; 0 turns evaluation off"""
+    """episodes in each evaluation, with the policy's mean action; 0 turns evaluation off"""
 
     # Not flags: the algorithm's name, for model cards and run folders, and the presets.
     algorithm = "RLPD"
@@ -225,7 +227,7 @@ def env_maker(args: Args) -> Callable[..., gym.Env]:
 
 
 class Batch(NamedTuple):
-    observations: Observations  # for each key (batch, *shape)
+    observations: Observations  # for each key, a tensor of (batch, *shape)
     actions: torch.Tensor  # (batch, action size), in the env's units
     next_observations: Observations
     dones: torch.Tensor  # (batch, 1): 1 if the episode terminated; a truncation is 0, and so bootstraps
@@ -233,7 +235,7 @@ class Batch(NamedTuple):
 
 
 class CompressedReplayBuffer(SavedBuffer):
-    """A ring of transitions, with one array for each key of the observations. Those of pictures are compressed."""
+    """A ring of transitions, with one array for each key of the observations. Images are compressed."""
 
     _settings = ("capacity", "n_envs")  # A saved state must have the same.
 
@@ -327,54 +329,68 @@ def as_batch(device: torch.device, obs: Any, actions: Any, next_obs: Any, dones:
 
 def sample_both(rb: CompressedReplayBuffer, demos: Demonstrations, batch_size: int) -> Batch:
     """Symmetric sampling: half from the replay buffer, and half from the demonstrations."""
-    online = rb.sample(batch_size - batch_size // 2)
-    rows = rb.rng.choice(demos.transitions, batch_size // 2)
-    dones, rewards = demos.terminated[rows, None].astype(np.float32), demos.rewards[rows, None]
+    offline_size = batch_size // 2
+    online = rb.sample(batch_size - offline_size)
+    rows = rb.rng.choice(demos.transitions, offline_size)
+    dones = demos.terminated[rows, None].astype(np.float32)
+    rewards = demos.rewards[rows, None]
     obs, next_obs = demos.tensors(rows, rb.device)
     offline = as_batch(rb.device, obs, demos.actions[rows], next_obs, dones, rewards)
-    return tree_map(lambda one, other: torch.cat((one, other)), online, offline)
+    # Join each tensor of one batch to the same tensor of the other. The demonstrations are the second half.
+    return tree_map(lambda first, second: torch.cat((first, second)), online, offline)
 
 
-def random_shift(pictures: list[torch.Tensor], max_shift: int) -> list[torch.Tensor]:
-    """Move one camera's pictures, each (batch, channels, height, width), by the same few pixels, repeating the edge.
+def random_shift(images: list[torch.Tensor], max_shift: int) -> list[torch.Tensor]:
+    """Move one camera's images, each (batch, channels, height, width), by the same few pixels, repeating the edge.
 
-    shifted[y, x] = picture[clamp(y + dy), clamp(x + dx)], with dy and dx uniform from -max_shift to max_shift
+    shifted[y, x] = image[clamp(y + dy), clamp(x + dx)], with dy and dx uniform from -max_shift to max_shift
     """
-    batch, _, height, width = pictures[0].shape
-    device = pictures[0].device
+    batch, _, height, width = images[0].shape
+    device = images[0].device
     dy, dx = torch.randint(-max_shift, max_shift + 1, (2, batch, 1), device=device)
     rows = (torch.arange(height, device=device) + dy).clamp(0, height - 1)  # (batch, height)
     columns = (torch.arange(width, device=device) + dx).clamp(0, width - 1)  # (batch, width)
-    sources = (rows[:, :, None] * width + columns[:, None, :]).view(batch, 1, -1)  # These count pixels row by row.
-    return [each.flatten(2).gather(2, sources.expand(-1, each.shape[1], -1)).view(each.shape) for each in pictures]
+    # For each pixel of the result, the index of its source in the flattened image.
+    sources = (rows[:, :, None] * width + columns[:, None, :]).view(batch, 1, height * width)
+    shifted = []
+    for image in images:
+        sources_of_each_channel = sources.expand(-1, image.shape[1], -1)
+        shifted.append(image.flatten(2).gather(2, sources_of_each_channel).view(image.shape))
+    return shifted
 
 
 class Encoder(nn.Module):
-    """Turns observations into features: a vector for each camera, from its own convolutions, and one of all states."""
+    """Turns observations into a list of feature vectors: one from each camera's convolutions, and one of all states."""
 
-    state_statistics: torch.Tensor
+    state_statistics: torch.Tensor  # (2, state size): the mean and the standard deviation that normalise the state
 
     def __init__(self, spaces: Any, channels: tuple[int, ...], centre_pixels: bool = True) -> None:
         super().__init__()
         self.centre_pixels = centre_pixels
-        self.cameras = group_by_camera(spaces)  # A depth picture joins its camera's colours, as one more channel.
+        self.cameras = group_by_camera(spaces)  # A depth image joins its camera's colours, as one more channel.
         self.state_keys = [key for key, space in spaces.items() if not is_picture(space)]
         self.convolutions = nn.ModuleList()
-        self.sizes = []
+        self.sizes = []  # of the feature vectors
         for keys in self.cameras:
-            planes, layers = sum(math.prod(spaces[key].shape[:2]) for key in keys), nn.Sequential()
-            for inputs, outputs in zip((planes, *channels), channels, strict=False):
+            shapes = [spaces[key].shape for key in keys]  # each (frames, channels, height, width)
+            in_channels = sum(shape[0] * shape[1] for shape in shapes)
+            height, width = shapes[0][2:]
+            layers = nn.Sequential()
+            for inputs, outputs in pairwise((in_channels, *channels)):
                 layers.extend([nn.Conv2d(inputs, outputs, kernel_size=3, stride=2, padding=1), nn.ReLU(inplace=True)])
             self.convolutions.append(layers)
-            self.sizes.append(layers(torch.zeros(1, planes, *spaces[keys[0]].shape[2:])).numel())
+            self.sizes.append(layers(torch.zeros(1, in_channels, height, width)).numel())
         state_size = sum(spaces[key].shape[0] for key in self.state_keys)
-        self.sizes += [state_size] if self.state_keys else []
+        if self.state_keys:
+            self.sizes.append(state_size)
         self.register_buffer("state_statistics", torch.stack((torch.zeros(state_size), torch.ones(state_size))))
 
     def shifted(self, obs: Observations, max_shift: int) -> Observations:
         """The augmentation: each camera's images get a random shift of their own. States stay as they are."""
+        if max_shift == 0:
+            return obs
         shifted = dict(obs)
-        for keys in self.cameras if max_shift else ():
+        for keys in self.cameras:
             images = random_shift([obs[key].flatten(1, 2) for key in keys], max_shift)
             shifted |= {key: image.view(obs[key].shape) for key, image in zip(keys, images, strict=True)}
         return shifted
@@ -390,19 +406,27 @@ class Encoder(nn.Module):
             # The features are listed pixel by pixel, as they lie in memory. Any fixed order would do.
             features.append(convolutions(floats).permute(0, 2, 3, 1).flatten(1))
         if self.state_keys:
-            mean, spread = self.state_statistics
-            features.append((torch.cat([obs[key] for key in self.state_keys], dim=1) - mean) / spread)
+            state = torch.cat([obs[key] for key in self.state_keys], dim=1)
+            mean, std = self.state_statistics
+            features.append((state - mean) / std)
         return features
 
 
 class Trunk(nn.Module):
-    """Reduces each vector of features to a few numbers between -1 and 1, so that no camera drowns the rest."""
+    """Projects each feature vector to `size` numbers between -1 and 1, so that none dominates, and joins them.
+
+    The actor has one trunk, and the critics share another. Without cameras, the state is passed on as it is.
+    """
 
     def __init__(self, encoder: Encoder, size: int) -> None:
         super().__init__()
-        sizes = encoder.sizes if encoder.cameras else []  # A state alone is passed on as it is.
-        self.parts = nn.ModuleList(nn.Sequential(nn.Linear(n, size), nn.LayerNorm(size), nn.Tanh()) for n in sizes)
-        self.size = size * len(sizes) or encoder.sizes[0]
+        self.parts = nn.ModuleList()
+        if encoder.cameras:
+            for inputs in encoder.sizes:
+                self.parts.append(nn.Sequential(nn.Linear(inputs, size), nn.LayerNorm(size), nn.Tanh()))
+            self.size = size * len(self.parts)
+        else:
+            self.size = encoder.sizes[0]
 
     def forward(self, features: list[torch.Tensor]) -> torch.Tensor:
         if not self.parts:
@@ -417,7 +441,7 @@ class Actor(nn.Module):
         super().__init__()
         self.trunk = trunk
         self.hidden = nn.Sequential()
-        for inputs, outputs in zip([trunk.size, *hidden_sizes], hidden_sizes, strict=False):
+        for inputs, outputs in pairwise([trunk.size, *hidden_sizes]):
             self.hidden.extend([nn.Linear(inputs, outputs), nn.ReLU(inplace=True)])
         self.head = nn.Linear(hidden_sizes[-1], 2 * action_size)
 
@@ -427,9 +451,9 @@ class Actor(nn.Module):
         return mean, log_std.clamp(-20, 2)
 
     def sample(self, features: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Actions through which the gradient passes, and log pi(a | s) as (batch, 1).
+        """Reparameterised actions, through which the gradient passes, and log pi(a | s) as (batch, 1).
 
-        log pi(a | s) = sum of log N(u) - log(1 - tanh(u)^2), where the second term undoes the squashing
+        log pi(a | s) = sum of log N(u) - log(1 - tanh(u)^2), where the second term corrects for the tanh
         """
         mean, log_std = self(features)
         noise = torch.randn_like(mean)
@@ -440,31 +464,39 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """Q_1 ... Q_N, on one trunk. Each weight has a row for each critic, so that a layer is one batched product."""
+    """The critic ensemble Q_1 ... Q_N, on one trunk.
+
+    A layer holds the weights of all N critics, stacked as (N, inputs, outputs), so one batched product computes it.
+    """
 
     def __init__(self, trunk: Trunk, action_size: int, hidden_sizes: list[int], count: int, layer_norm: bool) -> None:
         super().__init__()
-        self.trunk, self.count = trunk, count
+        self.trunk = trunk
+        self.count = count
         self.layers = nn.ModuleList()
-        for inputs, outputs in zip([trunk.size + action_size, *hidden_sizes], [*hidden_sizes, 1], strict=True):
+        for inputs, outputs in pairwise([trunk.size + action_size, *hidden_sizes, 1]):
             bound = inputs**-0.5  # as in nn.Linear
-            layer = {"weight": torch.empty(count, inputs, outputs), "bias": torch.empty(count, 1, outputs)}
-            layer = {name: values.uniform_(-bound, bound) for name, values in layer.items()}
-            if layer_norm and len(self.layers) < len(hidden_sizes):
+            layer = {
+                "weight": torch.empty(count, inputs, outputs).uniform_(-bound, bound),
+                "bias": torch.empty(count, 1, outputs).uniform_(-bound, bound),
+            }
+            is_hidden = len(self.layers) < len(hidden_sizes)
+            if layer_norm and is_hidden:  # Each critic's LayerNorm has its own gain and shift.
                 layer |= {"gain": torch.ones(count, 1, outputs), "shift": torch.zeros(count, 1, outputs)}
             self.layers.append(nn.ParameterDict(layer))
 
     def forward(self, features: list[torch.Tensor], actions: torch.Tensor, count: int | None = None) -> torch.Tensor:
-        """(critics, batch, 1), of all critics or of `count` that are drawn at random."""
+        """Q_i(s, a) as (critics, batch, 1), for the whole ensemble or for `count` critics that are drawn at random."""
         layers: list[Any] = [dict(layer.named_parameters()) for layer in self.layers]
         if count and count < self.count:
-            chosen = torch.rand(self.count, device=actions.device).argsort()[:count]
+            chosen = torch.rand(self.count, device=actions.device).argsort()[:count]  # without replacement
             layers = [{name: values[chosen] for name, values in layer.items()} for layer in layers]
-        x = torch.cat((self.trunk(features), actions), dim=1).expand(count or self.count, -1, -1)
+        x = torch.cat((self.trunk(features), actions), dim=1)
+        x = x.expand(count or self.count, -1, -1)  # (critics, batch, inputs): each critic gets the same input
         for layer in layers[:-1]:
-            x = torch.baddbmm(layer["bias"], x, layer["weight"])
+            x = torch.baddbmm(layer["bias"], x, layer["weight"])  # x @ weight + bias
             if "gain" in layer:
-                x = torch.addcmul(layer["shift"], F.layer_norm(x, x.shape[-1:]), layer["gain"])
+                x = torch.addcmul(layer["shift"], F.layer_norm(x, x.shape[-1:]), layer["gain"])  # norm * gain + shift
             x = x.relu_()
         # The last layer has one output, and for that a plain sum is quicker than a product of matrices.
         return (x * layers[-1]["weight"].mT).sum(dim=2, keepdim=True) + layers[-1]["bias"]
@@ -489,8 +521,10 @@ class Agent(nn.Module):
 
     def __init__(self, envs: Any, args: Args | None = None) -> None:
         super().__init__()
-        args, bounds = args or Args(), envs.single_action_space
-        hidden_sizes, action_size = [args.hidden_size] * args.hidden_layers, bounds.shape[0]
+        args = args or Args()
+        bounds = envs.single_action_space
+        action_size = bounds.shape[0]
+        hidden_sizes = [args.hidden_size] * args.hidden_layers
         self.encoder = Encoder(envs.single_observation_space, args.channels, args.centre_pixels)
         self.actor = Actor(Trunk(self.encoder, args.feature_size), action_size, hidden_sizes)
         trunk = Trunk(self.encoder, args.feature_size)
@@ -506,9 +540,13 @@ class Agent(nn.Module):
         return (actions - self.action_middle) / self.action_radius.clamp(min=1e-8)
 
     def forward(self, obs: Observations, explore: bool = False) -> torch.Tensor:
-        """Actions in the env's units: drawn from the policy, or its mode. Pictures are never shifted for acting."""
+        """Actions in the env's units: drawn from the policy, or from its mean. Images are never shifted for acting."""
         features = self.encoder(obs)
-        actions = self.actor.sample(features)[0] if explore else self.actor(features)[0].tanh()
+        if explore:
+            actions, _ = self.actor.sample(features)
+        else:
+            mean, _ = self.actor(features)
+            actions = mean.tanh()
         return self.action_middle + self.action_radius * actions
 
 
@@ -541,28 +579,29 @@ def play(args: Args, model_path: Path, **output: Any) -> list[float]:
 
 
 def cloning_loss(agent: Agent, features: list[torch.Tensor], actions: torch.Tensor) -> torch.Tensor:
-    """L = mean of (tanh(mean of u) - a)^2, where a is the recorded action, between -1 and 1."""
+    """Behaviour cloning: L = mean of (tanh(mean of u) - a)^2, where a is the recorded action, between -1 and 1."""
     mean, _ = agent.actor(features)
     return F.mse_loss(mean.tanh(), agent.unit_actions(actions))
 
 
 def cloning_term(agent: Agent, features: list[torch.Tensor], actions: torch.Tensor, args: Args) -> Any:
-    """Ours, and off by default: the encoder and the actor go on imitating the demonstrations, a batch's second half."""
+    """The BC loss on the demonstrations in a batch, times --cloning-weight. It is not RLPD's, and is 0 by default."""
     if not (args.dataset and args.cloning_weight):
         return 0
-    half = args.batch_size - args.batch_size // 2
-    return args.cloning_weight * cloning_loss(agent, [each[half:] for each in features], actions[half:])
+    demo_rows = slice(args.batch_size - args.batch_size // 2, None)  # `sample_both` puts them second.
+    demo_features = [vector[demo_rows] for vector in features]
+    return args.cloning_weight * cloning_loss(agent, demo_features, actions[demo_rows])
 
 
 def critic_loss(
     agent: Agent, target: Agent, batch: Batch, args: Args
 ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-    """The loss, which alone trains the encoder; the values Q_i(s, a); and the features of s, for the actor.
+    """Returns the loss, the values Q_i(s, a), and the features of s. Only this loss trains the encoder.
 
-        y = r + gamma (min over a few random i of Q'_i(s', a') - alpha log pi(a' | s')), or r at a termination
+        y = r + gamma (min over a random subset of Q'_i(s', a') - alpha log pi(a' | s')), or r at a termination
         L = mean over all critics of (Q_i(s, a) - y)^2, where a' is drawn from pi(. | s')
 
-    A critic's errors tend to be upwards, since the actor seeks them out, and the minimum offsets that.
+    Q' is the target ensemble. The actor seeks out actions whose value is overestimated, and the minimum offsets that.
     """
     with torch.no_grad():
         next_obs = agent.encoder.shifted(batch.next_observations, args.max_shift)
@@ -576,12 +615,13 @@ def critic_loss(
         targets = batch.rewards + args.reward_shift + args.gamma * (1 - batch.dones) * next_values
     features = agent.encoder(batch.observations, args.max_shift)
     values = agent.critics(features, agent.unit_actions(batch.actions))
-    loss = (values - targets).square().mean() + cloning_term(agent, features, batch.actions, args)
+    loss = (values - targets).square().mean()
+    loss = loss + cloning_term(agent, features, batch.actions, args)  # Of this term, only the encoder learns here.
     return loss, values.detach(), [each.detach() for each in features]
 
 
 def actor_loss(agent: Agent, features: list[torch.Tensor], taken: torch.Tensor, args: Args) -> tuple[torch.Tensor, ...]:
-    """The losses of the actor and of the temperature, and the entropy.
+    """Returns the actor's loss, the temperature's loss and the entropy. `taken` are the batch's own actions, for BC.
 
     L = mean of alpha log pi(a | s) - mean over all critics of Q_i(s, a), where a is drawn from pi(. | s)
     L_alpha = log(alpha) (entropy - target), so alpha falls while the policy is more random than it should be
@@ -601,20 +641,20 @@ def train(args: Args) -> Path:
         if run.finished:  # A job that is queued again need not load the data.
             return run.dir
 
-        # SET UP the envs, the demonstrations, the networks and the buffer. Plain cloning may have no env.
+        # SET UP the envs, the demonstrations, the networks and the buffer. Behaviour cloning alone needs no env.
         initial_model = run.find_initial_model(args.init_model)
         sources = args.read_datasets()
         envs: Any = None
         if args.env_id:
             envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
         demos: Any = args.demonstrations(sources, envs) if sources else None
-        spaces = envs or demos
+        spaces = envs or demos  # Either tells the observation space and the action space.
         agent = fastest_layout(Agent(spaces, args), run.device)
         if initial_model:
             load_model(agent, initial_model, run.device)
-        elif demos:  # States mix metres, radians and degrees, so they are standardised by the data's mean and spread.
+        elif demos:  # States mix metres, radians and degrees, so they are normalised by the demonstrations' statistics.
             agent.encoder.state_statistics.copy_(torch.from_numpy(demos.state_statistics))
-        target = copy.deepcopy(agent)
+        target = copy.deepcopy(agent)  # Only its encoder and its critics are used.
         actor_weights = [*agent.actor.parameters(), agent.log_alpha]
         critic_weights: Any = [*agent.encoder.parameters(), *agent.critics.parameters()]
         target_weights: Any = [*target.encoder.parameters(), *target.critics.parameters()]
@@ -645,7 +685,7 @@ def train(args: Args) -> Path:
             critic_optimizer.zero_grad()
             loss.backward(inputs=critic_weights)
             critic_optimizer.step()
-            with torch.no_grad():  # The target follows slowly, which keeps y steady: Q' = tau Q + (1 - tau) Q'.
+            with torch.no_grad():  # Polyak averaging keeps the TD target steady: Q' = tau Q + (1 - tau) Q'.
                 torch._foreach_lerp_(target_weights, critic_weights, args.tau)
             return {"losses/qf_loss": loss, "losses/qf1_values": values[0].mean()}, features
 
@@ -655,7 +695,8 @@ def train(args: Args) -> Path:
                     features = agent.encoder(batch.observations, args.max_shift)
             loss, alpha_loss, entropy = actor_loss_function(agent, features, batch.actions, args)
             actor_optimizer.zero_grad()
-            (loss + alpha_loss).backward(inputs=actor_weights)  # It passes through the critics without training them.
+            # The gradient passes through the critics, but `inputs` keeps it from being stored in their weights.
+            (loss + alpha_loss).backward(inputs=actor_weights)
             actor_optimizer.step()
             return {"losses/actor_loss": loss, "losses/alpha": agent.log_alpha.exp(), "losses/entropy": entropy}
 
@@ -666,10 +707,19 @@ def train(args: Args) -> Path:
         policy = run.accelerate(partial(agent, explore=True))
 
         # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
-        state: dict[str, Any] = {"agent": agent, "target": target, "buffer": rb, "demos": demos, "cloned": 0}
-        state |= {"optimizers": {"actor": actor_optimizer, "critic": critic_optimizer, "cloning": cloning_optimizer}}
-        in_env = {"envs": envs, "buffer": rb, "updates_after": args.learning_starts} if args.total_timesteps else {}
-        run.resume(state, model=agent, **in_env)
+        state: dict[str, Any] = {
+            "agent": agent,
+            "target": target,
+            "buffer": rb,
+            "demos": demos,
+            "cloned": 0,  # updates of behaviour cloning so far
+            "optimizers": {"actor": actor_optimizer, "critic": critic_optimizer, "cloning": cloning_optimizer},
+        }
+        if args.total_timesteps:
+            run.resume(state, model=agent, envs=envs, buffer=rb, updates_after=args.learning_starts)
+        else:  # Behaviour cloning alone steps no env.
+            run.resume(state, model=agent)
+        # Behaviour cloning leaves some episodes out, to measure its error on them.
         training_rows, held_out_rows = demos.hold_out(args.holdout_fraction, args.seed) if demos else ((), ())
 
         while True:
@@ -684,22 +734,24 @@ def train(args: Args) -> Path:
             if run.done:
                 break
 
-            # CLONE first: imitate the recorded actions, and test on the held-out episodes ten times on the way.
+            # BEHAVIOUR CLONING comes first, if it is asked for: imitate the recorded actions.
             if state["cloned"] < args.cloning_steps:
                 rows = run.rng.choice(training_rows, args.batch_size)
                 obs = to_device_together(run.device, **demos.observations(rows))
                 run.log(clone(obs, to_device(demos.actions[rows], run.device)))
                 state["cloned"] += 1
-                if len(held_out_rows) and (args.cloning_steps - state["cloned"]) % (args.cloning_steps // 10 or 1) == 0:
+                updates_left = args.cloning_steps - state["cloned"]
+                test_frequency = max(args.cloning_steps // 10, 1)  # ten tests, of which the last is at the end
+                if len(held_out_rows) and updates_left % test_frequency == 0:
                     error = demos.error_of(lambda obs: act(agent, obs, run.device), held_out_rows)
                     run.log({"charts/held_out_error": error})
-                    notice(f"after {state['cloned']:,} updates of cloning, the held-out error is {error:.4f}")
-                if state["cloned"] == args.cloning_steps:
+                    notice(f"after {state['cloned']:,} updates of BC, the held-out error is {error:.4f}")
+                if updates_left == 0:  # The target's encoder must start from the one that BC has trained.
                     target.load_state_dict(agent.state_dict())
-                run.advance(counts=args.total_timesteps == 0)  # In plain cloning, a step is one update.
+                run.advance(counts=args.total_timesteps == 0)  # With BC alone, each update counts as a step.
                 continue
 
-            # ACT: a is drawn from pi(. | s). An actor that knows nothing yet would explore no better than chance.
+            # ACT: a is drawn from pi(. | s). An untrained actor explores no better than uniform actions do.
             obs = envs.observations
             if run.step < args.learning_starts and not (args.cloning_steps or args.init_model):
                 actions = envs.action_space.sample()
@@ -710,7 +762,7 @@ def train(args: Args) -> Path:
             # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
             rb.add(obs, next_obs, actions, rewards, terminations, truncations=truncations)
 
-            # LEARN. envs.step() took num_envs steps. Each gets several updates of the critics, and one of the actor.
+            # LEARN. envs.step() took num_envs steps. Each gets UTD updates of the critics, and one of the actor.
             for global_step in run.steps:
                 if global_step > args.learning_starts:
                     for _ in range(args.gradient_steps):

@@ -43,7 +43,7 @@ class ControlSuite(gym.Env):
         # A few tasks build their model at random. Every copy of one must get the same, whatever the seed.
         self._env = suite.load(domain, task, task_kwargs={"random": 0}, environment_kwargs={"flat_observation": True})
         self._camera_id = 2 if domain == "quadruped" else 0  # as in DrQ-v2
-        self._cameras: dict[int, Any] = {}  # by the size of their pictures
+        self._cameras: dict[int, Any] = {}  # by the size of their images
         self.model = self._env.physics.model.ptr
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / self._env.control_timestep())}
@@ -72,11 +72,11 @@ class ControlSuite(gym.Env):
         if size not in self._cameras:  # `physics.render` makes a camera each time, which takes longer than drawing.
             from dm_control.mujoco import Camera
 
-            # MuJoCo makes its buffer at the first picture, and refuses any larger picture afterwards.
+            # MuJoCo makes its buffer at the first image, and refuses any larger image afterwards.
             limits = self.model.vis.global_
             limits.offwidth = limits.offheight = max(size, _VIDEO_SIZE)
             self._cameras[size] = Camera(self._env.physics, size, size, self._camera_id)
-        return self._cameras[size].render().copy()  # The camera draws the next picture into the same array.
+        return self._cameras[size].render().copy()  # The camera draws the next image into the same array.
 
     def render(self) -> Any:
         return self.picture(_VIDEO_SIZE)

@@ -1,4 +1,4 @@
-"""The parts of a nested observation: their names, which are pictures, and how those shrink.
+"""The parts of a nested observation: their names, which are images, and how those shrink.
 
 An env and a dataset both go through these functions, so that a policy sees the two alike.
 """
@@ -20,7 +20,7 @@ BARE_KEY = "observation"
 
 _SMALLEST_SIDE = 8  # pixels; an array with a shorter side is a table of numbers
 _SMALLEST_DEPTH_SIDE = 32  # the same for floats with no channels, which are more often tables
-_KINDS_OF_PICTURE = {"rgb", "rgbs", "color", "colour", "image", "images", "pixels", "depth", "depths"}
+_KINDS_OF_IMAGE = {"rgb", "rgbs", "color", "colour", "image", "images", "pixels", "depth", "depths"}
 
 
 def flatten(nested: Any) -> dict[str, Any]:
@@ -44,10 +44,10 @@ def flatten(nested: Any) -> dict[str, Any]:
 
 
 def is_picture(part: Any) -> bool:
-    """Whether an array, or a Box, is shaped like a picture or a stack of them. A small table of floats is none."""
+    """Whether an array, or a Box, is shaped like an image or a stack of them. A small table of floats is none."""
     if not isinstance(part, gym.spaces.Box | np.ndarray) or part.shape is None:
         return False
-    if len(part.shape) < 2 or min(part.shape[axis] for axis in _picture_axes(part.shape)) < _SMALLEST_SIDE:
+    if len(part.shape) < 2 or min(part.shape[axis] for axis in _image_axes(part.shape)) < _SMALLEST_SIDE:
         return False
     return len(part.shape) > 2 or part.dtype == np.uint8 or min(part.shape) >= _SMALLEST_DEPTH_SIDE
 
@@ -57,18 +57,18 @@ def is_colour(space: Any) -> bool:
     return is_picture(space) and bool((space.low == 0).all()) and any((space.high == top).all() for top in (1, 255))
 
 
-def _picture_axes(shape: tuple[int, ...]) -> tuple[int, int]:
+def _image_axes(shape: tuple[int, ...]) -> tuple[int, int]:
     return find_frame_axes((1, *shape), None)
 
 
-def as_planes(picture: np.ndarray, leading: int = 0) -> np.ndarray:
+def as_planes(image: np.ndarray, leading: int = 0) -> np.ndarray:
     """(channels, height, width), whether the channels come first or last or are absent, after some `leading` axes."""
-    planes = np.moveaxis(picture, _picture_axes(picture.shape[leading:]), (-2, -1))
-    return planes.reshape(*picture.shape[:leading], -1, *planes.shape[-2:])
+    planes = np.moveaxis(image, _image_axes(image.shape[leading:]), (-2, -1))
+    return planes.reshape(*image.shape[:leading], -1, *planes.shape[-2:])
 
 
 def as_input(part: Any, image_size: int | None) -> np.ndarray:
-    """A part as a learner takes it: a picture as shrunk planes, and anything else as a vector. Floats are float32."""
+    """A part as a learner takes it: an image shrunk and channels first, or else a vector. Floats are float32."""
     part = np.asarray(part)
     if not is_picture(part):
         return part.astype(np.float32).reshape(-1)
@@ -79,7 +79,7 @@ def as_input(part: Any, image_size: int | None) -> np.ndarray:
 
 
 def input_space(example: np.ndarray, frame_stack: int) -> gym.spaces.Box:
-    """The space of what `as_input` gave, once pictures are stacked to (frames, channels, height, width)."""
+    """The space of what `as_input` gave, once images are stacked to (frames, channels, height, width)."""
     shape = example.shape if example.ndim == 1 else (frame_stack, *example.shape)
     if example.dtype.kind == "f":
         return gym.spaces.Box(-np.inf, np.inf, shape, np.float32)
@@ -88,10 +88,13 @@ def input_space(example: np.ndarray, frame_stack: int) -> gym.spaces.Box:
 
 
 def shrink(part: np.ndarray, size: int | None) -> np.ndarray:
-    """A picture with no side longer than `size`, in its own layout and dtype. Any other array stays as it is."""
+    """An image with no side longer than `size`, in its own layout and dtype. Any other array stays as it is.
+
+    Pixels of uint8 are averaged. Any other dtype may be depth, and keeps the middle pixel of each block.
+    """
     if size is None or not is_picture(part):
         return part
-    axes = _picture_axes(part.shape)
+    axes = _image_axes(part.shape)
     pixels = np.moveaxis(part, axes, (0, 1))
     height, width = pixels.shape[:2]
     new_height, new_width = min(height, size), min(width, size)
@@ -112,10 +115,10 @@ def shrink(part: np.ndarray, size: int | None) -> np.ndarray:
 
 
 def group_by_camera(spaces: Mapping[str, Any]) -> list[list[str]]:
-    """The names of the pictures, by camera: `wrist/rgb` goes with `wrist/depth`, and `top_image` with `top_depth`."""
+    """The names of the images, by camera: `wrist/rgb` goes with `wrist/depth`, and `top_image` with `top_depth`."""
     cameras: dict[Any, list[str]] = {}
     for name, space in spaces.items():
         if is_picture(space):
-            words = tuple(word for word in re.split(r"[\W_]+", name.lower()) if word not in _KINDS_OF_PICTURE)
+            words = tuple(word for word in re.split(r"[\W_]+", name.lower()) if word not in _KINDS_OF_IMAGE)
             cameras.setdefault((words, space.shape[-2:]), []).append(name)
     return list(cameras.values())

@@ -1,4 +1,4 @@
-"""Control from pixels: making an env that can show itself, and the wrappers that turn it into pictures."""
+"""Control from pixels: making an env that can give images, and the wrappers that prepare those."""
 
 import importlib
 import inspect
@@ -25,7 +25,8 @@ def has_images(space: gym.Space) -> bool:
 
 def make(env_id: str, render_mode: str | None = None, env_kwargs: dict[str, Any] | None = None) -> gym.Env:
     """`robots.make`, for an env whose observations hold images or that can render to arrays."""
-    # Only an env that exists tells whether it must be rendered, and a user's env is made once. So each that can, may.
+    # Whether an env must be rendered shows only in its observation space, once it exists. A user's env is not made
+    # twice, so it gets the render mode whenever it takes one.
     may_render = robots.is_built_in(env_id) or _may_render(env_id)
     try:
         env = robots.make(env_id, "rgb_array" if may_render else None, env_kwargs)
@@ -124,7 +125,7 @@ class ActionRepeat(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
 
 class Pictures(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """Gives uint8 (channels, size, size): the observation if it is a picture, and otherwise what the env renders.
+    """Gives uint8 (channels, size, size): the observation if it is an image, and otherwise what the env renders.
 
     If the observation has cameras within a Dict or Tuple, their channels follow one another, in the order of the names.
 
@@ -157,10 +158,10 @@ class Pictures(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         images = (as_planes(np.asarray(parts[key], np.uint8)).transpose(1, 2, 0) for key in self.keys)
         return np.concatenate([self._resized(image) for image in images])
 
-    def _resized(self, picture: np.ndarray) -> np.ndarray:
-        if picture.shape[:2] != (self._size, self._size):
-            picture = cv2.resize(picture, (self._size, self._size), interpolation=cv2.INTER_AREA)
-        return np.atleast_3d(picture).transpose(2, 0, 1).copy()
+    def _resized(self, image: np.ndarray) -> np.ndarray:
+        if image.shape[:2] != (self._size, self._size):
+            image = cv2.resize(image, (self._size, self._size), interpolation=cv2.INTER_AREA)
+        return np.atleast_3d(image).transpose(2, 0, 1).copy()
 
     def _draw(self) -> np.ndarray:
         env = self.unwrapped

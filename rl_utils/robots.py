@@ -53,7 +53,7 @@ def require_continuous_actions(space: gym.Space) -> None:
 class Inputs(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Gives the parts of an observation by name, as `observations.flatten` names them. Actions become a vector.
 
-    A picture becomes (frames, channels, height, width): the last `frame_stack`, with no side over `image_size`.
+    An image becomes (frames, channels, height, width): the last `frame_stack`, with no side over `image_size`.
     Its dtype and values stay, but a float pixel without a reading (infinity or NaN) becomes 0.
     Anything else becomes a float32 vector. With `observation_keys`, only those parts are kept.
     """

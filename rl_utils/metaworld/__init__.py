@@ -1,9 +1,10 @@
 """The 50 arm tasks of Meta-World (Yu et al., 2019), posed as a real robot meets them, and their scripted experts.
 
-    metaworld/drawer-open-v3            one vector, which holds the places of the hand, the objects and the goal
-    metaworld/drawer-open-cameras-v3    two cameras of 128x128, and the hand's place and gap
+    metaworld/drawer-open-v3            one vector, which holds the positions of the hand, the objects and the goal
+    metaworld/drawer-open-cameras-v3    two cameras of 128x128, and the hand position and gripper opening
 
-Success pays 1 and ends the episode. Nothing else pays. `python -m rl_utils.metaworld` records demonstrations.
+The reward is 1 on success, which ends the episode, and otherwise 0.
+`python -m rl_utils.metaworld` records demonstrations.
 """
 
 import difflib
@@ -22,7 +23,7 @@ PREFIX = "metaworld/"
 _CAMERAS = {"front": "corner2", "wrist": "gripperPOV"}  # our names, and Meta-World's
 _CAMERA_SIZE, _VIDEO_SIZE = 128, 256
 _EPISODE_STEPS = 200
-_HAND = 4  # The state begins with the hand's place and the gripper's gap, which a real robot would know too.
+_HAND = 4  # The state begins with the hand position and the gripper opening, which a real robot knows too.
 _WELD = [0, 0, 0, 0, 0, 0, -1, 0, 0, 0, 5]  # how Meta-World ties the hand to the point that the actions move
 
 
@@ -92,13 +93,13 @@ class MetaWorld(gym.Env):
         return self._observe(), float(success), success, truncated, {"success": success}
 
     def expert_action(self) -> np.ndarray:
-        """What the task's script does now. It reads the whole state, also where the agent has only cameras."""
+        """What the task's scripted expert does now. It reads the whole state, also where the agent has only cameras."""
         with warnings.catch_warnings(action="ignore"):  # It warns that it asks for more than the arm can do.
             action = self._expert.get_action(self._state.copy())
         return action.clip(-1, 1).astype(np.float32)  # The simulator would clip it just so.
 
     def render(self) -> Any:
-        return np.hstack([self._picture(name) for name in _CAMERAS])
+        return np.hstack([self._image(name) for name in _CAMERAS])
 
     def close(self) -> None:
         self._simulator.close()
@@ -107,14 +108,14 @@ class MetaWorld(gym.Env):
         state = self._state.astype(np.float32)
         if not self._has_cameras:
             return state
-        return {name: self._picture(name) for name in _CAMERAS} | {"hand": state[:_HAND]}
+        return {name: self._image(name) for name in _CAMERAS} | {"hand": state[:_HAND]}
 
-    def _picture(self, name: str) -> np.ndarray:
+    def _image(self, name: str) -> np.ndarray:
         self._simulator.mujoco_renderer.camera_id = self._simulator.model.camera(_CAMERAS[name]).id
         try:
-            picture = rendering.render(self._simulator)
+            image = rendering.render(self._simulator)
         except UserError:
             raise
         except Exception as error:  # PyOpenGL, GLFW and MuJoCo share no error type.
             raise UserError(f"Meta-World cannot render ({one_line(error)}): {rendering.MUJOCO_ADVICE}") from error
-        return picture[::-1, ::-1].copy() if name == "front" else picture  # That camera hangs upside down.
+        return image[::-1, ::-1].copy() if name == "front" else image  # That camera hangs upside down.

@@ -1,4 +1,4 @@
-"""The envs that give pictures: dm_control, those that render, and those whose observations are pictures."""
+"""The envs that give images: dm_control, those that render, and those whose observations are images."""
 
 import gc
 
@@ -21,15 +21,15 @@ class Camera(gym.Env):
 
     def __init__(self, shape=(16, 24, 3), dtype=np.uint8):
         self.observation_space = gym.spaces.Box(0, 255, shape, dtype)
-        self.picture = np.random.default_rng(0).integers(256, size=shape).astype(dtype)
+        self.image = np.random.default_rng(0).integers(256, size=shape).astype(dtype)
 
     def reset(self, *, seed=None, options=None):
         self.actions = []
-        return self.picture, {}
+        return self.image, {}
 
     def step(self, action):
         self.actions.append(action.tolist())
-        return self.picture, action[1], len(self.actions) == 3, False, {}
+        return self.image, action[1], len(self.actions) == 3, False, {}
 
 
 @pytest.fixture
@@ -51,22 +51,22 @@ def test_actions_are_stretched_and_repeated_until_the_episode_ends(camera):
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((16, 16, 3), 2), ((3, 16, 16), 0), ((16, 16, 1), 2), ((16, 16), None)])
-def test_a_picture_is_taken_in_any_layout(shape, axis, camera):
+def test_an_image_is_taken_in_any_layout(shape, axis, camera):
     env = pixels.Pictures(pixels.make(camera(shape=shape)), 16)
-    expected = env.unwrapped.picture[None] if axis is None else np.moveaxis(env.unwrapped.picture, axis, 0)
+    expected = env.unwrapped.image[None] if axis is None else np.moveaxis(env.unwrapped.image, axis, 0)
     assert np.array_equal(env.reset()[0], expected) and env.observation_space.shape == expected.shape
     halved = pixels.Pictures(env.unwrapped, 8).reset()[0]
     assert np.abs(halved - expected.reshape(-1, 8, 2, 8, 2).mean(axis=(2, 4))).max() <= 0.5
 
 
-def test_what_is_no_picture_and_cannot_render_is_refused(camera):
+def test_what_is_no_image_and_cannot_render_is_refused(camera):
     with pytest.raises(UserError, match="no render mode rgb_array"):
         drqv2.make_env(camera(shape=(5,), dtype=np.float32))
     with pytest.raises(UserError, match="one uint8 image"):
         drqv2.make_env(camera(dtype=np.float32))
 
 
-def test_a_rendered_picture_shows_the_state_after_the_step():
+def test_a_rendered_image_shows_the_state_after_the_step():
     env = drqv2.make_env("Dot-v0", image_size=32)
     first, _ = env.reset(seed=0)
     assert isinstance(env.unwrapped, Dot) and first.shape == (3, 3, 32, 32) and np.array_equal(first[0], first[2])
@@ -74,8 +74,8 @@ def test_a_rendered_picture_shows_the_state_after_the_step():
         assert np.array_equal(env.step(np.zeros(1))[0][-1], env.unwrapped.render().transpose(2, 0, 1))
 
 
-def check_envs_do_not_share_pictures(env_id):
-    def pictures(env, between=lambda: None):
+def check_envs_do_not_share_images(env_id):
+    def images(env, between=lambda: None):
         seen = [env.reset(seed=1)[0]]
         for _ in range(3):
             between()
@@ -93,17 +93,17 @@ def check_envs_do_not_share_pictures(env_id):
         gc.collect()
 
     with make() as env:
-        alone = pictures(env)
+        alone = images(env)
         assert alone.std() > 10 and not np.array_equal(alone[0], alone[-1])
-        assert np.array_equal(pictures(env, another_env_comes_and_goes), alone)
+        assert np.array_equal(images(env, another_env_comes_and_goes), alone)
 
 
 @pytest.mark.rendering
 @pytest.mark.slow
 @pytest.mark.parametrize("env_id", [BALANCE, "Pusher-v5"])
-def test_envs_do_not_spoil_each_others_pictures(env_id):
+def test_envs_do_not_spoil_each_others_images(env_id):
     path = f"import sys; sys.path.insert(0, {__file__.rpartition('/')[0]!r})"
-    python("-c", f"{path}; import test_pixels; test_pixels.check_envs_do_not_share_pictures({env_id!r})")
+    python("-c", f"{path}; import test_pixels; test_pixels.check_envs_do_not_share_images({env_id!r})")
 
 
 @pytest.mark.rendering
@@ -127,7 +127,7 @@ def test_dm_control_resumes_exactly_in_a_later_episode_and_in_workers():
 
 @pytest.mark.rendering
 @pytest.mark.slow
-def test_a_kept_camera_draws_what_dm_control_does_and_leaves_earlier_pictures_alone():
+def test_a_kept_camera_draws_what_dm_control_does_and_leaves_earlier_images_alone():
     with dmc.ControlSuite("dm_control/reacher-easy-v0") as env:
         ours, theirs = [], []
         for seed in range(3):  # Each episode moves the target, which is a part of the model.
