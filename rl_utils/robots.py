@@ -78,8 +78,9 @@ class Inputs(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._dtypes = {key: spaces[key].dtype for key in self.keys}
         examples = {key: as_input(np.zeros(spaces[key].shape, spaces[key].dtype), image_size) for key in self.keys}
         self.observation_space = gym.spaces.Dict({key: input_space(examples[key], frame_stack) for key in self.keys})
-        self._bounds: Any = env.action_space
-        low, high = (bound.astype(np.float32).reshape(-1) for bound in (self._bounds.low, self._bounds.high))
+        bounds: Any = env.action_space
+        self._bounds = bounds
+        low, high = (bound.astype(np.float32).reshape(-1) for bound in (bounds.low, bounds.high))
         self.action_space = gym.spaces.Box(low, high, dtype=np.float32)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -117,7 +118,7 @@ def _check_part(key: str, space: Any) -> None:
     if not isinstance(space, _NUMERIC_SPACES):
         raise UserError(f"the observation {key} is {space}: leave it out with --observation-keys")
     # Only uint8 is divided by 255. Other whole numbers would be taken for millimetres, and floats would stay as large.
-    if is_colour(space) and space.high.max() == 255 and space.dtype != np.uint8:
+    if isinstance(space, gym.spaces.Box) and is_colour(space) and space.high.max() == 255 and space.dtype != np.uint8:
         raise UserError(
             f"the image {key} runs from 0 to 255 as {space.dtype}: in make_env, "
             "convert it to uint8 with gym.wrappers.TransformObservation"

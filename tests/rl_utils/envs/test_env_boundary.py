@@ -153,7 +153,8 @@ def test_an_old_style_reset(capsys):
         def reset(self):
             return super().reset()[0]
 
-    assert play(lambda _: Old()) == RIGHT and "takes no seed" in capsys.readouterr().err
+    assert play(lambda _: Old()) == RIGHT
+    assert "takes no seed" in capsys.readouterr().err
 
 
 def test_discrete_actions_that_start_elsewhere():
