@@ -163,7 +163,12 @@ def close(env: gym.Env) -> None:
 def render(env: gym.Env) -> np.ndarray:
     """`env.render()` as (height, width, 3) in its own dtype, whether it is RGB, RGBA or gray, and in any layout."""
     isolate(env)
-    frame: Any = env.render()
+    # With no display, SDL prints an error as it looks for one. Gymnasium's own envs draw the same with its dummy
+    # driver, but others, such as highway-env, would draw nothing.
+    is_gymnasiums = type(env.unwrapped).__module__.startswith("gymnasium.")
+    needs_dummy = is_gymnasiums and is_headless() and "SDL_VIDEODRIVER" not in os.environ
+    with _setting("SDL_VIDEODRIVER", "dummy") if needs_dummy else nullcontext():
+        frame: Any = env.render()
     image = np.asarray(frame.numpy(force=True) if isinstance(frame, torch.Tensor) else frame)
     planes = as_planes(image.squeeze()) if image.squeeze().ndim in (2, 3) else None
     if planes is None or len(planes) > 4:

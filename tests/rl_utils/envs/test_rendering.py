@@ -89,6 +89,17 @@ def test_no_variable_is_set_for_an_env_that_draws_without_mujoco(monkeypatch):
     assert seen[-1] == dict(os.environ)
 
 
+@pytest.mark.slow
+def test_gymnasiums_own_envs_do_not_look_for_a_display_that_is_not_there():
+    program = (
+        "import gymnasium as gym; from rl_utils.envs import rendering\n"
+        "env = gym.make('CartPole-v1', render_mode='rgb_array'); env.reset(); print(rendering.render(env).std())"
+    )
+    done = python("-c", program, env={"XDG_RUNTIME_DIR": ""})
+    assert float(done.stdout.split()[-1]) > 10
+    assert "XDG_RUNTIME_DIR" not in done.stderr
+
+
 @pytest.mark.parametrize(
     ("gpu", "visible", "cuda_ids", "among_egls", "among_visible"),
     [
