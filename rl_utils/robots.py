@@ -40,7 +40,8 @@ def require_continuous_actions(space: gym.Space) -> None:
         raise UserError(f"{problem}: ppo_compressed.py takes any actions")
     if space.dtype is None or space.dtype.kind != "f":
         raise UserError(
-            f"{problem}: in make_env, declare a Box of floats and round each action with gym.wrappers.TransformAction"
+            f"{problem}: in make_env, declare a Box of floats and round each action with gym.wrappers.TransformAction, "
+            "or use ppo_compressed.py"
         )
     largest = float(np.abs([space.low, space.high]).max(initial=0))
     if largest >= min(_NO_BOUND, float(np.finfo(space.dtype).max) / 2):

@@ -32,7 +32,7 @@ class Showing(gym.Env):
     ("actions", "cure"),
     [
         (Discrete(3), "ppo_compressed.py"),
-        (Box(100, 200, (2,), np.uint8), "round each action with gym.wrappers.TransformAction"),
+        (Box(100, 200, (2,), np.uint8), "round each action with .*TransformAction, or use ppo_compressed.py"),
         (Box(0, np.inf, (2,)), "TransformAction, or use ppo_compressed.py"),
         (Box(-LARGEST, LARGEST, (2,)), "TransformAction, or use ppo_compressed.py"),
         (Box(np.float32([-1, -1e10]), np.float32([1, 0])), "TransformAction"),
