@@ -4,6 +4,7 @@ Its TorchRL storage held a bool in place of each image. The images lay apart, in
 """
 
 import io
+import math
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,14 @@ def torchrl_dump(path: Path, storage: Any) -> tuple[_Tensors, _Tensors]:
         return {}, {}
     saved = archive.read(path / "pictures.zip", _KIND, _NEWEST_VERSION)
     for key, state in saved.items():
+        shape, (row_axis, column_axis) = state["array"]["shape"], state["array"]["frame_axes"]
+        n_frames = math.prod(shape) // (shape[row_axis] * shape[column_axis])
         bools = path.joinpath(*key[:-1], f"{key[-1]}.memmap")
-        if bools.exists() and bools.stat().st_size > state["array"]["shape"][0]:
+        if bools.exists() and bools.stat().st_size > n_frames:
             return {}, {}  # A plain dump has overwritten the old one, and left our file behind.
     is_tensordict = (path / "meta.json").exists()
+    if not is_tensordict and not storage.initialized:
+        return {}, {}  # TorchRL loads a pytree only in place, and says so.
     rows = read_json(path / "meta.json")["shape"][: storage.ndim] if is_tensordict else storage._total_shape
     return _as_tensors(_loaded(saved), rows, storage), {key: torch.zeros(rows, dtype=torch.bool) for key in saved}
 

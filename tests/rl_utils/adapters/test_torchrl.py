@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import shutil
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -369,3 +370,21 @@ def test_a_dump_that_is_interrupted_at_any_line_leaves_the_old_rows_or_the_new(f
         lengths.add(len(rows))
     assert lengths == {2, 3}
     assert len(rows) == 3
+
+
+def test_a_dump_of_release_0_3_with_a_time_axis_opens():
+    """It has six items of two steps, and each pixel of step k is 9k."""
+    storage = CompressedStorage(9)
+    storage.loads(DATA / "formats" / "torchrl_v1_time_axis")
+    expected = (9 * torch.arange(12, dtype=torch.uint8)).view(6, 2, 1, 1, 1).expand(6, 2, 3, 20, 20)
+    torch.testing.assert_close(storage[torch.arange(6)]["p"], expected)
+
+
+def test_a_plain_dump_over_one_of_release_0_3_is_the_one_that_loads():
+    folder = Path(shutil.copytree(DATA / "formats" / "torchrl_v1_time_axis", "dump"))
+    plain, data = LazyTensorStorage(9), TensorDict({"p": FRAMES[:4].view(2, 2, 3, 32, 32)}, [2, 2])
+    plain.set(range(2), data)
+    plain.dumps(folder)
+    storage = CompressedStorage(9)
+    storage.loads(folder)
+    assert_same(storage[torch.arange(2)], data)
