@@ -120,11 +120,11 @@ def check_a_row_that_was_read_ahead_and_then_written():
     assert np.array_equal(images[1], images[0] // 2)
 
 
-class FillingDisk(io.BytesIO):
+class FillingDisk(io.FileIO):
     """It refuses one write, the first that goes past its size. So HDF5 can still close the file in good order."""
 
     def __init__(self, size):
-        super().__init__()
+        super().__init__("full.h5", "w+")
         self.size = size
 
     def write(self, data):
