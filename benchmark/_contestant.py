@@ -81,7 +81,7 @@ def _leave_out(trick: str, script: Any) -> None:
     if trick == "PatchEncoder":
         script.PatchEncoder = torch.nn.Sequential
     elif trick == "channels last":
-        script.scale_pixels = lambda frames: frames / 255
+        script.scale_pixels = lambda frames, pixel_range=None: frames / 255
         script.fastest_layout = lambda network, device: network.to(device)
     elif trick == "flushing denormals":
         mock.patch.object(torch, "set_flush_denormal").start()
