@@ -101,13 +101,13 @@ def _upgrade_images(old: dict[str, Any], codec: str | None, frame_axes: Any, row
     return new | {"observations": both.lazy[:, 0].copy(), "next_observations": both.lazy[:, 1].copy()}
 
 
-def upgrade_pickle(attributes: dict[str, Any], buffer_class: Any) -> dict[str, Any]:
+def upgrade_pickle(attributes: dict[str, Any], buffer_class: type) -> dict[str, Any]:
     """The attributes of a buffer that any release pickled, as its class has them today."""
     attributes = _upgrade_attributes(attributes)
     # What follows is for our own classes and their subclasses. A user's copy of an old script has not changed.
     modules = (base.__module__.partition(".") for base in buffer_class.__mro__)
     script = next((name for package, _, name in modules if package == "cleanrl_compressed"), None)
-    if script is None or any(name[0] == "_" for name in buffer_class._settings):
+    if script is None:
         return attributes
     private, dropped = _PRIVATE_IN_0_4.get(script, "").split(), _DROPPED_SINCE_0_4.get(script, ())
     attributes = {
