@@ -32,6 +32,7 @@ from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
 from rl_utils.inputs import ActionMasks, FlatActions, pixel_range
+from rl_utils.layers import MLP
 from rl_utils.models import load_model, model_flags
 from rl_utils.run import Run
 
@@ -374,7 +375,7 @@ class ImageEncoder(nn.Module):
 
 
 def mlp(inputs: int, hidden_size: int, outputs: int, last_gain: float) -> nn.Module:
-    return nn.Sequential(
+    return MLP(  # This is an nn.Sequential that acts faster on a CPU.
         _orthogonal(nn.Linear(inputs, hidden_size)),
         nn.Tanh(),
         _orthogonal(nn.Linear(hidden_size, hidden_size)),

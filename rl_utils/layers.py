@@ -1,4 +1,4 @@
-"""A stack of layers that gives the results of torch's own, up to rounding, and takes less time on a CPU."""
+"""Stacks of layers that give the results of torch's own, up to rounding, and take less time on a CPU."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from rl_utils.compressed_array.compiling import threaded_kernel
 
-__all__ = ["PatchEncoder"]
+__all__ = ["MLP", "PatchEncoder"]
 
 PATCH = 5  # pixels along a patch, and patches along a block. As a constant it lets the compiler unroll the loops.
 
@@ -81,6 +81,29 @@ class PatchEncoder(nn.Sequential):
         for layer in others:
             x = layer(x)
         return x
+
+
+class MLP(nn.Sequential):
+    """A plain `nn.Sequential` of `Linear` and `Tanh` layers, which a CPU computes in NumPy under `inference_mode`.
+
+    For the few rows of one env step, calling torch costs several times as much as the arithmetic does.
+    """
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling() or not (torch.is_inference_mode_enabled() and x.is_cpu):
+            return super().forward(x)
+        rows = x.numpy()
+        for layer in self:
+            kind, weights = type(layer), layer._parameters
+            if _has_hooks(layer):
+                return super().forward(x)
+            if kind is nn.Tanh:
+                rows = np.tanh(rows)
+            elif kind is nn.Linear and weights["weight"] is not None and weights["bias"] is not None:
+                rows = rows @ weights["weight"].numpy().T + weights["bias"].numpy()
+            else:  # The stack has been edited.
+                return super().forward(x)
+        return torch.from_numpy(rows)
 
 
 def _has_hooks(layer: nn.Module) -> bool:

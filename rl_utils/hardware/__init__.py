@@ -19,6 +19,7 @@ __all__ = [
     "to_numpy",
 ]
 
+_CPU = torch.device("cpu")
 _Network = TypeVar("_Network", bound=nn.Module)
 
 
@@ -28,12 +29,14 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
 
 def to_device(array: np.ndarray | torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """An array as a tensor on the device, sent without a wait. float64 becomes float32, since MPS has none."""
-    return array.to(device) if isinstance(array, torch.Tensor) else send(device, _narrowed(array))[0]
+    if isinstance(array, torch.Tensor):
+        return array.to(device)
+    return torch.from_numpy(_narrowed(array)) if device == _CPU else send(device, _narrowed(array))[0]
 
 
 def to_device_together(device: torch.device, /, **arrays: Any) -> dict[str, Any]:
     """`to_device` for each named array, in a single copy. A tensor that is on the device already passes through."""
-    if device.type == "cpu":  # Every batch comes this way, so it is kept short.
+    if device == _CPU:  # Every batch comes this way, so it is kept short.
         return {name: torch.from_numpy(_narrowed(x)) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}
     on_cpu = {name: _narrowed(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
     return arrays | dict(zip(on_cpu, send(device, *on_cpu.values()), strict=True))
