@@ -26,9 +26,9 @@ from rl_utils._display.terminal import short_errors
 class _Args:
     """ppo_compressed.py beside SB3's PPO."""
 
-    steps: flags.PositiveInt = 10_240
+    steps: flags.PositiveInt = 51_200
     """steps in one turn"""
-    rounds: flags.PositiveInt = 5
+    rounds: flags.PositiveInt = 3
     """turns for each contestant"""
 
 

@@ -30,7 +30,7 @@ from rl_utils.env_args import EnvArgs, make_inputs
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError, notice
 from rl_utils.evaluation import Games
-from rl_utils.hardware import fastest_layout, scale_pixels, to_device, to_device_together, to_numpy
+from rl_utils.hardware import fastest_layout, scale_pixels, to_device_together, to_numpy
 from rl_utils.inputs import ActionMasks, FlatActions, pixel_range
 from rl_utils.layers import MLP
 from rl_utils.models import load_model, model_flags
@@ -451,18 +451,22 @@ def make_model(envs: Any, args: Args) -> Agent:
     return Agent(envs, args.hidden_size, args.norm_obs)
 
 
-def act(agent: Any, obs: Observations, action_space: Any, args: Args, rng: np.random.Generator | None) -> torch.Tensor:
+def act(agent: Any, obs: Observations, action_space: Any, args: Args, rng: np.random.Generator | None) -> Any:
     """Draw actions from the policy: in training, in evaluations and once deployed. With no `rng`, the likeliest."""
     features = agent.features(obs)
+    if rng is None:
+        if agent.is_continuous:
+            return agent.actor(features)
+        return agent.logits(features, obs["action_mask"]).argmax(dim=2)
+
+    # The rest is a few numbers for each env, which NumPy handles more quickly than torch.
+    outputs = to_numpy(agent.actor(features))
     if agent.is_continuous:
-        mean = agent.actor(features)
-        if rng is None:
-            return mean
-        return mean + agent.actor_logstd.exp() * to_device(rng.normal(size=mean.shape), mean.device)
-    logits = agent.logits(features, obs["action_mask"])
-    if rng is not None:  # The largest of logit + Gumbel noise is an exact sample from the softmax.
-        logits = logits + to_device(rng.gumbel(size=logits.shape), logits.device)
-    return logits.argmax(dim=2)
+        return outputs + np.exp(to_numpy(agent.actor_logstd)) * rng.standard_normal(outputs.shape, np.float32)
+    # The largest of logit + Gumbel noise is an exact sample from the softmax.
+    allowed = to_numpy(obs["action_mask"])
+    noisy_logits = outputs.reshape(allowed.shape) + rng.gumbel(size=allowed.shape)
+    return np.where(allowed, noisy_logits, -np.inf).argmax(axis=2)
 
 
 def evaluate(
@@ -593,7 +597,7 @@ def train(args: Args) -> Path:
             obs = envs.observations
             with torch.inference_mode():
                 tensors = to_device_together(run.device, **obs)
-                actions = to_numpy(act(agent, tensors, envs.single_action_space, args, run.rng))
+                actions = act(agent, tensors, envs.single_action_space, args, run.rng)
             next_obs, rewards, terminations, truncations, _ = envs.step(actions)
 
             # STORE. PPO learns only from the current policy's steps, so a used rollout is thrown away first.

@@ -75,7 +75,7 @@ def _array(value: Any, space: gym.spaces.Box, narrow_floats: bool) -> np.ndarray
         if array.squeeze().shape != tuple(size for size in space.shape if size != 1):
             raise Unclear(f"an observation of shape {array.shape}, but its observation_space has shape {space.shape}")
         array = array.reshape(space.shape)
-    if array.dtype.kind == "f" and not np.isfinite(array).all() and not _may_lack_readings(space):
+    if array.dtype.kind == "f" and not _is_finite(array) and not _may_lack_readings(space):
         cure = "if that is meant, apply np.nan_to_num with gym.wrappers.TransformObservation"
         raise Unclear(f"an observation that is not finite: {_shown(array)}; {cure}")
     if array.dtype == space.dtype or (array.dtype.kind == np.dtype(space.dtype).kind == "f" and not narrow_floats):
@@ -87,6 +87,12 @@ def _array(value: Any, space: gym.spaces.Box, narrow_floats: bool) -> np.ndarray
     if not fits.all():
         raise Unclear(f"an observation that does not fit its observation_space's {space.dtype}: {_shown(array)}")
     return cast
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    if array.size <= 32:  # Python checks a few numbers in less time than NumPy takes to start.
+        return all(map(math.isfinite, array.ravel().tolist()))
+    return bool(np.isfinite(array).all())
 
 
 def _may_lack_readings(space: gym.Space) -> bool:

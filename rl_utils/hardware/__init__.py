@@ -44,7 +44,9 @@ def to_device_together(device: torch.device, /, **arrays: Any) -> dict[str, Any]
 
 def to_numpy(values: Any) -> np.ndarray:
     """A tensor on any device, or anything else array-like, as an array."""
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    return values.numpy(force=values.requires_grad or not values.is_cpu)  # Forcing makes four more calls into torch.
 
 
 def _layout(device: torch.device) -> torch.memory_format:
