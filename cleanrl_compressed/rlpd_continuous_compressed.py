@@ -37,9 +37,9 @@ from rl_utils.envs import Envs
 from rl_utils.errors import notice
 from rl_utils.evaluation import Games
 from rl_utils.hardware import fastest_layout, scale_camera, to_device, to_device_together, to_numpy
-from rl_utils.models import load_model
+from rl_utils.models import load_model, model_flags
 from rl_utils.observations import flatten, group_by_camera, is_picture
-from rl_utils.offline import DemonstrationArgs
+from rl_utils.offline import DemonstrationArgs, describe_error
 from rl_utils.run import Run
 from rl_utils.transitions import action_column, as_pictures, episode_ends, random_stream
 
@@ -525,7 +525,10 @@ class Agent(nn.Module):
         bounds = envs.single_action_space
         action_size = bounds.shape[0]
         hidden_sizes = [args.hidden_size] * args.hidden_layers
-        self.encoder = Encoder(envs.single_observation_space, args.channels, args.centre_pixels)
+        spaces = envs.single_observation_space
+        self.encoder = Encoder(
+            {key: spaces[key] for key in args.key_order or spaces}, args.channels, args.centre_pixels
+        )
         self.actor = Actor(Trunk(self.encoder, args.feature_size), action_size, hidden_sizes)
         trunk = Trunk(self.encoder, args.feature_size)
         self.critics = Critics(trunk, action_size, hidden_sizes, args.critics, args.layer_norm)
@@ -539,6 +542,35 @@ class Agent(nn.Module):
         """From the env's units to between -1 and 1. An action whose bounds are equal becomes 0."""
         return (actions - self.action_middle) / self.action_radius.clamp(min=1e-8)
 
+    @torch.no_grad()
+    def widen_actions(self, bounds: gym.spaces.Box) -> None:
+        """Extend the range of a trained agent's actions to cover `bounds`, and keep what it has learnt."""
+        middle, radius = self.action_middle.clone(), self.action_radius.clone()
+        low, high = (torch.tensor(bound, device=middle.device) for bound in (bounds.low, bounds.high))
+        grows = (low < middle - 1.001 * radius) | (high > middle + 1.001 * radius)  # Less than that is rounding.
+        if not grows.any():
+            return
+        low, high = torch.minimum(low, middle - radius), torch.maximum(high, middle + radius)
+        self.action_middle[grows] = ((high + low) / 2)[grows]
+        self.action_radius[grows] = ((high - low) / 2)[grows]
+
+        # The critics' first layer is linear in the actions, so it can undo their new scale exactly.
+        layer: Any = self.critics.layers[0]
+        action_weights = layer["weight"][:, -len(middle) :]  # (critics, action size, outputs)
+        per_unit = torch.where(radius > 0, 1 / radius, 0)
+        layer["bias"] += ((self.action_middle - middle) * per_unit)[None] @ action_weights
+        action_weights *= (self.action_radius * per_unit)[:, None]
+
+        # The actor's tanh is not linear. Its input u is scaled and shifted so that u = -1.5 and 1.5 act as they did.
+        ends = torch.stack([self.unit_actions(middle + radius * math.tanh(u)) for u in (-1.5, 1.5)])
+        ends = ends.clamp(-0.999, 0.999).atanh()
+        slope, shift = torch.where(grows, (ends[1] - ends[0]) / 3, 1), torch.where(grows, ends.mean(dim=0), 0)
+        (mean_weights, _), (mean_bias, log_std_bias) = self.actor.head.weight.chunk(2), self.actor.head.bias.chunk(2)
+        mean_weights *= slope[:, None]
+        mean_bias.mul_(slope).add_(shift)
+        log_std_bias += slope.clamp(min=0.01).log()
+        notice("the model's action range has been widened, so it acts only roughly as before until it has trained")
+
     def forward(self, obs: Observations, explore: bool = False) -> torch.Tensor:
         """Actions in the env's units: drawn from the policy, or from its mean. Images are never shifted for acting."""
         features = self.encoder(obs)
@@ -550,9 +582,14 @@ class Agent(nn.Module):
         return self.action_middle + self.action_radius * actions
 
 
-def act(policy: Callable[..., torch.Tensor], obs: dict[str, np.ndarray], device: torch.device | str) -> np.ndarray:
-    with torch.inference_mode():
-        return to_numpy(policy(to_device_together(torch.device(device), **obs)))
+def make_model(envs: Any, args: Args) -> Agent:
+    """What a model file holds."""
+    return Agent(envs, args)
+
+
+def act(agent: Any, obs: Observations, action_space: Any, args: Args, rng: np.random.Generator | None) -> torch.Tensor:
+    """How a trained model acts, in evaluations and once deployed: without noise."""
+    return agent(obs)
 
 
 def evaluate(
@@ -564,18 +601,17 @@ def evaluate(
     Model: Callable[..., nn.Module] = Agent,
     device: torch.device | str = "cpu",
     capture_video: bool = False,
+    *,
+    args: Args | None = None,
     **options: Any,
 ) -> list[float]:
-    """The scores of episodes played by a saved model. The arguments are CleanRL's, and `options` go to `Games`."""
+    """The returns of a saved model's episodes. The arguments are CleanRL's, and `options` go to `Games`."""
+    args = model_flags(Args, model_path, args)
+    options = {"model": model_path} | options
     with Games(make_env, env_id, eval_episodes, run_name, capture_video, **options) as games:
-        agent = fastest_layout(load_model(Model(games), model_path), device)
-        return games.play(lambda obs: act(agent, obs, device))
-
-
-def play(args: Args, model_path: Path, **output: Any) -> list[float]:
-    """`evaluate`, with the values of the flags, for --evaluate and --upload-model."""
-    options: Any = args.game_options() | output | {"Model": partial(Agent, args=args)}
-    return evaluate(model_path, env_maker(args), args.env_id, args.eval_episodes, **options)
+        agent = make_model(games, args) if Model is Agent else Model(games)
+        load_model(agent, model_path)
+        return games.roll_out(act, fastest_layout(agent, device), args)
 
 
 def cloning_loss(agent: Agent, features: list[torch.Tensor], actions: torch.Tensor) -> torch.Tensor:
@@ -643,15 +679,16 @@ def train(args: Args) -> Path:
 
         # SET UP the envs, the demonstrations, the networks and the buffer. Behaviour cloning alone needs no env.
         initial_model = run.find_initial_model(args.init_model)
-        sources = args.read_datasets()
+        sources = args.read_datasets(is_new_run=not run.resumed)
         envs: Any = None
         if args.env_id:
             envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
         demos: Any = args.demonstrations(sources, envs) if sources else None
         spaces = envs or demos  # Either tells the observation space and the action space.
-        agent = fastest_layout(Agent(spaces, args), run.device)
+        agent = fastest_layout(make_model(spaces, args), run.device)
         if initial_model:
-            load_model(agent, initial_model, run.device)
+            run.load_initial_model(agent, initial_model, spaces)
+            agent.widen_actions(spaces.single_action_space)
         elif demos:  # States mix metres, radians and degrees, so they are normalised by the demonstrations' statistics.
             agent.encoder.state_statistics.copy_(torch.from_numpy(demos.state_statistics))
         target = copy.deepcopy(agent)  # Only its encoder and its critics are used.
@@ -700,6 +737,10 @@ def train(args: Args) -> Path:
             actor_optimizer.step()
             return {"losses/actor_loss": loss, "losses/alpha": agent.log_alpha.exp(), "losses/entropy": entropy}
 
+        @torch.inference_mode()
+        def actions_of(policy: Callable[..., torch.Tensor], obs: dict[str, np.ndarray]) -> np.ndarray:
+            return to_numpy(policy(to_device_together(run.device, **obs)))
+
         # With --cudagraphs, the same work is replayed on the GPU without Python.
         clone = run.accelerate(cloning_step, cloning_optimizer)
         update_critics = run.accelerate(critic_step, critic_optimizer)
@@ -718,7 +759,7 @@ def train(args: Args) -> Path:
         if args.total_timesteps:
             run.resume(state, model=agent, envs=envs, buffer=rb, updates_after=args.learning_starts)
         else:  # Behaviour cloning alone steps no env.
-            run.resume(state, model=agent)
+            run.resume(state, model=agent, trained_on=spaces)
         # Behaviour cloning leaves some episodes out, to measure its error on them.
         training_rows, held_out_rows = demos.hold_out(args.holdout_fraction, args.seed) if demos else ((), ())
 
@@ -726,7 +767,7 @@ def train(args: Args) -> Path:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.
             if run.evaluation_due:
                 with run.evaluation_games(env_maker(args)) as games:
-                    run.record(games.play(lambda obs: act(agent, obs, run.device)))
+                    run.record(games.roll_out(act, agent, args))
 
             # SAVE every --checkpoint-frequency steps, at the end, and after Ctrl-C or SIGTERM, when it also exits.
             if run.checkpoint_due:
@@ -743,9 +784,10 @@ def train(args: Args) -> Path:
                 updates_left = args.cloning_steps - state["cloned"]
                 test_frequency = max(args.cloning_steps // 10, 1)  # ten tests, of which the last is at the end
                 if len(held_out_rows) and updates_left % test_frequency == 0:
-                    error = demos.error_of(lambda obs: act(agent, obs, run.device), held_out_rows)
+                    error = demos.error_of(partial(actions_of, agent), held_out_rows)
                     run.log({"charts/held_out_error": error})
-                    notice(f"after {state['cloned']:,} updates of BC, the held-out error is {error:.4f}")
+                    in_words = describe_error(error, demos.baseline_errors(held_out_rows, training_rows))
+                    notice(f"after {state['cloned']:,} updates of BC, on the held-out episodes {in_words}")
                 if updates_left == 0:  # The target's encoder must start from the one that BC has trained.
                     target.load_state_dict(agent.state_dict())
                 run.advance(counts=args.total_timesteps == 0)  # With BC alone, each update counts as a step.
@@ -756,7 +798,7 @@ def train(args: Args) -> Path:
             if run.step < args.learning_starts and not (args.cloning_steps or args.init_model):
                 actions = envs.action_space.sample()
             else:
-                actions = act(policy, obs, run.device)
+                actions = actions_of(policy, obs)
             next_obs, rewards, terminations, truncations, _ = envs.step(actions)
 
             # STORE. If an episode ended, next_obs is its final observation, and envs.observations is the reset's.
@@ -773,9 +815,9 @@ def train(args: Args) -> Path:
             run.advance()
 
     if args.upload_model:
-        run.upload(partial(play, args))
+        run.upload(evaluate)
     return run.dir
 
 
 if __name__ == "__main__":
-    cli.launch(Args, train, play)
+    cli.launch(Args, train, evaluate)

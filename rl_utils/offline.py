@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
+import numpy as np
 
 from rl_utils import datasets, flags, metaworld
+from rl_utils.envs import spaces
 from rl_utils.errors import UserError, notice
-from rl_utils.models import find_model
+from rl_utils.evaluation.acting import Actor
+from rl_utils.flags.keywords import format_keywords
+from rl_utils.models import SavedModel, find_model, load_model, read_description
+from rl_utils.observations import flatten
 
-__all__ = ["DemonstrationArgs", "OfflineArgs", "match_env_to_data"]
+__all__ = ["DemonstrationArgs", "OfflineArgs", "describe_error", "match_env_to_data"]
 
 
 @dataclass(kw_only=True)
@@ -100,9 +105,13 @@ class DemonstrationArgs(flags.RunArgs):
     """For a script that can clone a robot's demonstrations, and then go on to learn in its env."""
 
     dataset: flags.FreeOnResume[tuple[str, ...]] = ()
-    """demonstrations: files or folders of robomimic, ManiSkill, Minari, LeRobot or our own, or a Hub dataset's id"""
+    """demonstrations: files or folders of robomimic, ManiSkill, Minari, LeRobot, ALOHA or our own, or a Hub id"""
     rename: tuple[str, ...] = ()
-    """give keys of the data the env's names for them, as in observation.state=agent_pos"""
+    """give keys of the data, or of a model, the env's names for them, as in observation.state=agent_pos"""
+    key_order: flags.ForNetwork[tuple[str, ...]] = ()
+    """the order in which the network takes the keys, if not by name; it is set for you when a model's are renamed"""
+    clip_demonstrations: bool = False
+    """accept recorded actions that overstep the env's bounds, and clip them"""
     observation_keys: flags.ForEnv[tuple[str, ...]] = ()
     """use only these parts of the observations; a nested one is named like pixels/front"""
     image_size: flags.ForEnv[flags.PictureSide | None] = None
@@ -124,18 +133,74 @@ class DemonstrationArgs(flags.RunArgs):
             return
         if not (self.env_id or self.dataset):
             raise UserError("give --env-id, or a --dataset of demonstrations, or both")
-        if (self.cloning_steps or self.rename) and not self.dataset:
+        has_model = getattr(self, "init_model", None) is not None
+        if (self.cloning_steps or (self.rename and not has_model)) and not self.dataset:
             raise UserError("--cloning-steps and --rename need --dataset")
+        if self.key_order and not has_model:
+            raise UserError("--key-order needs --init-model")
         if not (self.total_timesteps or self.cloning_steps):
             raise UserError("--total-timesteps 0 only clones: it needs --cloning-steps")
 
-    def read_datasets(self) -> list[Any]:
-        """Open --dataset. With no --env-id, the env is the one that the data names. With none, nothing is evaluated."""
+    def match_keys(self, model: SavedModel) -> dict[str, str]:
+        if tuple(self.rename) == tuple(model.flags.get("rename", ())):  # It was trained under the new names.
+            return {}
+        trained_on = read_description(model.path)
+        if trained_on is None:
+            if self.rename and not self.dataset:
+                raise UserError(f"--rename: {model.path} does not know its keys, as it is from an earlier release")
+            return {}
+        keys = list(self.key_order or flatten(spaces.from_plain(trained_on.network_observation_space)))
+        names = {old: new for old, _, new in (word.partition("=") for word in self.rename) if old in keys}
+        new_keys = [names.get(key, key) for key in keys]
+        if "" in new_keys or len(set(new_keys)) < len(keys):
+            raise UserError(f"--rename must give each of the model's keys ({', '.join(keys)}) one name: OLD=NEW")
+        if names:
+            # The weights expect each part in its old place, wherever its new name would sort it.
+            self.key_order = tuple(new_keys)
+            self.observation_keys = tuple(new_keys)
+        return names
+
+    def score_on_data(self, script: Any, model: SavedModel, device: Any) -> bool:
+        typed = vars(self).get("_typed", set())
+        if "env_id" in typed or (self.env_id and "dataset" not in typed):
+            return False
+        if not self.dataset or (model.downloaded and "dataset" not in typed):
+            raise UserError("this model has no env: give --dataset to score it on recordings, or --env-id")
+        if self.upload_model or self.capture_video or self.watch:
+            raise UserError("--upload-model, --capture-video and --watch need an env: give --env-id")
+        renamed = self.match_keys(model)
+        self.total_timesteps = 0  # No rewards are needed.
+        demos = self.demonstrations(datasets.read_robot_data(self.dataset), None)
+        if trained_on := read_description(model.path):
+            trained_on.renamed(renamed).check_against(demos.describe(), "the data")
+        actor = Actor(script.act, load_model(script.make_model(demos, self), model.path, device), None, self)
+
+        training_rows = rows = np.arange(len(demos))
+        which = "all"
+        if list(self.dataset) == list(model.flags.get("dataset", ())) and self.cloning_steps:
+            training_rows, held_out_rows = demos.hold_out(self.holdout_fraction, model.flags["seed"])
+            if len(held_out_rows):
+                rows, which = held_out_rows, "the held-out"
+        error = demos.error_of(lambda obs: actor(obs, np.ones(0, bool), None), rows)
+        print(f"on {which} {len(rows):,} steps, {describe_error(error, demos.baseline_errors(rows, training_rows))}")
+        return True
+
+    def read_datasets(self, is_new_run: bool = True) -> list[Any]:
+        """Open --dataset. With no --env-id, the env is the one that the data names. With none, nothing is evaluated.
+
+        In a new run, that env also gets the data's keyword arguments and time limit, unless --env-kwargs has others.
+        """
         sources = datasets.read_robot_data(self.dataset)
-        named = datasets.common_origin(sources).env_id or ""
+        origin = datasets.common_origin(sources)
+        named = origin.env_id or ""
         # An id that is not registered could name a module, which `gym.make` would import.
         if not self.env_id and (named in gym.registry or named.startswith(metaworld.PREFIX)):
             self.env_id = named
+        if named and self.env_id and is_new_run:
+            if self.env_id.rpartition(":")[2] != named.rpartition(":")[2]:
+                notice(f"the data was recorded in {named}, and this env is {self.env_id}")
+            elif "env_kwargs" in vars(self):
+                vars(self)["env_kwargs"] = _with_kwargs_of(origin, vars(self)["env_kwargs"])
         if not self.env_id:
             if self.total_timesteps or self.upload_model or self.capture_video or self.watch:
                 raise UserError("the data names no env that is installed: give --env-id, or only clone it")
@@ -152,7 +217,30 @@ class DemonstrationArgs(flags.RunArgs):
             keys=self.observation_keys,
             envs=envs,
             needs_rewards=bool(self.total_timesteps),
+            clip_actions=self.clip_demonstrations,
         )
+
+
+def describe_error(error: float, baselines: dict[str, float]) -> str:
+    """A policy's error on recorded actions, in words, beside `Demonstrations.baseline_errors`."""
+    beside = " and ".join(f"{value:.4f} for {name}" for name, value in baselines.items())
+    return f"the actions' mean squared error is {error:.4f}, against {beside}"
+
+
+def _with_kwargs_of(origin: datasets.Origin, given: dict[str, Any]) -> dict[str, Any]:
+    """The env's arguments as they were in the recording, as far as its id does not imply them, and then the user's."""
+    spec = gym.registry.get((origin.env_id or "").rpartition(":")[2])
+    implied = spec.kwargs | {"max_episode_steps": spec.max_episode_steps} if spec else {}
+    limit = {} if origin.max_episode_steps is None else {"max_episode_steps": origin.max_episode_steps}
+    taken = {}
+    for name, value in (origin.env_kwargs | limit).items():
+        if name in given and given[name] != value:
+            notice(f"the data was recorded with {name}={value}, and this env has {name}={given[name]}")
+        elif name not in given and (name not in implied or implied[name] != value):
+            taken[name] = value
+    if taken:
+        notice(f"using the data's --env-kwargs {' '.join(format_keywords(taken))}")
+    return taken | given
 
 
 def match_env_to_data(args: OfflineArgs, sources: Sequence[datasets.Dataset]) -> None:

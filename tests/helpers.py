@@ -71,7 +71,7 @@ def small(script):
 
 def main(script, *argv):
     """The script's command line, in this process."""
-    cli.launch(script.Args, script.train, getattr(script, "play", script.evaluate), [str(word) for word in argv])
+    cli.launch(script.Args, script.train, script.evaluate, [str(word) for word in argv])
 
 
 def train(script, *argv, run_dir="run"):

@@ -15,6 +15,8 @@ from rl_utils.datasets._demos.file import DemosFile, TemporaryCopy
 from rl_utils.datasets._episodes import Observation, RobotDataset
 from rl_utils.datasets._errors import listed
 from rl_utils.datasets._find import Source, read_all
+from rl_utils.envs import description
+from rl_utils.envs.spaces import to_plain
 from rl_utils.errors import UserError, notice
 from rl_utils.observations import as_input, as_planes, input_space, is_picture, shrink
 
@@ -64,6 +66,7 @@ class Demonstrations:
             spaces = spaces or own
             _check_numbers(part, bounds, needs_rewards, clip_actions)
         _check_action_sizes(parts)
+        self._recorded = {key: _recorded_space(examples[0][name]) for key, name in self._names[0].items()}
         _tell_differences(parts, examples, image_size, has_env=bool(envs))
         self._files = [_as_file(part, example, image_size) for part, example in zip(parts, examples, strict=True)]
 
@@ -125,13 +128,26 @@ class Demonstrations:
 
     def error_of(self, policy: Callable[[dict[str, np.ndarray]], np.ndarray], rows: np.ndarray) -> float:
         """The mean squared error of a policy's actions at these steps, in halves of each action's range."""
-        bounds, total = self.single_action_space, 0.0
-        # An action that never varied has no range, so its error stays in its own units.
-        radius = np.where(bounds.high > bounds.low, (bounds.high - bounds.low) / 2, 1)
-        for start, stop in spans(len(rows)):
-            errors = policy(self.observations(rows[start:stop])) - self.actions[rows[start:stop]]
-            total += np.square(errors / radius).mean(axis=1).sum(dtype=np.float64)
-        return total / len(rows)
+        pieces = (rows[start:stop] for start, stop in spans(len(rows)))
+        return sum(self._squared_error(policy(self.observations(piece)), piece) for piece in pieces) / len(rows)
+
+    def baseline_errors(self, rows: np.ndarray, training_rows: np.ndarray) -> dict[str, float]:
+        """What `error_of` gives for two policies that see nothing. An error means something only beside these.
+
+        One always takes the mean of the training actions. The other repeats the recorded action of the step before,
+        and takes that mean at an episode's start.
+        """
+        mean = self.actions[training_rows].mean(axis=0)
+        previous = np.where((rows == self._episode_firsts[rows])[:, None], mean, self.actions[rows - 1])
+        guesses = {"the mean action": mean, "the previous action": previous}
+        return {name: self._squared_error(guess, rows) / len(rows) for name, guess in guesses.items()}
+
+    def describe(self) -> description.Description:
+        """What a model that is cloned with no env must know: the recorded observations, and how they are prepared."""
+        result = description.of_spaces(self.single_observation_space, self.single_action_space)
+        result.observation_space = to_plain(gym.spaces.Dict(self._recorded))
+        result.wrappers = [("Inputs", {"image_size": self._image_size, "frame_stack": self._frame_stack})]
+        return result
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint holds no data, only a checksum of all that training reads."""
@@ -147,6 +163,13 @@ class Demonstrations:
         own = self.state_dict()
         if upgrade_demonstrations_state(state, own, [file.format for file in self._files]) != own:
             raise UserError("--dataset is not the data that this run began with")
+
+    def _squared_error(self, actions: np.ndarray, rows: np.ndarray) -> float:
+        """The sum over these steps."""
+        bounds = self.single_action_space
+        # An action that never varied has no range, so its error stays in its own units.
+        radius = np.where(bounds.high > bounds.low, (bounds.high - bounds.low) / 2, 1)
+        return float(np.square((actions - self.actions[rows]) / radius).mean(axis=1).sum(dtype=np.float64))
 
     def _space(self, example: np.ndarray) -> gym.spaces.Box:
         return input_space(as_input(example, self._image_size), self._frame_stack)
@@ -214,6 +237,13 @@ def _stored_names(part: RobotDataset, rename: Sequence[str], wanted: Sequence[st
             "match them with --rename OLD=NEW, or choose some with --observation-keys"
         )
     return {key: names[key] for key in sorted(wanted or names)}
+
+
+def _recorded_space(example: np.ndarray) -> gym.spaces.Box:
+    if example.dtype.kind == "f":
+        return gym.spaces.Box(-np.inf, np.inf, example.shape, example.dtype.type)
+    low, high = (0, 1) if example.dtype == bool else (np.iinfo(example.dtype).min, np.iinfo(example.dtype).max)
+    return gym.spaces.Box(low, high, example.shape, example.dtype.type)
 
 
 def _check_spaces(part: RobotDataset, own: dict[str, Any], wanted: dict[str, Any], other: str) -> None:

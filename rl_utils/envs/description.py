@@ -5,6 +5,7 @@
 A deployed policy takes the base's observations, and gives the base's actions. It does the rest itself.
 """
 
+import copy
 import dataclasses
 import pkgutil
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from rl_utils._files.atomic import is_plain
 from rl_utils.envs import normalisers, spaces
 from rl_utils.envs.guard import is_guard, layers
 from rl_utils.errors import UserError, notice
+from rl_utils.observations import flatten
 
 # The only classes that a model file can have us build. Each reads nothing of an env but its spaces and its results.
 _REBUILT = {
@@ -57,6 +59,22 @@ class Description:
     def plain(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def renamed(self, names: dict[str, str]) -> "Description":
+        """The same with other names for some of the observation's keys."""
+        if not names:
+            return self
+
+        def rename(plain: dict[str, Any]) -> dict[str, Any]:
+            parts = flatten(spaces.from_plain(plain))
+            return spaces.to_plain(gym.spaces.Dict({names.get(key, key): part for key, part in parts.items()}))
+
+        wrappers = copy.deepcopy(self.wrappers)
+        for _, arguments in wrappers:
+            if "observation_keys" in arguments:
+                arguments["observation_keys"] = [names.get(key, key) for key in arguments["observation_keys"]]
+        network, base = rename(self.network_observation_space), rename(self.observation_space)
+        return dataclasses.replace(self, network_observation_space=network, observation_space=base, wrappers=wrappers)
+
     def rebuild(self, base: gym.Env) -> gym.Env:
         """The wrappers around `base`, with training's statistics, frozen."""
         env = base
@@ -79,7 +97,7 @@ class Description:
             if all(isinstance(base, gym.spaces.Dict) for base in bases):
                 problems += spaces.differing_keys(bases[0], bases[1], whose)
         if problems and isinstance(observations, gym.spaces.Dict) and "Inputs" in dict(other.wrappers):
-            problems[-1] += " (--rename OLD=NEW gives a key of the model's its name in the env)"
+            problems[-1] += " (--rename MODELS=OTHERS matches them, and --observation-keys leaves some out)"
         problems += spaces.differing_parts(observations, others, whose)
         actions, other_actions = (
             spaces.in_words(spaces.from_plain(each.network_action_space)) for each in (self, other)

@@ -62,6 +62,7 @@ class Games:
     `make_env` is a script's, or one in CleanRL's form, which takes `idx` and returns a function that makes the env.
     `model` is the file that will be evaluated. An env that does not fit its description is refused, and any
     `NormalizeObservation` wrapper gets its statistics, frozen. During training, those are given as `statistics`.
+    `renamed` has the env's names for any keys that the model knows by others.
     With `save_dataset`, `play` first records `dataset_steps` transitions of its policy to that file.
     `asynchronous` is as for `Envs`, and changes no score.
     """
@@ -83,6 +84,7 @@ class Games:
         dataset_steps: int = 100_000,
         asynchronous: bool | int | None = None,
         model: str | Path | None = None,
+        renamed: dict[str, str] | None = None,
         statistics: normalisers.Statistics | None = None,
     ) -> None:
         if episodes < 0 or num_envs < 1:
@@ -117,7 +119,9 @@ class Games:
             self._workers = Workers(makers, env_id, processes, watch or capture_video, seed=(seed, _SEED_STREAM))
             stack.callback(self._workers.close)
             if trained_on:
-                trained_on.check_against(self._workers.run(_describe, {0: None})[0][1], "the env")
+                trained_on.renamed(renamed or {}).check_against(
+                    self._workers.run(_describe, {0: None})[0][1], "the env"
+                )
             # Without statistics, one env is enough to warn if any are needed.
             self._workers.run(_freeze, dict.fromkeys(range(self.num_envs if self._statistics else 1), self._statistics))
             self._recorder = None

@@ -38,7 +38,7 @@ def evaluation_mode(model: Any) -> Iterator[None]:
 class Actor:
     """`act(model, obs, action_space, args, rng)` for a row of envs. It keeps the hidden state of a recurrent one."""
 
-    def __init__(self, act: Callable[..., Any], model: Any, action_space: gym.Space, args: Any) -> None:
+    def __init__(self, act: Callable[..., Any], model: Any, action_space: gym.Space | None, args: Any) -> None:
         self._act, self._model, self._action_space, self._args = act, model, action_space, args
         self._device = next(networks_of(model)[0].parameters()).device
         self._is_recurrent = is_recurrent(act)

@@ -270,6 +270,14 @@ class RunArgs(presets.WithPresets):
         """The options of `Games` that flags give."""
         return {"num_envs": self.eval_num_envs, "seed": self.seed, "asynchronous": self.async_envs}
 
+    def match_keys(self, model: Any) -> dict[str, str]:
+        """For a script with --rename: the new names of a `SavedModel`'s keys. Flags that hold keys follow them."""
+        return {}
+
+    def score_on_data(self, script: Any, model: Any, device: Any) -> bool:
+        """For a script that can: do --evaluate on a dataset and not in an env. Returns whether it did."""
+        return False
+
     def recording_options(self, model_path: Path) -> dict[str, Any]:
         """Further options of `Games` for --evaluate, which depend on the model."""
         return {}

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from rl_utils._display.escaping import without_local_paths
 from rl_utils._upgrade.runs import warn_of_corrections
 from rl_utils.codecs import check_compression
 from rl_utils.errors import UserError, notice
@@ -83,6 +84,17 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
     elif "CleanRL" in frame_flags:
         flag = flag_name(frame_flags["CleanRL"])
         notice(f"if CleanRL trained this model, add {flag}: its scripts make slightly different frames")
+
+
+def tell_other_env(args: RunArgs, saved: dict[str, Any]) -> None:
+    """A model may well be tried in another env, but the user should know that it is."""
+
+    def words(flags: dict[str, Any]) -> str:
+        kwargs = without_local_paths(dict(sorted(flags.get("env_kwargs", {}).items())))
+        return " ".join([flags.get("env_id", ""), *keywords.format_keywords(kwargs)])
+
+    if saved.get("env_id") and args.env_id and words(saved) != words(vars(args)):
+        notice(f"the model was trained on {words(saved)}, and this env is {words(vars(args))}")
 
 
 def _warn_of_frame_skip(args: RunArgs, chosen: set[str]) -> None:

@@ -1,6 +1,7 @@
 """A trained model as a function from one observation to one action, for a loop of your own or for a robot."""
 
 import dataclasses
+from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
@@ -33,12 +34,14 @@ def load_policy(
     deterministic: bool = False,
     script: Any = None,
     seed: int | None = None,
+    rename: Sequence[str] = (),
 ) -> "Policy":
     """The policy of a run folder (its best model, else its latest), a model file or a Hub repo id.
 
     deterministic: turn off any sampling that evaluations do, such as PPO's, or DQN's few random actions.
     script: for a model of your own script, that script's path or module. No code in the folder or the repo is run.
     seed: for that sampling and for `make_env`'s episodes. By default it is the run's, as with --evaluate.
+    rename: for a robot's model, words such as "observation.state=agent_pos", which give a key of the model's your name.
     """
     model = find_model(source)
     if not model.flags:
@@ -48,6 +51,10 @@ def load_policy(
     args = module.Args()
     settling.for_evaluation(args, model.flags, model.path)  # Only `make_env` would import what the env id names.
     args.seed = args.seed if seed is None else seed
+    if rename:
+        if not hasattr(args, "rename"):
+            raise UserError(f"{args.algorithm} has no --rename: give the observation's keys the model's names")
+        args.rename = tuple(rename)
     check_values(args)
     return Policy(module, args, model, device, deterministic)
 
@@ -76,6 +83,7 @@ class Policy:
         self.script, self.args = script, args
         self._is_downloaded = model.downloaded
         self.description: Description = read_description(model.path) or self._describe_env()
+        self.description = self.description.renamed(args.match_keys(model))
         self.observation_space = spaces.from_plain(self.description.observation_space)
         """What a call takes: the bare env's observation, or on Atari what the script's `make_env` gives."""
         self.action_space = spaces.from_plain(self.description.action_space)

@@ -22,7 +22,7 @@ from rl_utils.errors import UserError, notice, one_line
 from rl_utils.evaluation import Games, Scores
 from rl_utils.flags import RunArgs, SpeedArgs, saved_args, settling
 from rl_utils.hardware import machine
-from rl_utils.models import find_model, load_model, read_description, save_model
+from rl_utils.models import SavedModel, find_model, load_model, read_description, save_model
 from rl_utils.run import evaluating
 from rl_utils.run._folder import RunFolder
 from rl_utils.run._generators import GlobalGenerators
@@ -98,7 +98,8 @@ class Run:
         self._cleanup = ExitStack()
         self._envs: Envs | None = None
         self._trained_on: Any = None
-        self._initial_model: Path | None = None
+        self._initial_model: SavedModel | None = None
+        self._renamed: dict[str, str] = {}  # the env's names for keys of the initial model
         self._log: DatasetLog | None = None
         self._recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._scores: Scores | None = None  # of the evaluation that is under way
@@ -155,13 +156,16 @@ class Run:
             return None
         model = find_model(source)
         settling.for_model(self._args, model.flags, is_from_sb3=model.origin == "sb3")
-        self._initial_model = model.path
+        self._initial_model, self._renamed = model, self._args.match_keys(model)
         return model.path
 
     def load_initial_model(self, model: Model, path: Path, envs: Any) -> None:
         """Give `model` the weights in the file, once it is sure that `envs` show what that model was trained on."""
+        if self._initial_model:
+            settling.tell_other_env(self._args, self._initial_model.flags)
         if trained_on := read_description(path):
-            trained_on.check_against(envs.describe(), "the env" if isinstance(envs, Envs) else "the data")
+            whose = "the env" if isinstance(envs, Envs) else "the data"
+            trained_on.renamed(self._renamed).check_against(envs.describe(), whose)
         load_model(model, path, self.device)
 
     def refuse_action_masks(self, envs: Envs) -> None:
@@ -204,7 +208,7 @@ class Run:
         buffer: what the logs show the size of.
         updates_after: how many steps come before the first update. They are too quick to tell the time left from.
         is_rollout: the buffer is filled to its `capacity` and then emptied, so the logs show its size when last full.
-        trained_on: the `Envs` whose description goes into the model file, if that is not `envs`, as in offline RL.
+        trained_on: the `Envs` or `Demonstrations` that the model file should describe, if that is not `envs`.
         """
         args, total, self._envs = self._args, self._schedule.total, envs
         everything: dict[str, Any] = {"script": state, "envs": envs, "rng": self.rng, "generators": self._generators}
@@ -216,7 +220,8 @@ class Run:
         self._saver = Saver(self._folder, self._schedule, everything, model, model_name, self._write_model)
         if self.finished:
             return
-        if envs and self._initial_model and (initial := read_description(self._initial_model)) and initial.statistics:
+        initial = read_description(self._initial_model.path) if self._initial_model else None
+        if envs and initial and initial.statistics:
             envs.start_from(initial.statistics)
         if not self.resumed:
             self._folder.check_restart()

@@ -1,8 +1,10 @@
 """Evaluating a saved model with a script's own function: for `--evaluate`, and before a push to the Hub."""
 
+import copy
 import inspect
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -73,10 +75,17 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
     check_output(args)
     if args.export is not None:
         require_exporter()
-        export_onnx(Policy(SimpleNamespace(**names), args, model, "cpu"), args.export)
+        export_onnx(Policy(SimpleNamespace(**names), copy.copy(args), model, "cpu"), args.export)
         print(f"exported: {args.export}")
         if args.eval_episodes == 0:
             return
+    if args.score_on_data(SimpleNamespace(**names), model, device):
+        return
+    if not args.env_id:
+        raise UserError(f"{source} was trained without an env: give --env-id")
+    settling.tell_other_env(args, model.flags)
+    if renamed := args.match_keys(model):
+        play = partial(play, renamed=renamed)
 
     video = None
     if args.capture_video:
