@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from helpers import ARM_DATA, DATA, PONG, PONG_DATA, SCRIPTS, rainbow, rlpd, rnnsac, train
+from helpers import ARM_DATA, DATA, PONG, PONG_DATA, SCRIPTS, anyppo, il, rainbow, rlpd, rnnsac, train
 from torch.utils._pytree import tree_leaves
 
 from rl_utils import checkpoint
@@ -32,7 +32,7 @@ FLAGS = {
     "il": ["--dataset", "pong.clips"],
 }
 FLAGS |= {"ddpg": ["--compression", "zstd3", "--total-timesteps", 1400, "--learning-starts", 1390], "rnnsac": []}
-FLAGS |= {"cql": ["--dataset", "pong.clips"], "drqv2": [], "rlpd": ["--dataset", "arm.demos"]}
+FLAGS |= {"cql": ["--dataset", "pong.clips"], "drqv2": [], "anyppo": [], "rlpd": ["--dataset", "arm.demos"]}
 FLAGS |= {"rainbow": ["--env-id", PONG, "--encoder", "data-efficient", "--hidden-size", 8, "--compression", "tiles"]}
 
 
@@ -42,6 +42,20 @@ def checksum(arrays):
 
 def contents(buffer):
     """Everything that a buffer holds, through its public interface."""
+    if isinstance(buffer, anyppo.CompressedRolloutBuffer):
+        return tree_leaves(buffer.get(np.arange(len(buffer))))
+    if isinstance(buffer, il.CompressedDataset):  # It gives only pairs, and its rows hold the rest.
+        rows = np.arange(len(buffer))
+        taken = buffer.rows.take(
+            rows, ["observations", "actions", "next_observations", "terminations", "rewards"], "cpu"
+        )
+        columns = [
+            taken["actions"],
+            taken["next_observations"],
+            taken["terminations"].astype(np.float32),
+            taken["rewards"],
+        ]
+        return [taken["observations"], *columns, np.full(len(rows), 0.99, np.float32), rows]
     if hasattr(buffer, "reset"):
         return next(buffer.get())
     if isinstance(buffer, rlpd.CompressedReplayBuffer):

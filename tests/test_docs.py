@@ -51,6 +51,8 @@ SHRINK = {
     "dqn_atari_compressed": "--total-timesteps 24 --learning-starts 16 --batch-size 2 --buffer-size 99",
     "rainbow_atari_compressed": "--total-timesteps 24 --learning-starts 20 --batch-size 2 --buffer-size 99",
     "ppo_atari_compressed": "--total-timesteps 8 --num-envs 2 --num-steps 4 --update-epochs 1",
+    "ppo_compressed": "--total-timesteps 8 --num-envs 2 --num-steps 4 --update-epochs 1 --num-minibatches 2",
+    "benchmark.ppo": "--steps 1 --rounds 1",
     "ddpg_continuous": "--total-timesteps 20 --learning-starts 16 --batch-size 2 --buffer-size 99",
     "il_offline": "--updates-per-epoch 2 --eval-frequency 99 --expert-steps 50 --num-envs 1",
     "cql_offline": "--updates-per-epoch 2 --total-timesteps 2 --n-quantiles 2",

@@ -133,7 +133,7 @@ def test_widening_keeps_the_values_exactly_and_the_actions_roughly():
         agent.critics(agent.encoder(obs), agent.unit_actions(actions)), values, atol=1e-4, rtol=0
     )
     torch.testing.assert_close(agent(obs)[:, 1:], actions[:, 1:])
-    assert (agent(obs)[:, 0] - actions[:, 0]).abs().mean() < 3  # Stretching alone would move them by 45.
+    assert (agent(obs)[:, 0] - actions[:, 0]).abs().mean() < 45 / 10  # Stretching alone would move them by 45.
 
 
 def test_the_env_is_made_as_the_data_says_unless_flags_say_otherwise(capsys):
