@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from rl_utils import atari, flags, inputs, pixels, robots
+from rl_utils.envs import rendering
 from rl_utils.errors import UserError
 from rl_utils.flags.hints import flag_name
 
@@ -78,16 +79,15 @@ def make_inputs(
     grayscale: bool = False,
 ) -> gym.Env:
     """Any env, as the flags of `EnvArgs` ask for it. It gives a dict, as `inputs.NamedInputs` describes."""
-    if observe_render:
-        env: gym.Env = inputs.RenderedObservation(robots.make(env_id, "rgb_array", env_kwargs))
-        if render_mode == "human":
-            env = gym.wrappers.HumanRendering(env)
-    else:
-        env = robots.make(env_id, render_mode, env_kwargs)
-    if frame_skip not in (None, 1):
-        env = pixels.ActionRepeat(env, frame_skip or 1)
+    env = robots.make(env_id, "rgb_array" if observe_render else render_mode, env_kwargs)
     try:
+        if frame_skip is not None and frame_skip > 1:
+            env = pixels.ActionRepeat(env, frame_skip)
+        if observe_render:  # It comes after the repeat, since drawing is slow.
+            env = inputs.RenderedObservation(env)
+        if observe_render and render_mode == "human":
+            env = gym.wrappers.HumanRendering(env)
         return inputs.NamedInputs(env, image_size, grayscale, frame_stack or 1, observation_keys)
     except UserError:
-        env.close()
+        rendering.close(env)
         raise

@@ -41,14 +41,13 @@ class RenderedObservation(gym.ObservationWrapper):
         if env.render_mode != "rgb_array":
             raise UserError("--observe-render needs an env that has the render mode rgb_array")
         env.reset(seed=0)  # No space declares the size of a render, and only a reset env can draw.
-        self.observation_space = gym.spaces.Box(0, 255, rendering.render(env).shape, np.uint8)
+        image = rendering.render(env)
+        if image.dtype != np.uint8:  # Nothing declares the range of any other.
+            raise UserError(f"the env's render() must give uint8, from 0 to 255, and gave {image.dtype}")
+        self.observation_space = gym.spaces.Box(0, 255, image.shape, np.uint8)
 
     def observation(self, observation: Any) -> np.ndarray:
         return rendering.render(self.env)
-
-    def close(self) -> None:
-        rendering.release(self.env)
-        super().close()
 
 
 class NamedInputs(gym.Wrapper, RecordConstructorArgs):

@@ -23,7 +23,7 @@ __all__ = [
 def picture_layout(space: Any, stack_axis: int | None) -> tuple[tuple[int, ...], np.dtype, tuple[int, int] | None]:
     """The shape, dtype and `frame_axes` of an observation in a CompressedArray.
 
-    A vector is kept as a picture of one row, and float64 as float32.
+    A vector is kept as an image of one row, and float64 as float32.
     """
     if space.shape is None or space.dtype is None or 0 in space.shape or np.dtype(space.dtype).kind not in "buif":
         raise UserError("observations must be non-empty arrays of numbers: flatten Dict and Tuple spaces first")

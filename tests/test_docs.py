@@ -40,10 +40,12 @@ from rl_utils.evaluation import Games
 from rl_utils.flags import saved_args
 from rl_utils.hardware import machine
 from rl_utils.metaworld import MetaWorld
+from rl_utils.policy import load_policy
 from rl_utils.report import __main__ as report
 from rl_utils.sweep.planning import SweepArgs, find_script, import_script, plan
 
-FIRST = [ROOT / "README.md", ROOT / "docs/imitation.md", ROOT / "docs/ppo.md"]  # the others use what these make
+# The other pages use what these make.
+FIRST = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("imitation", "ppo", "ppo-any-env"))]
 PAGES = FIRST + sorted(set((ROOT / "docs").glob("*.md")) - set(FIRST)) + [ROOT / "CONTRIBUTING.md"]
 BY_STEM = {Path(script.__file__).stem: script for script in SCRIPTS.values()}
 # Appended to a documented command: of two values for a flag, the last counts.
@@ -186,6 +188,8 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
         run_documented(words)
     for page in ("README.md", "docs/datasets.md", "docs/models.md"):
         exec(blocks(page, "python")[0], {})
+    for block in blocks("docs/deploying.md", "python"):
+        exec(block, {})
     logged = datasets.read("logs/pong")
     rb = dqn.CompressedReplayBuffer(99, gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), Lamp.action_space, n_step=3)
     for obs, action, reward, next_obs, terminated, *_ in zip(*next(iter(logged)), strict=True):
@@ -314,14 +318,25 @@ def test_the_readme_gives_the_final_scores_of_cloning_and_cql():
     assert f"| {scores[0]:.1f} and {scores[1]:.1f}, one seed |" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def paste(script, until):
+# All that a pasted buffer needs beside NumPy, torch, Gymnasium and the standard library.
+OUR_IMPORTS = """
+from rl_utils.buffer_state import SavedBuffer
+from rl_utils.compressed_array import CompressedArray, read_together
+from rl_utils.hardware import to_device_together
+"""
+
+
+def paste(script, until, more_imports=""):
     source, names = Path(script.__file__).read_text(), {}
-    exec(source[: source.index("@dataclass")] + source[source.index("class Batch") : source.index(until)], names)
+    others = source[source.index("\nimport ") : source.index("from rl_utils")]
+    exec(others + OUR_IMPORTS + more_imports + source[source.index("class Batch") : source.index(until)], names)
     return names
 
 
 def test_rainbows_buffer_can_be_pasted_with_its_tree():
-    buffer_class, space = paste(rainbow, until="class NoisyLinear")["CompressedReplayBuffer"], Lamp.observation_space
+    more_imports = "from rl_utils.errors import UserError\nfrom rl_utils.hardware import to_numpy\n"
+    buffer_class = paste(rainbow, "def convolutions", more_imports)["CompressedReplayBuffer"]
+    space = Lamp.observation_space
     rb = buffer_class(9, space, Lamp.action_space, n_step=1, alpha=1, stack_axis=None)
     for reward in range(4):
         rb.add([space.sample()], [space.sample()], [0], [reward], [False])
@@ -379,8 +394,8 @@ def test_the_adapters_examples_make_compressed_buffers():
 
 
 @pytest.mark.slow
-def test_the_pasted_buffer_takes_the_place_of_sb3s_in_a_hand_written_loop(monkeypatch):
-    pasted = paste(dqn, until="class QNetwork")
+def test_the_pasted_buffer_takes_the_place_of_sb3s_in_a_hand_written_loop():
+    pasted = paste(dqn, until="def convolutions")
     loop = re.sub(r"from cleanrl_compressed.*\n", "", blocks("docs/recipes.md", "python")[0])
     loop = loop.replace("STEPS = 2000", "STEPS = 60").replace("100_000", "100")
     ours, theirs = (
@@ -390,14 +405,30 @@ def test_the_pasted_buffer_takes_the_place_of_sb3s_in_a_hand_written_loop(monkey
     for names in (ours, theirs):  # the same draws make the same run
         torch.manual_seed(0)
         np.random.seed(0)
-        rng = np.random.Generator(np.random.get_bit_generator())
-        monkeypatch.setattr(
-            ReplayBuffer, "sample", lambda rb, n, rng=rng: rb._get_samples(rng.integers(rb.pos, size=n))
-        )
         exec(loop, names)
-        monkeypatch.undo()
     assert theirs["rb"].dones.any() and ours["rb"].nbytes < theirs["rb"].observations.nbytes / 20
     torch.testing.assert_close(ours["q_network"].state_dict(), theirs["q_network"].state_dict())
+
+
+def test_the_pasted_buffer_takes_the_calls_of_cleanrls_dqn():
+    """CleanRL's buffer is a copy of SB3's. Its loop passes a dict of infos from a Gymnasium vector env."""
+    envs = gym.vector.SyncVectorEnv([lambda: gym.wrappers.FrameStackObservation(Lamp(), 4)])
+    spaces = envs.single_observation_space, envs.single_action_space
+    ours = paste(dqn, until="def convolutions")["CompressedReplayBuffer"](100, *spaces, "cpu")
+    theirs = ReplayBuffer(100, *spaces, "cpu", handle_timeout_termination=False)
+    obs, _ = envs.reset(seed=0)
+    for _ in range(30):
+        actions = envs.action_space.sample()
+        next_obs, rewards, terminations, _, infos = envs.step(actions)
+        for rb in (ours, theirs):
+            rb.add(obs, next_obs, actions, rewards, terminations, infos)
+        obs = next_obs
+    batches = []
+    for rb in (ours, theirs):
+        np.random.seed(0)
+        batches.append(rb.sample(32))
+    for field in ("observations", "actions", "next_observations", "dones", "rewards"):
+        assert getattr(batches[0], field).equal(getattr(batches[1], field)), field
 
 
 @pytest.mark.slow
@@ -405,8 +436,8 @@ def test_another_pixel_env():
     source = Path(dqn.__file__).read_text()
     old = source[source.index("def make_env") : source.index("class Batch")]
     Path("pixels.py").write_text(source.replace(old, blocks("docs/recipes.md", "python")[2]))
-    flags = "--env-id CartPole-v1 --total-timesteps 300 --buffer-size 300 --learning-starts 280 --eval-episodes 1"
-    main(import_script(Path("pixels.py").resolve()), *flags.split(), "--run-dir", "run")
+    flags = "--env-id CartPole-v1 --frame-stack 4 --total-timesteps 300 --buffer-size 300 --learning-starts 280"
+    main(import_script(Path("pixels.py").resolve()), *flags.split(), "--eval-episodes", 1, "--run-dir", "run")
     assert scalars("run", "buffer/megabytes")[0][1] < scalars("run", "buffer/uncompressed_megabytes")[0][1] / 50
     assert scalars("run", "eval/mean_return")[0][1] > 7
 
@@ -424,6 +455,8 @@ def test_the_new_algorithm(monkeypatch):
     walk("run")
     walk("whole")
     assert weights("run").equal(weights("whole")) and "best.cleanrl_model" in os.listdir("run")
+    policy = load_policy("run", script="walk.py")
+    assert policy(policy.make_env().reset()[0]) in (0, 1)
 
 
 def test_the_reference_is_current_and_has_every_public_name():

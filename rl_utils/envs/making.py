@@ -1,6 +1,8 @@
 """Making the env that an id names, with the user's keyword arguments."""
 
 import importlib
+import os
+import sys
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +15,8 @@ __all__ = ["make"]
 
 def make(env_id: str, render_mode: str | None = None, env_kwargs: dict[str, Any] | None = None) -> gym.Env:
     """`gym.make`, for an id such as `CartPole-v1` or `module:Env-v0`, or for a class such as `module:MyEnv`."""
+    if ":" in env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # `python -m` would find the user's module there, so a script should too.
     keywords = dict(env_kwargs or {})
     if render_mode is not None:  # An env that cannot render may not accept the argument at all.
         keywords["render_mode"] = render_mode

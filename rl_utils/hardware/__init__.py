@@ -85,14 +85,15 @@ def scale_pixels(frames: torch.Tensor, pixel_range: tuple[float, float] = (0, 25
 def scale_camera(pictures: list[torch.Tensor]) -> torch.Tensor:
     """Join one camera's (batch, channels, height, width) as floats, laid out as convolutions on their device prefer.
 
-    uint8 goes from -0.5 to 0.5. Any other dtype is depth: whole millimetres become metres, and no reading becomes 0.
+    uint8 goes from -0.5 to 0.5. Floats keep their values, with 0 for no reading. Other integers are millimetres, and
+    become metres.
     """
     floats = []
-    for picture in pictures:
-        if picture.dtype == torch.uint8:
-            floats.append(scale_pixels(picture).sub_(0.5))
+    for image in pictures:
+        if image.dtype == torch.uint8:
+            floats.append(scale_pixels(image).sub_(0.5))
         else:
-            floats.append(picture.nan_to_num(0, 0, 0) if picture.is_floating_point() else picture / 1000)
+            floats.append(image.nan_to_num(0, 0, 0) if image.is_floating_point() else image / 1000)
     joined = torch.cat(floats, dim=1) if len(floats) > 1 else floats[0]
     return joined.contiguous(memory_format=_layout(joined.device))
 

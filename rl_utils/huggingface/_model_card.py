@@ -10,6 +10,7 @@ import numpy as np
 from rl_utils.flags import RunArgs, saved_args
 from rl_utils.flags.hints import flag_name
 from rl_utils.flags.keywords import format_keywords
+from rl_utils.scripts import is_installed
 
 # These flags are about one invocation or account, rather than the experiment.
 _UNLISTED = re.compile(
@@ -50,7 +51,7 @@ def render(
     listed = {name: value for name, value in flags.items() if not _UNLISTED.fullmatch(name)}
     sections = [
         _front_matter(hub, env_id, env, algorithm, metrics, metadata),
-        f"# {_code(algorithm)} playing {_code(env)}",
+        f"# {_code(algorithm)} on {_code(env)}",
         headline,
     ]
     if bare:
@@ -72,6 +73,8 @@ def render(
             f"{'evaluated' if bare else 'trained'} this model: read it before you run it.",
             _block(download, evaluate),
         ]
+    if script and not bare:
+        sections += _deploying(repo_id, script, env_id)
     if script and modules:
         names = ", ".join(map(_code, modules))
         sections.append(f"The run also used these modules of its author's, which are not in this repo: {names}.")
@@ -82,6 +85,34 @@ def render(
     sections.append("## Evaluation settings" if bare else "## Hyperparameters")
     sections.append("\n".join(["| Flag | Value |", "|---|---|", *rows]))
     return "\n\n".join(sections) + "\n"
+
+
+def _deploying(repo_id: str, script: str, env_id: str) -> list[str]:
+    arguments = repr(repo_id) if is_installed(script) else f"{repo_id!r}, script={script!r}"
+    in_python = [
+        "from rl_utils.policy import load_policy",
+        "",
+        f"policy = load_policy({arguments})",
+        f"env = policy.make_env(env_id={env_id!r})" if ":" in env_id else "env = policy.make_env()",
+        "observation, _ = env.reset()",
+        "policy.reset()  # at the start of each episode",
+        "action = policy(observation)",
+    ]
+    export = ["--export", "policy.onnx", "--eval-episodes", "0", *(["--env-id", env_id] if ":" in env_id else [])]
+    in_onnx = [
+        "import onnxruntime",
+        "",
+        "session = onnxruntime.InferenceSession('policy.onnx')",
+        "print(session.get_modelmeta().custom_metadata_map)  # the inputs, and any resizing or stacking to do first",
+        "actions, *_ = session.run(None, inputs)  # a dict of arrays, with a row for each env",
+    ]
+    return [
+        "## Use it",
+        _fenced("python", "\n".join(in_python)),
+        "Or export it with the `onnx` extra, and run it with onnxruntime alone:",
+        _block(["python", script, "--evaluate", repo_id, *export]),
+        _fenced("python", "\n".join(in_onnx)),
+    ]
 
 
 def _front_matter(
@@ -146,9 +177,12 @@ def _code(value: object) -> str:
 
 
 def _block(*commands: list[str]) -> str:
-    text = "\n".join(map(shlex.join, commands))
+    return _fenced("bash", "\n".join(map(shlex.join, commands)))
+
+
+def _fenced(language: str, text: str) -> str:
     fence = _ticks(text, 3)
-    return f"{fence}bash\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _dataset_type(env_id: str) -> str:

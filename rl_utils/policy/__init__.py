@@ -1,8 +1,11 @@
 """A trained model as a function from one observation to one action, for a loop of your own or for a robot."""
 
 import dataclasses
+import importlib
+import sys
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -22,7 +25,7 @@ from rl_utils.hardware import fastest_layout
 from rl_utils.models import SavedModel, find_model, load_model, read_description
 from rl_utils.policy._evaluation_env import EvaluationEnv
 from rl_utils.policy._preprocessing import Preprocessing
-from rl_utils.policy._script import check_names, find_script
+from rl_utils.scripts import import_file, is_installed
 
 __all__ = ["Policy", "load_policy"]
 
@@ -46,8 +49,8 @@ def load_policy(
     model = find_model(source)
     if not model.flags:
         raise UserError(f"{source} does not say which script and flags made it, so only --evaluate can use it")
-    module = find_script(script, model.flags.get("script"))
-    check_names(module)
+    module = _find_script(script, str(model.flags.get("script")))
+    _check_names(module)
     args = module.Args()
     settling.for_evaluation(args, model.flags, model.path)  # Only `make_env` would import what the env id names.
     args.seed = args.seed if seed is None else seed
@@ -57,6 +60,31 @@ def load_policy(
         args.rename = tuple(rename)
     check_values(args)
     return Policy(module, args, model, device, deterministic)
+
+
+def _find_script(given: Any, saved_name: str) -> Any:
+    """The script that the user gave, or else the installed one of that name. The run's own copy is never run."""
+    if given is None:
+        if not is_installed(saved_name):
+            raise UserError(
+                f"this model was trained by {saved_name}, which is not one of ours. "
+                "If you trust that script, give its path as script="
+            )
+        given = f"cleanrl_compressed.{saved_name.removesuffix('.py')}"
+    if isinstance(given, PathLike) or (isinstance(given, str) and given.endswith(".py")):
+        path = Path(given).expanduser().resolve()
+        if str(path.parent) not in sys.path:  # As when it is run, it may import the files beside it.
+            sys.path.append(str(path.parent))
+        return import_file(path)
+    return importlib.import_module(given) if isinstance(given, str) else given
+
+
+def _check_names(script: Any) -> None:
+    if missing := [name for name in ("Args", "make_model", "act") if not hasattr(script, name)]:
+        raise UserError(
+            f"{getattr(script, '__file__', 'the script')} has no {' and no '.join(missing)}, which a policy needs: "
+            "docs/new-algorithm.md shows how to write them"
+        )
 
 
 @dataclasses.dataclass
@@ -79,7 +107,7 @@ class Policy:
     def __init__(
         self, script: Any, args: Any, model: SavedModel, device: torch.device | str, deterministic: bool = False
     ) -> None:
-        check_names(script)
+        _check_names(script)
         self.script, self.args = script, args
         self._is_downloaded = model.downloaded
         self.description: Description = read_description(model.path) or self._describe_env()

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from rl_utils.envs import description, normalisers
+from rl_utils.envs import description, normalisers, rendering
 from rl_utils.evaluation import return_so_far, seed_stream
 from rl_utils.inputs import MASK
 
@@ -42,4 +42,4 @@ class EvaluationEnv(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
     def close(self) -> None:
-        self._whole.close()
+        rendering.close(self._whole)

@@ -11,7 +11,8 @@ from typing import Any
 from rl_utils.flags import saved_args
 from rl_utils.report._code import differ_in_code, notes_on_code
 from rl_utils.report._runs import LeftOut, Result
-from rl_utils.sweep.planning import OUR_SCRIPTS, import_script
+from rl_utils.scripts import OUR_SCRIPTS
+from rl_utils.sweep.planning import import_script
 
 # Entries of args.json that are no flags, and the flags that tell the runs of a group apart.
 _NO_SETTINGS = {

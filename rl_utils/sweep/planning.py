@@ -1,13 +1,10 @@
 """A sweep's flags, and the trials that they stand for."""
 
-import hashlib
-import importlib.util
 import itertools
 import json
 import math
 import re
 import shlex
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -16,14 +13,13 @@ from typing import Annotated, Any, NamedTuple
 import tyro
 
 from rl_utils import cli
-from rl_utils._upgrade.runs import needs_an_earlier_release
 from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from rl_utils.flags.hints import Rule, at_most, check_values, flag_hints, flag_name, hint_parts
 from rl_utils.flags.keywords import format_keywords
+from rl_utils.scripts import OUR_SCRIPTS, import_file
 
-OUR_SCRIPTS = Path(__file__).parents[2] / "cleanrl_compressed"
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
 _MOST_TRIALS = 10_000
 
@@ -105,16 +101,7 @@ def find_script(name: str) -> Path:
 
 
 def import_script(path: Path) -> ModuleType:
-    # A name of its own keeps the script from taking the place of a module with its file's name.
-    name = f"_swept_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    if spec is None:
-        raise UserError(f"{path} is not a Python file")
-    if needs_an_earlier_release(path.read_bytes()):
-        raise UserError(f"{path} uses names of an earlier release: CHANGELOG.md says how to bring it up to date")
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    spec.loader.exec_module(module)
+    module = import_file(path)
     for needed in ("Args", "env_maker" if hasattr(module, "env_maker") else "make_env", "train"):
         if not hasattr(module, needed):
             raise UserError(f"{path} cannot be swept: it has no {needed}")
