@@ -53,7 +53,7 @@ PAPER = {
 
 
 @dataclass(kw_only=True)
-class Args(OfflineArgs, flags.SpeedArgs):
+class Args(OfflineArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """Conservative Q-learning on Atari from a dataset. One step is one update."""
 
     # The bases add the data (--dataset), an expert to record it from (--expert), their env (--env-id), and the flags
@@ -486,6 +486,7 @@ def train(args: Args) -> Path:
         envs = run.closing(Envs(env_maker(args), args.env_id, 1, args.seed))
         torch.manual_seed(args.seed)  # The first weights must not depend on whether an expert was built above.
         q_network, optimizer = make_learner(envs, args, run.device)
+        run.set_precision(q_network)
         if initial_model:
             run.load_initial_model(q_network, initial_model, envs)
         target_network = copy.deepcopy(q_network)

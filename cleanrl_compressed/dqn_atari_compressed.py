@@ -52,7 +52,7 @@ CLASSIC_CONTROL = {
 
 
 @dataclass(kw_only=True)
-class Args(AtariArgs, flags.LoggingArgs, flags.SpeedArgs):
+class Args(AtariArgs, flags.LoggingArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """Deep Q-learning on Atari and other envs with discrete actions, with a losslessly compressed replay buffer."""
 
     # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
@@ -469,6 +469,7 @@ def train(args: Args) -> Path:
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
         run.refuse_action_masks(envs)
         q_network = fastest_layout(make_model(envs, args), run.device)
+        run.set_precision(q_network)
         if initial_model:
             run.load_initial_model(q_network, initial_model, envs)
         target_network = copy.deepcopy(q_network)

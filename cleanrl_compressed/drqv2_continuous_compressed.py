@@ -83,7 +83,7 @@ CPU = {
 
 
 @dataclass(kw_only=True)
-class Args(flags.SpeedArgs):
+class Args(flags.SpeedArgs, flags.PrecisionArgs):
     """DrQ-v2: continuous control from pixels, with a losslessly compressed replay buffer."""
 
     # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
@@ -572,6 +572,7 @@ def train(args: Args) -> Path:
         initial_model = run.find_initial_model(args.init_model)
         envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
         agent = fastest_layout(make_model(envs, args), run.device)
+        run.set_precision(agent)
         if initial_model:
             run.load_initial_model(agent, initial_model, envs)
         target_critic = copy.deepcopy(agent.critic)

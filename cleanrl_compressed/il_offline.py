@@ -36,7 +36,7 @@ _EXPERT_STREAM = 5  # With the seed, this number names a random stream that noth
 
 
 @dataclass(kw_only=True)
-class Args(OfflineArgs):
+class Args(OfflineArgs, flags.PrecisionArgs):
     """Behaviour cloning on Atari from a dataset. One step is one update."""
 
     # The bases add the data (--dataset), an expert to record it from (--expert), their env (--env-id), and the flags
@@ -356,6 +356,7 @@ def train(args: Args) -> Path:
         envs = run.closing(Envs(env_maker(args), args.env_id, 1, args.seed))
         torch.manual_seed(args.seed)  # The first weights must not depend on whether an expert was built above.
         q_network = fastest_layout(make_model(envs, args), run.device)
+        run.set_precision(q_network)
         if initial_model:
             run.load_initial_model(q_network, initial_model, envs)
         optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, fused=True)

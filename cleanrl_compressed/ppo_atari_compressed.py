@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 from torch.distributions import Categorical
 
-from rl_utils import atari, cli, flags
+from rl_utils import atari, cli, flags, ranks
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.env_args import AtariArgs, make_inputs
@@ -36,7 +36,7 @@ from rl_utils.transitions import action_column, as_pictures, picture_layout, ran
 
 
 @dataclass(kw_only=True)
-class Args(AtariArgs, flags.RecordingArgs, flags.SpeedArgs):
+class Args(AtariArgs, flags.RecordingArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """Proximal policy optimisation on Atari and other image envs, with a losslessly compressed rollout."""
 
     # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
@@ -98,14 +98,15 @@ class Args(AtariArgs, flags.RecordingArgs, flags.SpeedArgs):
     """episodes in each evaluation, which on Atari are whole games; 0 turns evaluation off"""
 
     algorithm = "PPO"  # Not a flag: it names the algorithm on model cards and in run folders.
+    takes_several_ranks = True  # Under torchrun, each rank has --num-envs envs and a rollout of its own.
 
     def check(self) -> None:
         super().check()
         rollout = self.num_envs * self.num_steps
         if self.num_minibatches > rollout:
             raise UserError(f"--num-minibatches cannot exceed one rollout: --num-envs x --num-steps is {rollout}")
-        if self.total_timesteps < rollout:
-            raise UserError(f"--total-timesteps must cover one rollout: --num-envs x --num-steps is {rollout}")
+        if self.total_timesteps < rollout * ranks.count():
+            raise UserError(f"--total-timesteps must cover one rollout, which has {rollout * ranks.count()} steps")
 
 
 def make_env(
@@ -405,8 +406,10 @@ def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, 
     ratio = log_ratio.exp()
 
     advantages = batch.advantages
-    if args.norm_adv and len(advantages) > 1:  # One sample has no standard deviation.
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    if args.norm_adv:
+        minibatch = ranks.gather(advantages)  # Under torchrun, this joins those of all ranks.
+        if len(minibatch) > 1:  # One sample has no standard deviation.
+            advantages = (advantages - minibatch.mean()) / (minibatch.std() + 1e-8)
     # The minimum removes any gain from pushing the ratio beyond its range, and keeps any loss.
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
@@ -436,9 +439,10 @@ def train(args: Args) -> Path:
     with Run(args, script=__file__) as run:
         # SET UP the envs, the network and the buffer.
         initial_model = run.find_initial_model(args.init_model)
-        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, run.seed, args.async_envs))
         run.refuse_action_masks(envs)
         agent = fastest_layout(make_model(envs, args), run.device)
+        run.set_precision(agent)
         if initial_model:
             run.load_initial_model(agent, initial_model, envs)
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
@@ -451,7 +455,7 @@ def train(args: Args) -> Path:
             compression=args.compression,
             gamma=args.gamma,
             gae_lambda=args.gae_lambda,
-            seed=args.seed,
+            seed=run.seed,
         )
         minibatch_size = math.ceil(rb.capacity / args.num_minibatches)
         loss_function = run.compiled(ppo_loss)
@@ -460,6 +464,7 @@ def train(args: Args) -> Path:
             loss, metrics = loss_function(agent, batch, args)
             optimizer.zero_grad()
             loss.backward()
+            ranks.average_gradients(agent.parameters())
             nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             optimizer.step()
             return metrics
@@ -516,8 +521,9 @@ def train(args: Args) -> Path:
 
             if args.anneal_lr:
                 # Anneal from the rollout's first step; from its last, the final update would have lr 0.
-                progress = run.progress_at(run.step - args.num_envs)
-                remaining = 1 - progress + (rb.capacity - args.num_envs) / args.total_timesteps
+                all_envs = args.num_envs * ranks.count()
+                progress = run.progress_at(run.step - all_envs)
+                remaining = 1 - progress + (args.num_steps - 1) * all_envs / args.total_timesteps
                 # The minimum keeps the learning rate from rising again when a run is extended.
                 settings = optimizer.param_groups[0]
                 settings["lr"] = min(settings["lr"], remaining * args.learning_rate)
@@ -526,7 +532,7 @@ def train(args: Args) -> Path:
                 for batch in rb.get(minibatch_size):
                     metrics = update(batch)
                     run.log(metrics)
-                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+                if args.target_kl and ranks.gather(metrics["losses/approx_kl"][None]).mean() > args.target_kl:
                     break
 
             # This is 1 if the critic predicted the returns exactly, and 0 if it did no better than their mean.

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_utils import cli, flags
+from rl_utils import cli, flags, ranks
 from rl_utils.buffer_state import SavedBuffer
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.env_args import EnvArgs, make_inputs
@@ -62,7 +62,7 @@ IMAGES = {
 
 
 @dataclass(kw_only=True)
-class Args(EnvArgs, flags.SpeedArgs):
+class Args(EnvArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """Proximal policy optimisation for any Gymnasium env, with its images losslessly compressed."""
 
     # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
@@ -136,14 +136,15 @@ class Args(EnvArgs, flags.SpeedArgs):
     # Not flags: the algorithm's name, for model cards and run folders, and the presets.
     algorithm = "PPO-Gymnasium"
     presets: ClassVar[dict] = {"discrete": {}, "continuous": CONTINUOUS, "images": IMAGES}
+    takes_several_ranks = True  # Under torchrun, each rank has --num-envs envs and a rollout of its own.
 
     def check(self) -> None:
         super().check()
         rollout = self.num_envs * self.num_steps
         if self.num_minibatches > rollout:
             raise UserError(f"--num-minibatches cannot exceed one rollout: --num-envs x --num-steps is {rollout}")
-        if self.total_timesteps < rollout:
-            raise UserError(f"--total-timesteps must cover one rollout: --num-envs x --num-steps is {rollout}")
+        if self.total_timesteps < rollout * ranks.count():
+            raise UserError(f"--total-timesteps must cover one rollout, which has {rollout * ranks.count()} steps")
 
 
 def make_env(env_id: str, render_mode: str | None = None, **settings: Any) -> gym.Env:
@@ -507,8 +508,10 @@ def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, 
     ratio = log_ratio.exp()
 
     advantages = batch.advantages
-    if args.norm_adv and len(advantages) > 1:  # One sample has no standard deviation.
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    if args.norm_adv:
+        minibatch = ranks.gather(advantages)  # Under torchrun, this joins those of all ranks.
+        if len(minibatch) > 1:  # One sample has no standard deviation.
+            advantages = (advantages - minibatch.mean()) / (minibatch.std() + 1e-8)
     # The minimum removes any gain from pushing the ratio beyond its range, and keeps any loss.
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
@@ -539,8 +542,9 @@ def train(args: Args) -> Path:
     with Run(args, script=__file__) as run:
         # SET UP the envs, the networks and the buffer.
         initial_model = run.find_initial_model(args.init_model)
-        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, args.seed, args.async_envs))
+        envs = run.closing(Envs(env_maker(args), args.env_id, args.num_envs, run.seed, args.async_envs))
         agent = fastest_layout(make_model(envs, args), run.device)
+        run.set_precision(agent)
         if initial_model:
             run.load_initial_model(agent, initial_model, envs)
         if args.preset is None and (agent.image_keys or agent.is_continuous):
@@ -557,7 +561,7 @@ def train(args: Args) -> Path:
             compression=args.compression,
             gamma=args.gamma,
             gae_lambda=args.gae_lambda,
-            seed=args.seed,
+            seed=run.seed,
         )
         loss_function = run.compiled(ppo_loss)
 
@@ -565,6 +569,7 @@ def train(args: Args) -> Path:
             loss, metrics = loss_function(agent, batch, args)
             optimizer.zero_grad()
             loss.backward()
+            ranks.average_gradients(weights)
             nn.utils.clip_grad_norm_(weights, args.max_grad_norm)
             optimizer.step()
             return metrics
@@ -620,7 +625,7 @@ def train(args: Args) -> Path:
                     log_probs, _, values = agent(batch.observations, batch.actions)
                     rb.log_probs[rows], rb.values[rows] = to_numpy(torch.stack((log_probs, values)))
             if args.norm_reward:
-                reward_scaler.statistics.update(reward_scaler.discounted_returns(rb.rewards, rb.ended))
+                reward_scaler.statistics.update(ranks.gather(reward_scaler.discounted_returns(rb.rewards, rb.ended)))
                 rb.rewards[:] = reward_scaler(rb.rewards)
             # The rollout ends in mid-episode, so here too the critic stands in for the rewards to come.
             rb.compute_advantages(last_values=values_of(envs.observations))
@@ -628,8 +633,9 @@ def train(args: Args) -> Path:
             # LEARN from the rollout, for a few epochs.
             if args.anneal_lr:
                 # Anneal from the rollout's first step; from its last, the final update would have lr 0.
-                progress = run.progress_at(run.step - args.num_envs)
-                remaining = 1 - progress + (rb.capacity - args.num_envs) / args.total_timesteps
+                all_envs = args.num_envs * ranks.count()
+                progress = run.progress_at(run.step - all_envs)
+                remaining = 1 - progress + (args.num_steps - 1) * all_envs / args.total_timesteps
                 # The minimum keeps the learning rate from rising again when a run is extended.
                 settings = optimizer.param_groups[0]
                 settings["lr"] = min(settings["lr"], remaining * args.learning_rate)
@@ -638,13 +644,13 @@ def train(args: Args) -> Path:
                 for rows in rb.minibatches(args.num_minibatches):
                     metrics = update(rb.get(rows))
                     run.log(metrics)
-                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+                if args.target_kl and ranks.gather(metrics["losses/approx_kl"][None]).mean() > args.target_kl:
                     break
 
             # The normaliser changes only now. Any earlier, the ratio r_t would differ from 1 before the first update.
             if agent.normaliser is not None:
                 vectors = {key: rb.observations[key] for key in agent.vector_keys}
-                agent.normaliser.update(agent.vectors(to_device_together(run.device, **vectors)))
+                agent.normaliser.update(ranks.gather(agent.vectors(to_device_together(run.device, **vectors))))
 
             # This is 1 if the critic predicted the returns exactly, and 0 if it did no better than their mean.
             explained_variance = 1 - rb.advantages.var() / ((rb.advantages + rb.values).var() + 1e-8)

@@ -95,7 +95,7 @@ CPU = {
 
 
 @dataclass(kw_only=True)
-class Args(DemonstrationArgs, flags.SpeedArgs):
+class Args(DemonstrationArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """RLPD: soft actor-critic that learns from demonstrations too, with a losslessly compressed replay buffer."""
 
     # The bases add --dataset, --cloning-steps, --image-size, --frame-stack, and the flags that shape no learning.
@@ -686,6 +686,7 @@ def train(args: Args) -> Path:
         demos: Any = args.demonstrations(sources, envs) if sources else None
         spaces = envs or demos  # Either tells the observation space and the action space.
         agent = fastest_layout(make_model(spaces, args), run.device)
+        run.set_precision(agent)
         if initial_model:
             run.load_initial_model(agent, initial_model, spaces)
             agent.widen_actions(spaces.single_action_space)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import tyro
 
@@ -48,6 +48,7 @@ __all__ = [
     "PictureSide",
     "PositiveFloat",
     "PositiveInt",
+    "PrecisionArgs",
     "RecordingArgs",
     "RunArgs",
     "SB3Frames",
@@ -186,6 +187,8 @@ class RunArgs(presets.WithPresets):
     """For each value of a script's `preset` flag, the values that replace other flags' defaults."""
     env_presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """The same for some values of `env_id`. They apply under every preset, whose own values win."""
+    takes_several_ranks: ClassVar[bool] = False
+    """Whether the script may be started by `torchrun`. It must then average its gradients, with `rl_utils.ranks`."""
     after_checkpoint: ClassVar[Callable[[Any, Path], None] | None] = None
     """A method that is given the folder after each checkpoint. A sweep defines it, and evaluations then save too."""
 
@@ -313,6 +316,14 @@ class LoggingArgs(RecordingArgs):
             raise UserError("--log-dataset needs a folder, and got an empty name")
         if self.log_dataset and self.evaluate:
             raise UserError("--log-dataset keeps training's transitions: with --evaluate, use --save-dataset FILE")
+
+
+@dataclass(kw_only=True)
+class PrecisionArgs(RunArgs):
+    """For a script with convolutions, which calls `Run.set_precision`."""
+
+    precision: FreeOnResume[Literal["float32", "bf16"]] = "float32"
+    """bf16 computes the convolutions and their hidden layer in bfloat16; all else stays float32"""
 
 
 @dataclass(kw_only=True)

@@ -41,6 +41,17 @@ def check_compiler(device: torch.device) -> None:
         raise UserError(f"--compile on MPS needs torch 2.8, and this is {torch.__version__}: upgrade, or --no-compile")
 
 
+def computes_bfloat16(device: torch.device) -> bool:
+    """Whether the device has instructions for it. Torch emulates them on any other."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return True  # Any other device raises an error if it cannot.
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 @contextmanager
 def tuned(deterministic: bool) -> Iterator[None]:
     """Set the process up for a run. All that can change a result is put back afterwards."""

@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import nn
 
 from rl_utils import checkpoint
 from rl_utils._display.terminal import command, output_that_cannot_fail
@@ -20,8 +22,10 @@ from rl_utils.datasets import DatasetLog, origin_of_env
 from rl_utils.envs import Envs, rendering
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.evaluation import Games, Scores
+from rl_utils.evaluation.acting import networks_of
 from rl_utils.flags import RunArgs, SpeedArgs, saved_args, settling
 from rl_utils.hardware import machine
+from rl_utils.hardware.precision import use_bfloat16
 from rl_utils.models import SavedModel, find_model, load_model, read_description, save_model
 from rl_utils.run import evaluating
 from rl_utils.run._folder import RunFolder
@@ -30,6 +34,7 @@ from rl_utils.run._metrics import Metrics, import_wandb
 from rl_utils.run._monitor import Monitor
 from rl_utils.run._saver import Model, Saver
 from rl_utils.run._schedule import Schedule
+from rl_utils.run._team import Silent, Team
 from rl_utils.run.signals import Abandoned, Signals
 
 __all__ = ["Run"]
@@ -58,6 +63,7 @@ class Run:
 
     The checks come first, so that an evaluation which a signal cut short is repeated on resume.
     The folder keeps a copy of `script`.
+    Under `torchrun`, each rank runs the same loop, and only rank 0 evaluates, logs and writes.
     """
 
     def __init__(self, args: RunArgs, *, script: str | Path | None = None) -> None:
@@ -66,10 +72,17 @@ class Run:
         self._args = args
         self._script = Path(script).resolve() if script else None
         settling.paths_to_text(args)
-        self._folder = RunFolder(args)
-        if self._folder.continued:
-            settling.for_resume(args, self.dir)
-        args.check()
+        self._team = Team(args)
+        self._folder: Any = None
+        resumed = False
+        if self._team.leads:
+            self._folder = RunFolder(args)
+            if self._folder.continued:
+                settling.for_resume(args, self.dir)
+            args.check()
+            resumed = self._folder.continued and (self.dir / CHECKPOINT).exists()
+        if self._team.count > 1:
+            resumed = self._follow_rank_0(resumed)
 
         total, eval_frequency = args.schedule()
         self._schedule, status = Schedule(total, eval_frequency, args.checkpoint_frequency), self._folder.status
@@ -80,21 +93,28 @@ class Run:
             )
         self.finished: bool = status.get("finished", False) and total == status["total"]
         """Whether the folder holds this run, done already. Nothing is then due, and `done` is true at once."""
-        self.resumed = self._folder.continued and (self.dir / CHECKPOINT).exists()
+        self.resumed = resumed
         """Whether the loop will begin from a checkpoint."""
-        self.device: torch.device = machine.pick_device(args.device, args.cuda)
+        self.device: torch.device = self._team.own_device(machine.pick_device(args.device, args.cuda))
         """Where the networks belong, as --device says."""
         if isinstance(args, SpeedArgs) and args.compile:
             machine.check_compiler(self.device)
-        evaluating.check_output(args)
-        self._repo_id = evaluating.repo_to_push_to(args) if args.upload_model and not self.finished else None
-        if args.track:
-            import_wandb()
-        self.rng = np.random.default_rng([args.seed, _EXPLORATION_STREAM])
+        self._repo_id = None
+        if self._team.leads:
+            evaluating.check_output(args)
+            if args.upload_model and not self.finished:
+                self._repo_id = evaluating.repo_to_push_to(args)
+            if args.track:
+                import_wandb()
+        self.seed = self._team.own_seed(args.seed)
+        """--seed, for the script's envs and buffer. Under `torchrun`, each rank has one of its own."""
+        self.rng = np.random.default_rng([self.seed, _EXPLORATION_STREAM])
         """The script's own random stream, for exploration. It is saved with the checkpoint."""
 
         self._generators = GlobalGenerators(self.device)
         self._signals = Signals()
+        self._agreed_signal: int | None = None
+        self._wants_to_stop = False
         self._cleanup = ExitStack()
         self._envs: Envs | None = None
         self._trained_on: Any = None
@@ -103,6 +123,8 @@ class Run:
         self._log: DatasetLog | None = None
         self._recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._scores: Scores | None = None  # of the evaluation that is under way
+        self._metrics: Any = None
+        self._monitor: Any = None
         self._begun = False
         self._completed = False
         self._awaiting_advance = False
@@ -110,14 +132,16 @@ class Run:
 
     def __enter__(self) -> Self:
         self._cleanup.enter_context(output_that_cannot_fail())
-        self._cleanup.callback(self._folder.unlock)
-        if self._folder.continued:
-            self._folder.lock()
-        if self.finished:
-            notice(f"the run in {self.dir} is finished; a larger --total-timesteps extends it")
+        self._cleanup.callback(self._team.close)
+        if self._team.leads:
+            self._cleanup.callback(self._folder.unlock)
+            if self._folder.continued:
+                self._folder.lock()
+            if self.finished:
+                notice(f"the run in {self.dir} is finished; a larger --total-timesteps extends it")
         self._cleanup.enter_context(machine.tuned(self._args.torch_deterministic))
         self._cleanup.enter_context(rendering.on_gpu_of(self.device))
-        self._generators.seed(self._args.seed)
+        self._generators.seed(self.seed)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
@@ -140,6 +164,18 @@ class Run:
             return cast(_Function, torch.compile(loss))
         return loss
 
+    def set_precision(self, network: nn.Module) -> None:
+        """With --precision bf16, have the network's convolutions, and the hidden layers after them, train in bfloat16.
+
+        Call this before making a target network from it.
+        """
+        if getattr(self._args, "precision", None) != "bf16":
+            return
+        if not use_bfloat16(network):
+            raise UserError("--precision bf16 is for convolutions, and this network has none")
+        if not machine.computes_bfloat16(self.device):
+            notice(f"warning: this {self.device.type} only emulates bfloat16, so --precision bf16 will be slower")
+
     def accelerate(self, function: Callable[..., Any], *optimizers: torch.optim.Optimizer) -> Callable[..., Any]:
         """`function`, or with --cudagraphs a `CudaGraph` of it. `optimizers` are those that it steps."""
         if isinstance(self._args, SpeedArgs) and self._args.cudagraphs:
@@ -154,10 +190,13 @@ class Run:
         """
         if source is None or self.resumed or self.finished:
             return None
-        model = find_model(source)
-        settling.for_model(self._args, model.flags, is_from_sb3=model.origin == "sb3")
-        self._initial_model, self._renamed = model, self._args.match_keys(model)
-        return model.path
+        if self._team.leads:
+            model = self._initial_model = find_model(source)
+            settling.for_model(self._args, model.flags, is_from_sb3=model.origin == "sb3")
+            self._renamed = self._args.match_keys(model)
+        vars(self._args).update(self._team.share(vars(self._args)))
+        # The other ranks may not see the file. They get its weights from rank 0, in `resume`.
+        return self._initial_model.path if self._initial_model else None
 
     def load_initial_model(self, model: Model, path: Path, envs: Any) -> None:
         """Give `model` the weights in the file, once it is sure that `envs` show what that model was trained on."""
@@ -217,20 +256,29 @@ class Run:
         checkpoint.check_savable(state)
         self._trained_on = trained_on or envs
         model_name = args.exp_name if args.save_model else None
-        self._saver = Saver(self._folder, self._schedule, everything, model, model_name, self._write_model)
+        self._saver = Saver(self._team, self._folder, self._schedule, everything, model, model_name, self._write_model)
         if self.finished:
             return
         initial = read_description(self._initial_model.path) if self._initial_model else None
-        if envs and initial and initial.statistics:
-            envs.start_from(initial.statistics)
+        statistics = self._team.share(initial and initial.statistics)
+        if envs and statistics:
+            envs.start_from(statistics)
         if not self.resumed:
-            self._folder.check_restart()
+            self._team.share_weights(networks_of(model))
+            if self._team.leads:
+                self._folder.check_restart()
         saved = self._saver.restore() if self.resumed else {}
         if self._log and self._folder.continued:
             self._log.take_over(Path(saved_args.read(self.dir).get("log_dataset") or self.dir).expanduser())
         self._recent_returns.extend(saved.get("recent_returns", ()))
         self._cleanup.enter_context(self._signals)
+        if not self._team.leads:
+            self._folder.path = self._team.share(None)
+            self._metrics = self._monitor = Silent()
+            self._begun = True
+            return
         self._folder.create(self._script)
+        self._team.share(self.dir)
         with self._generators.preserved():  # wandb draws from them
             metrics = Metrics(self.dir, args, self._folder.status, self.step, saved.get("event_sizes", {}))
         self._cleanup.push(lambda error_type, *_: metrics.close(failed=error_type is not None))
@@ -238,7 +286,8 @@ class Run:
         if self._log:
             self._log.open()
         activity = f"resuming at step {self.step:,}" if self.step else "training"
-        notice(f"{activity} on {self.device} in {self.dir}")
+        others = f", and on {self._team.count - 1} more rank(s)," if self._team.count > 1 else ""
+        notice(f"{activity} on {self.device}{others} in {self.dir}")
         self._metrics = metrics
         monitor = Monitor(metrics, buffer, self._recent_returns, self.step, total, updates_after, is_rollout)
         self._monitor = self.closing(monitor)
@@ -248,8 +297,14 @@ class Run:
 
     @property
     def evaluation_due(self) -> bool:
-        """Whether --eval-frequency steps have passed, or the run is at its end, with no evaluation yet."""
-        if not self._is_running() or self._args.eval_episodes == 0 or self._signals.received:
+        """Whether --eval-frequency steps have passed, or the run is at its end, with no evaluation yet.
+
+        On any rank but the first it is never true: reading it waits there until rank 0 has evaluated.
+        """
+        if not self._is_running() or self._args.eval_episodes == 0 or self._signal:
+            return False
+        if self._schedule.evaluation_due and not self._team.leads:
+            self._wait_for_evaluation()
             return False
         return self._schedule.evaluation_due
 
@@ -278,7 +333,7 @@ class Run:
                 ) from error
 
     def record(self, scores: list[float]) -> None:
-        """Inside `evaluation_games`: give the score of each episode that was played."""
+        """Inside `evaluation_games`: give the score of each episode."""
         self._scores = Scores(map(float, scores), getattr(scores, "success_rate", None))
 
     @property
@@ -286,7 +341,7 @@ class Run:
         """Whether --checkpoint-frequency steps have passed, the run is at its end, or a signal asks it to stop."""
         if not self._is_running():
             return False
-        if self._signals.received:
+        if self._signal:
             return True
         sweep_waits = self._args.after_checkpoint is not None and self._schedule.has_unsaved_evaluation
         return self._unsaved and (self._schedule.checkpoint_due or sweep_waits)
@@ -295,10 +350,10 @@ class Run:
         """Write the model and a checkpoint. After a signal this then exits. Call it only between two iterations."""
         self._check_health()
         with self._monitor.paused():
-            self._write_checkpoint(required=self._schedule.at_end or bool(self._signals.received))
+            self._write_checkpoint(required=self._schedule.at_end or bool(self._signal))
             self._unsaved = False
-            if self._signals.received:
-                self._exit_interrupted(self._signals.received)
+            if self._signal:
+                self._exit_interrupted(self._signal)
             if self._args.after_checkpoint:
                 with self._generators.preserved():
                     self._args.after_checkpoint(self.dir)
@@ -356,7 +411,9 @@ class Run:
 
     def stop(self) -> None:
         """Finish the run after this iteration, as if its steps had run out."""
-        self._schedule.stopped = True
+        self._wants_to_stop = True
+        if self._team.count == 1:  # Several ranks stop at their next vote.
+            self._schedule.stopped = True
 
     def advance(self, counts: bool = True) -> None:
         """End an iteration: count its steps, log the episodes that ended in it, and move the progress bar.
@@ -370,6 +427,8 @@ class Run:
         if self._envs and episodes and (rate := self._envs.recent_success_rate) is not None:
             self._metrics.write(self.step, {"charts/success_rate": rate})
         self._monitor.advance(self.step, episodes)
+        if self._team.count > 1:
+            self._agreed_signal, self._schedule.stopped = self._team.vote(self._signals.received, self._wants_to_stop)
 
     # ---- After the `with` block ----
 
@@ -389,7 +448,37 @@ class Run:
 
     @property
     def _stride(self) -> int:
-        return self._envs.num_envs if self._envs else 1
+        return (self._envs.num_envs if self._envs else 1) * self._team.count
+
+    @property
+    def _signal(self) -> int | None:
+        """The signal to stop for. It reaches several ranks at different steps, so those go by their vote."""
+        return self._signals.received if self._team.count == 1 else self._agreed_signal
+
+    def _follow_rank_0(self, resumed: bool) -> bool:
+        """Give all ranks the flags that rank 0 has settled, and what it found in the folder."""
+        args, folder = self._args, self._folder
+        found = folder and SimpleNamespace(path=folder.path, continued=folder.continued, status=folder.status)
+        flags, found, resumed = self._team.share((vars(args), found, resumed))
+        vars(args).update(flags)
+        self._folder = folder or found
+        if isinstance(args, SpeedArgs) and args.cudagraphs:
+            raise UserError("--cudagraphs cannot capture what ranks send each other: drop it, or use one rank")
+        return resumed
+
+    def _wait_for_evaluation(self) -> None:
+        """What the other ranks do while rank 0 is in `_evaluation`."""
+        if self._schedule.at_end:
+            self._write_checkpoint(required=True)
+        self._agreed_signal, has_failed = self._team.share(None, after_evaluation=True)
+        if has_failed:
+            if not self._schedule.at_end:
+                self._write_checkpoint(required=True)
+            self._team.share(None)  # torchrun ends all ranks when one exits, so rank 0 must have written by then.
+            raise SystemExit(1)
+        if not self._agreed_signal:
+            self._schedule.evaluations.append((self.step, math.nan))
+            self._unsaved = True
 
     def _is_running(self) -> bool:
         if not (self._begun or self.finished):
@@ -398,7 +487,7 @@ class Run:
 
     @contextmanager
     def _evaluation(self) -> Iterator[dict[str, Any]]:
-        """All that surrounds the episodes. It yields the options of `Games` that say where a game is shown."""
+        """All that surrounds the episodes. It yields the options of `Games` that say where an episode is shown."""
         args, at_end = self._args, self._schedule.at_end
         video = self.dir / "videos" / f"step-{self.step}.mp4" if args.capture_video else None
         self._check_health()
@@ -410,11 +499,15 @@ class Run:
                 with self._generators.preserved(), self._signals.abandonable():
                     yield {"capture_video": args.capture_video, "video_path": video, "watch": args.watch and at_end}
             except Abandoned:
+                self._agreed_signal, _ = self._team.share((self._signals.received, False), after_evaluation=True)
                 self.save()  # This exits, and the resumed run finds the evaluation still due.
             except Exception:
+                self._team.share((None, True), after_evaluation=True)
                 if not at_end:
                     self._write_checkpoint(required=True)
+                self._team.share(None)
                 raise
+            self._team.share((None, False), after_evaluation=True)
             self._keep_scores(self._scores)
 
     def _keep_scores(self, scores: Scores | None) -> None:
@@ -450,6 +543,8 @@ class Run:
 
     def _end(self) -> None:
         """The `with` block was left with no error: after the last checkpoint, or early by `break` or `return`."""
+        if not self._team.leads:
+            return
         if self._schedule.at_end and not self._unsaved:
             self._folder.update_status(finished=True)
             self._completed = True
@@ -470,9 +565,13 @@ class Run:
             raise SystemExit(128 + self._signals.received)
 
     def _exit_interrupted(self, signal_number: int) -> None:
+        self._team.share(None)  # No rank exits before the checkpoint is written.
+        if not self._team.leads:
+            raise SystemExit(128 + signal_number)
         self._monitor.close()
         notice(f"interrupted at step {self.step:,}; the checkpoint is saved")
-        notice(f"  to resume:   {command(self._script, '--resume', self.dir)}")
+        resume = command(self._script, "--resume", self.dir)
+        notice(f"  to resume:   {resume if self._team.count == 1 else f'the same torchrun, with --resume {self.dir}'}")
         if self._args.save_model:
             notice(f"  to evaluate: {command(self._script, '--evaluate', self.dir)}")
         raise SystemExit(128 + signal_number)

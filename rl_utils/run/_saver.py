@@ -4,7 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from rl_utils import checkpoint
 from rl_utils._files.run_folder import BEST_MODEL, CHECKPOINT, MODEL_SUFFIX
@@ -12,15 +14,20 @@ from rl_utils._upgrade.runs import upgrade_checkpoint
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.run._folder import RunFolder
 from rl_utils.run._schedule import Schedule
+from rl_utils.run._team import Team
 
 Model = nn.Module | tuple[nn.Module, ...]
 
 
 class Saver:
-    """`state` is all that a checkpoint holds besides the schedule. With no `model_name`, no model file is kept."""
+    """`state` is all that a checkpoint holds besides the schedule. With no `model_name`, no model file is kept.
+
+    Rank 0 reads and writes the states of all ranks, in one file, so that one rename publishes them together.
+    """
 
     def __init__(
         self,
+        team: Team,
         folder: RunFolder,
         schedule: Schedule,
         state: dict[str, Any],
@@ -28,13 +35,23 @@ class Saver:
         model_name: str | None,
         write_model: Callable[[Model, Path], None],
     ) -> None:
-        self._folder, self._schedule, self._state = folder, schedule, state
+        self._team, self._folder, self._schedule, self._state = team, folder, schedule, state
         self.model, self._model_name, self._write_model = model, model_name, write_model
 
     def restore(self) -> dict[str, Any]:
         """Load the checkpoint into the state and the schedule, and return what was saved beside them."""
         path = self._folder.path / CHECKPOINT
-        saved = upgrade_checkpoint(checkpoint.load(path))
+        of_each_rank = []
+        if self._team.leads:
+            whole = upgrade_checkpoint(checkpoint.load(path))
+            states = [whole["state"], *whole.pop("other_ranks", [])]
+            if len(states) != self._team.count:
+                raise UserError(
+                    f"the run in {self._folder.path} has {len(states)} rank(s), and cannot go on with "
+                    f"{self._team.count}: give torchrun the same --nproc-per-node and --nnodes as before"
+                )
+            of_each_rank = [whole | {"state": state} for state in states]
+        saved = self._team.deal(of_each_rank)
         if ("log" in saved["state"]) != ("log" in self._state):
             raise UserError("--log-dataset cannot be added or dropped on resume, since a log holds its whole run")
         try:
@@ -56,9 +73,14 @@ class Saver:
         """Returns whether the checkpoint was saved. If it is not `required`, a failure is only a warning."""
         is_saved = False
         step = self._schedule.checkpointed = self._schedule.step
+        if not self._team.leads:
+            self._team.collect(tree_map_only(torch.Tensor, torch.Tensor.cpu, checkpoint.snapshot(self._state)))
+            return False
+        _, *other_ranks = self._team.collect(None)
         try:
             self.write_latest_model()  # The model goes first: it is small, and what a user would miss most.
             content = {"state": checkpoint.snapshot(self._state), **self._schedule.state_dict(), **beside}
+            content |= {"other_ranks": other_ranks} if other_ranks else {}
             checkpoint.save(self._folder.path / CHECKPOINT, content)
             is_saved = True
             self._folder.update_status(**self._schedule.status())

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rl_utils import ranks
 from rl_utils._display.terminal import command, describe
 from rl_utils.envs import rendering
 from rl_utils.errors import UserError, notice
@@ -59,6 +60,8 @@ def check_output(args: RunArgs) -> None:
 
 def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | None, names: dict[str, Any]) -> None:
     """All that `--evaluate SOURCE` does. `names` are the script's globals."""
+    if ranks.count() > 1:
+        raise UserError("--evaluate runs as one process: start it with python, not torchrun")
     args.check()
     model = find_model(source)
     in_run_folder = "format_version" in model.flags and not model.downloaded  # Only `args.json` has that key.
