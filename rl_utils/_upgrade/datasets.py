@@ -51,6 +51,11 @@ def has_blocks(content: dict[str, Any]) -> bool:
     return "clips" not in content
 
 
+def numbers_checksum_in(index: dict[str, Any]) -> int | None:
+    """The index of a .clips file of version 3 has none."""
+    return index.get("numbers_checksum")
+
+
 def read_without_blocks(content: dict[str, Any]) -> tuple[Any, dict[str, np.ndarray]]:
     """Its images, as (rows, 2, ...), and its other columns."""
     columns = {name: column for name, column in content["columns"].items() if name not in ("keys", "next_keys")}

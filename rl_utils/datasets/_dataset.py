@@ -32,6 +32,13 @@ class Chunk(NamedTuple):
     episode_starts: np.ndarray  # True where a row does not continue the one before: always, in shuffled data
 
 
+class SlidingChunk(Chunk):
+    """A chunk in which each row but the first continues the one before, and brings exactly one new frame.
+
+    Its stacks may be views that overlap in memory, so it is never given to users, who may write to theirs.
+    """
+
+
 _DTYPES = (np.uint8, np.int64, np.float32, np.uint8, bool, bool, bool, bool)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_utils.codecs import Codec
 from rl_utils.compressed_array import spans
-from rl_utils.datasets._dataset import Chunk
+from rl_utils.datasets._dataset import Chunk, SlidingChunk
 from rl_utils.errors import UserError
 
 # `first` and `next_first` say at which frame of the clip the observation and the next one begin.
@@ -90,20 +90,19 @@ class BlockMaker:
 
     def add_chunk(self, chunk: Chunk) -> None:
         """`add` for each row, but quicker: most rows only bring one new frame, and those are coded together."""
-        rows, count, frame_bytes = rows_of(chunk), len(chunk.actions), self._coding.frame_bytes
-        stacks, next_stacks = (
-            np.ascontiguousarray(self._coding.check(part)).reshape(count, -1)
-            for part in (chunk.observations, chunk.next_observations)
-        )
-        others = np.flatnonzero(~spans.find_slides(stacks, next_stacks, frame_bytes)).tolist()
-        for row, end in zip(others, [*others[1:], count], strict=True):
+        rows, next_stacks = rows_of(chunk), chunk.next_observations
+        self._coding.check(chunk.observations)
+        self._coding.check(next_stacks)
+        firsts = [0] if isinstance(chunk, SlidingChunk) else self._rows_that_do_not_slide(chunk)
+        for row, end in zip(firsts, [*firsts[1:], len(rows)], strict=True):
             while row < end:  # One row is added by itself, and those that slide after it fill the clip.
                 self.add(*rows[row])
                 row += 1
                 if row == end or self._is_full():
                     continue
-                frames = np.array(next_stacks[row:end][: MOST_FRAMES - self._place, -frame_bytes:])
-                newest, room = next_stacks[row - 1, -frame_bytes:].copy(), self._budget - len(self._clip)
+                frames = next_stacks[row:end][: MOST_FRAMES - self._place, -1].copy()
+                frames = frames.reshape(len(frames), -1)
+                newest, room = next_stacks[row - 1, -1].flatten(), self._budget - len(self._clip)
                 taken, size = spans.encode_until(newest, frames, _FEWEST_FRAMES - self._place, room, self._scratch)
                 for _, _, *numbers in rows[row : row + taken]:
                     self._table += _ROW.pack(*numbers, self._place, self._place + 1)
@@ -136,6 +135,12 @@ class BlockMaker:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         clip, self._stack, self._place, self._budget = state["clip"]
         self.blocks, self._table, self._clip = list(state["blocks"]), bytearray(state["table"]), bytearray(clip)
+
+    def _rows_that_do_not_slide(self, chunk: Chunk) -> list[int]:
+        stacks, next_stacks = (
+            np.ascontiguousarray(part).reshape(len(part), -1) for part in (chunk.observations, chunk.next_observations)
+        )
+        return np.flatnonzero(~spans.find_slides(stacks, next_stacks, self._coding.frame_bytes)).tolist()
 
     def _is_full(self) -> bool:
         return self._place >= MOST_FRAMES or (self._place >= _FEWEST_FRAMES and len(self._clip) >= self._budget)

@@ -80,14 +80,16 @@ def _save(job: tuple[Dataset, Path, Origin], show_progress: bool = False) -> Non
     part, path, origin = job
     keep_freed_memory()  # Otherwise each chunk's pages are faulted in anew.
     coding = new_coding(part.observation_shape, _CODEC.name)
+    chunks: Iterator[Chunk] = part.sliding_chunks() if isinstance(part, Dopamine) else iter(part)
     # Even a disabled bar makes a lock, which Python reports as leaked when the pool ends its workers.
-    chunks = _with_progress(part) if show_progress else part
+    if show_progress:
+        chunks = _with_progress(chunks, len(part))
     with new_clips_file(path, origin, coding.shape, coding.codec) as file:
         file.add_chunks(chunks, coding)
 
 
-def _with_progress(dataset: Dataset) -> Iterator[Chunk]:
-    with tqdm(desc="converting", total=len(dataset), unit=" rows", disable=None) as bar:
-        for chunk in dataset:
+def _with_progress(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
+    with tqdm(desc="converting", total=rows, unit=" rows", disable=None) as bar:
+        for chunk in chunks:
             yield chunk
             bar.update(len(chunk.actions))

@@ -3,6 +3,7 @@
 import copy
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from rl_utils._files import archive
-from rl_utils._upgrade.datasets import has_blocks, read_without_blocks
+from rl_utils._upgrade.datasets import has_blocks, numbers_checksum_in, read_without_blocks
 from rl_utils.codecs import Codec
 from rl_utils.compressed_array import POOL_CODECS, distinct, send_stacks
 from rl_utils.compressed_array import spans as clip_spans
@@ -130,6 +131,11 @@ class ClipsFile(IndexedDataset):
         self._content = zlib.crc32(index["checksums"])
         self._unusual: dict[str, np.ndarray] = index["unusual"]  # for each flag, the rows that differ from most
         self._action_range, self._actions_checksum = index["action_range"], index["actions_checksum"]
+        self._numbers_checksum = numbers_checksum_in(index)
+        self.coding_checksums = {
+            "blocks": zlib.crc32(blocks.references.data, self._content),
+            "codec": zlib.crc32(blocks.codec.name.encode()),
+        }
         self._share: Share | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,6 +160,20 @@ class ClipsFile(IndexedDataset):
         """The rows at which the files that were converted into this one begin."""
         firsts, ends = self.blocks.first_rows, self.blocks.section_ends
         return sorted({0, *firsts[ends[ends < len(firsts)]].tolist()})
+
+    @cached_property
+    def checksums(self) -> dict[str, int]:
+        """These come from the index, with no pass over the rows.
+
+        `blocks` covers every field of every row: it is a checksum of the blocks' own, and a block that does not match
+        its own is refused whenever it is read. `sample` and `numbers` only serve to know the data in another coding.
+        """
+        checksums = {"rows": len(self), **self.coding_checksums}
+        if not self._share:
+            checksums["sample"] = self.fingerprint
+        if self._numbers_checksum is not None:
+            checksums["numbers"] = self._numbers_checksum
+        return checksums
 
     def column(self, name: str) -> np.ndarray:
         if name not in self._unusual:
@@ -205,7 +225,8 @@ class ClipsFile(IndexedDataset):
         share = Share(len(self), fraction)
         view = object.__new__(ClipsFile)
         vars(view).update({name: value for name, value in vars(self).items() if name != "checksums"})
-        view._share, view._length, view._actions_checksum = share, len(share), None
+        view._share, view._length = share, len(share)
+        view._actions_checksum = view._numbers_checksum = None  # The index has them only for the whole file.
         view._unusual = {name: share.kept(rows) for name, rows in self._unusual.items()}
         view._unusual["episode_starts"] = share.next_kept(self._unusual["episode_starts"])
         # Each run of rows adds 1 at its first block and takes it away after its last: the running sum marks them.
@@ -216,13 +237,16 @@ class ClipsFile(IndexedDataset):
         return view
 
     def _checksum_of_actions(self) -> int:
-        if self._actions_checksum is None:  # The index has it only for the whole file.
+        if self._actions_checksum is None:
             self._actions_checksum = super()._checksum_of_actions()
         return self._actions_checksum
 
-    def _checksum_of_images(self) -> dict[str, int]:
-        """Decoding every image would take minutes. The blocks that hold them have checksums already."""
-        return {"blocks": zlib.crc32(self.blocks.references.data, self._content)}
+    def _checksum_of_numbers(self) -> int:
+        return super()._checksum_of_numbers() if self._numbers_checksum is None else self._numbers_checksum
+
+    def _may_be_recoded(self, saved: dict[str, int]) -> bool:
+        """A file in place must keep its blocks, since nothing else that was saved covers every frame."""
+        return False
 
 
 def _reopen(path: Path, content: int, fraction: float) -> ClipsFile:

@@ -1,7 +1,7 @@
 """Atari data whose rows can be read in any order, and the kind of it that lies in memory."""
 
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,15 @@ from rl_utils.errors import UserError
 
 IMAGES = ("observations", "next_observations")
 COLUMNS = {"actions": np.int64, "rewards": np.float32} | dict.fromkeys(FLAGS, bool)
-ROWS_AT_ONCE = 20_000  # in a pass over a whole dataset that decodes no image
+ROWS_AT_ONCE = 20_000  # in a pass that decodes no image. Stored checksums depend on this number.
+_OF_CONTENT = ("sample", "numbers", "pictures")  # the names of checksums in a checkpoint, the quickest first
 
 
 class IndexedDataset(Dataset):
     """What `InMemory` and `ClipsFile` have in common. All of it is built on their `take`."""
 
     format = "cleanrl-compressed"
+    coding_checksums: Mapping[str, int] = {}  # of the `blocks` and the `codec` of the file that the rows are from
 
     def take(self, rows: np.ndarray, names: Sequence[str], device: Any = "cpu") -> dict[str, Any]:
         """These fields of `Chunk` at the given rows. Images are tensors if the device has decoded them."""
@@ -39,14 +41,34 @@ class IndexedDataset(Dataset):
     @cached_property
     def checksums(self) -> dict[str, int]:
         """Together they cover every field of every row."""
-        return {"sample": self.fingerprint, "numbers": self._checksum_of(COLUMNS), **self._checksum_of_images()}
+        return {name: self._checksum(name) for name in _OF_CONTENT}
 
     def has_checksums(self, saved: dict[str, int]) -> bool:
-        """Whether this is the data that gave those, though it may have been converted since."""
-        own = self.checksums
-        if "pictures" in saved and "pictures" not in own:  # It was in memory then, and is a file now.
-            own = own | {"pictures": self._checksum_of(IMAGES)}
-        return all(own[name] == saved[name] for name in own.keys() & saved.keys())
+        """Whether this is the data that gave those, though it may be compressed in another way now."""
+        names: Sequence[str] = _OF_CONTENT
+        if "blocks" in saved:  # The run read a file in place.
+            if saved["blocks"] == self.coding_checksums.get("blocks"):
+                names = ("rows", "sample")  # The file is the same, so only the share of it could differ.
+            elif not self._may_be_recoded(saved):
+                return False
+        return all(self._checksum(name) == saved[name] for name in names if name in saved)
+
+    def _may_be_recoded(self, saved: dict[str, int]) -> bool:
+        """Whether the data, though it has other blocks than the file that gave these, can be known by its content."""
+        has_same_codec = "codec" in saved and saved["codec"] == self.coding_checksums.get("codec")
+        return "numbers" in saved and not has_same_codec
+
+    def _checksum(self, name: str) -> int:
+        """One of those that do not depend on the compression."""
+        match name:
+            case "rows":
+                return len(self)
+            case "sample":
+                return self.fingerprint
+            case "numbers":
+                return self._checksum_of_numbers()
+            case _:
+                return self._checksum_of(IMAGES)
 
     def _checksum_of(self, names: Collection[str]) -> int:
         checksum = 0
@@ -58,8 +80,8 @@ class IndexedDataset(Dataset):
     def _checksum_of_actions(self) -> int:
         return self._checksum_of(["actions"])
 
-    def _checksum_of_images(self) -> dict[str, int]:
-        return {"pictures": self._checksum_of(IMAGES)}
+    def _checksum_of_numbers(self) -> int:
+        return self._checksum_of(COLUMNS)
 
     def _chunks(self) -> Iterator[Chunk]:
         for start, stop in spans(len(self)):

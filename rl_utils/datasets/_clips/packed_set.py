@@ -1,6 +1,6 @@
 """Atari datasets as a learner takes them: compressed in memory or read in place, and numbered as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,7 +107,9 @@ class PackedSet:
 
 def _load(dataset: Dataset, fraction: float, images: CompressedArray) -> InMemory:
     """Compress an evenly spread `fraction` of a dataset into `images`, which has just enough rows."""
+    coding_checksums: Mapping[str, int] = {}
     if isinstance(dataset, ClipsFile) and dataset.serves_as("auto"):
+        coding_checksums = dataset.coding_checksums
         dataset, fraction = dataset.share(fraction), 1  # Only the rows that are kept are read.
     columns = {name: np.zeros(len(images), dtype) for name, dtype in COLUMNS.items()}
     share = Share(len(dataset), fraction)
@@ -134,4 +136,6 @@ def _load(dataset: Dataset, fraction: float, images: CompressedArray) -> InMemor
             bar.update(len(chunk.actions))
     if rows_read != len(dataset):
         raise UserError(f"{dataset.path} has {rows_read:,} rows, and not the {len(dataset):,} that it lists")
-    return InMemory(dataset.path, dataset.origin, images, columns)
+    loaded = InMemory(dataset.path, dataset.origin, images, columns)
+    loaded.coding_checksums = coding_checksums
+    return loaded

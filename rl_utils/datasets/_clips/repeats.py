@@ -5,9 +5,10 @@ many rows to hash them all at each start. So datasets are matched by their first
 begin within another.
 """
 
+import functools
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ import numpy as np
 from rl_utils.datasets._clips.file import ClipsFile
 from rl_utils.datasets._clips.indexed import IndexedDataset
 from rl_utils.datasets._dataset import Dataset, spans
+from rl_utils.datasets._readers.dopamine import Dopamine
 from rl_utils.errors import UserError, notice
 
 _HEAD_ROWS = 256  # Two datasets are read through only if so many rows agree.
 _FIELDS = ("observations", "actions", "rewards")
+_ACTIONS = ("actions",)  # They tell most datasets apart, and are far quicker to read than the images.
 
 
 class _Match(NamedTuple):
@@ -33,13 +36,13 @@ def find_repeats(datasets: list[Dataset]) -> dict[Dataset, Dataset]:
     """The datasets to leave out, each with one that has its rows. Of two equal ones, the later is left out."""
     if len(datasets) < 2:
         return {}
-    heads = {dataset: _head(dataset, 0) for dataset in datasets}
+    head = functools.cache(_head)
     repeats: dict[Dataset, Dataset] = {}
     for dataset in sorted(datasets, key=len, reverse=True):
         if dataset in repeats:
             continue
-        others = {other: head for other, head in heads.items() if other is not dataset and other not in repeats}
-        matches = _matches(dataset, heads[dataset], others)
+        others = [other for other in datasets if other is not dataset and other not in repeats]
+        matches = _matches(dataset, others, head)
         # A log's last shard goes on growing after the log has been converted.
         longer = [match for match in matches if match.length < len(match.other)]
         if not longer:
@@ -54,17 +57,19 @@ def find_repeats(datasets: list[Dataset]) -> dict[Dataset, Dataset]:
     return repeats
 
 
-def _matches(dataset: Dataset, own_head: bytes, heads: dict[Dataset, bytes]) -> list[_Match]:
+def _matches(dataset: Dataset, others: list[Dataset], head: Callable[..., bytes]) -> list[_Match]:
     """Where other datasets lie in this one: at its start, where a converted shard begins, or after another match."""
     seams = dataset.section_starts if isinstance(dataset, ClipsFile) else [0]
     starts, matches = list(seams), []
     for start in starts:  # The list grows on the way.
         end = min([seam for seam in seams if seam > start], default=len(dataset))
-        head = _head(dataset, start)[: 4 * (end - start)] if start else own_head[: 4 * end]
-        for other, other_head in heads.items():
-            if not (head.startswith(other_head) or other_head.startswith(head)):
-                continue
-            pairs = zip(_rows(dataset, start), _rows(other, 0), strict=False)
+        alike = others
+        for fields in (_ACTIONS, _FIELDS):
+            if alike:
+                own = head(dataset, start, fields)[: 4 * (end - start)]
+                alike = [other for other in alike if _begin_alike(own, head(other, 0, fields))]
+        for other in alike:
+            pairs = zip(_rows(dataset, start, _FIELDS), _rows(other, 0, _FIELDS), strict=False)
             count = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
             if count == len(other) or start + count in (*seams, len(dataset)):
                 matches.append(_Match(other, start, count))
@@ -83,18 +88,25 @@ def _cover(matches: list[_Match], length: int) -> bool:
     return reached == length
 
 
-def _head(dataset: Dataset, start: int) -> bytes:
+def _begin_alike(head: bytes, other_head: bytes) -> bool:
+    return head.startswith(other_head) or other_head.startswith(head)
+
+
+def _head(dataset: Dataset, start: int, fields: tuple[str, ...]) -> bytes:
     """Four bytes of checksum for each of the first rows."""
-    rows = itertools.islice(_rows(dataset, start), _HEAD_ROWS)
+    rows = itertools.islice(_rows(dataset, start, fields), _HEAD_ROWS)
     return np.array([zlib.crc32(row) for row in rows], np.uint32).tobytes()
 
 
-def _rows(dataset: Dataset, start: int) -> Iterator[bytes]:
+def _rows(dataset: Dataset, start: int, fields: tuple[str, ...]) -> Iterator[bytes]:
     """Row by row, because formats differ in where their chunks end. Only our own can start after row 0."""
+    pieces: Iterable[dict[str, np.ndarray]]
     if isinstance(dataset, IndexedDataset):
-        pieces = (dataset.take(start + np.arange(*span), _FIELDS) for span in spans(len(dataset) - start))
+        pieces = (dataset.take(start + np.arange(*span), fields) for span in spans(len(dataset) - start))
+    elif isinstance(dataset, Dopamine) and fields == _ACTIONS:  # Its first stack may need the file's last frames.
+        pieces = [{"actions": dataset.actions}]
     else:
         pieces = (chunk._asdict() for chunk in dataset)
     for piece in pieces:
-        for row in zip(*(piece[name] for name in _FIELDS), strict=True):
+        for row in zip(*(piece[name] for name in fields), strict=True):
             yield b"".join(field.tobytes() for field in row)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from isal import isal_zlib
 
 from rl_utils._files import archive
 from rl_utils.codecs import check_compression
 from rl_utils.compressed_array import POOL_CODECS
-from rl_utils.datasets._clips.blocks import BlockMaker, Coding, field, tables
+from rl_utils.datasets._clips.blocks import ROW, BlockMaker, Coding, field, tables
+from rl_utils.datasets._clips.indexed import COLUMNS, ROWS_AT_ONCE
 from rl_utils.datasets._dataset import Chunk
 from rl_utils.datasets._io import new_file
 from rl_utils.datasets._origin import Origin
@@ -41,6 +43,29 @@ def new_coding(shape: tuple[int, ...], compression: str) -> Coding:
     return Coding(shape, FILE_COMPRESSION if name in POOL_CODECS else "delta" if name == "none" else name)
 
 
+class _NumbersChecksum:
+    """What a dataset's checksum `numbers` will be, from rows that come in pieces of any length."""
+
+    def __init__(self) -> None:
+        self._checksum = 0
+        self._rest = np.empty(0, ROW)  # the rows after the last whole span
+
+    def add(self, table: np.ndarray) -> None:
+        self._rest = np.concatenate((self._rest, table))
+        while len(self._rest) >= ROWS_AT_ONCE:
+            self._checksum = self._followed_by(self._rest[:ROWS_AT_ONCE])
+            self._rest = self._rest[ROWS_AT_ONCE:]
+
+    def value(self) -> int:
+        return self._followed_by(self._rest)
+
+    def _followed_by(self, span: np.ndarray) -> int:
+        checksum = self._checksum
+        for name in COLUMNS:
+            checksum = isal_zlib.crc32(field(span, name).data, checksum)
+        return checksum
+
+
 class BlockWriter:
     """Takes blocks, and keeps only their index in memory. A *section* is a run of blocks with the same references."""
 
@@ -48,7 +73,7 @@ class BlockWriter:
         self._member = member
         self._sizes, self._checksums, self._counts = array("I"), array("I"), array("B")
         self._unusual: dict[str, list[np.ndarray]] = {name: [] for name in USUAL}
-        self._actions_checksum = 0
+        self._actions_checksum, self._numbers_checksum = 0, _NumbersChecksum()
         self._action_range: list[int] = []
         self._references: list[np.ndarray] = []
         self._section_ends: list[int] = []
@@ -86,6 +111,7 @@ class BlockWriter:
             "counts": np.array(self._counts, np.uint8),
             "unusual": {name: np.concatenate(rows) for name, rows in self._unusual.items()},
             "actions_checksum": self._actions_checksum,
+            "numbers_checksum": self._numbers_checksum.value(),
             "action_range": tuple(self._action_range),
             "references": np.concatenate(self._references),
             "section_references": np.array([len(references) for references in self._references], np.int64),
@@ -105,6 +131,7 @@ class BlockWriter:
             raise UserError(f"one file holds at most {_MAX_ROWS:,} transitions: write a folder of several")
         for name, usual in USUAL.items():
             self._unusual[name].append((self._rows + np.flatnonzero(field(table, name) != usual)).astype("u4"))
+        self._numbers_checksum.add(table)
         actions = field(table, "actions")
         self._actions_checksum = zlib.crc32(actions.data, self._actions_checksum)
         extremes = [*self._action_range, int(actions.min()), int(actions.max())]

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from rl_utils.datasets._dataset import Chunk, Dataset, spans
+from rl_utils.datasets._dataset import Chunk, Dataset, SlidingChunk, conform, spans
+from rl_utils.datasets._errors import reading
 from rl_utils.datasets._io import open_stream, with_or_without_gz
 from rl_utils.datasets._origin import Origin, registered_options
 from rl_utils.datasets._readers import unpickle
@@ -62,6 +64,24 @@ class Dopamine(Dataset):
         origin = Origin(env_id=env_id, sticky_actions=0.25, padding="zero", max_pooled=True, clipped_rewards=True)
         super().__init__(self._file("$store$_observation"), origin, self._valid.sum())
 
+    @property
+    def actions(self) -> np.ndarray:
+        """Those of all rows. No frame is read for them."""
+        return self._actions[self._valid].astype(np.int64)
+
+    def sliding_chunks(self) -> Iterator[SlidingChunk]:
+        """The same rows as iterating gives, with no copy of a frame for each stack that it is in."""
+        with reading(self.path):
+            for start, window, rows in self._windows():
+                stacks = np.moveaxis(sliding_window_view(window, 4, axis=0, writeable=True), -1, 1)
+                # A terminal row has no next frame, and so stands alone.
+                breaks = np.flatnonzero((self._starts[rows] | self._terminal[rows])[1:]) + 1
+                for run in np.split(rows, breaks):
+                    first, end = run[0] - start, run[-1] - start + 1
+                    obs = stacks[first:end]
+                    next_obs = obs if self._terminal[run[0]] else stacks[first + 1 : end + 1]
+                    yield SlidingChunk(*conform(self._chunk(run, obs, next_obs)))
+
     def _file(self, name: str) -> Path:
         return with_or_without_gz(self._folder / f"{name}_ckpt.{self._number}")
 
@@ -84,6 +104,24 @@ class Dopamine(Dataset):
             raise UserError(f"the frames are {dtype} {shape}, not uint8 ({len(self._terminal)}, 84, 84)")
 
     def _chunks(self) -> Iterator[Chunk]:
+        for start, window, rows in self._windows():
+            obs, next_obs = (stack(window, rows - start + lead, 0) for lead in (3, 4))
+            yield self._chunk(rows, obs, next_obs)
+
+    def _chunk(self, rows: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> Chunk:
+        return Chunk(
+            observations=obs,
+            actions=self._actions[rows],
+            rewards=self._rewards[rows],
+            next_observations=next_obs,
+            terminations=self._terminal[rows],
+            truncations=self._truncated[rows],
+            has_next=~self._terminal[rows],
+            episode_starts=self._starts[rows],
+        )
+
+    def _windows(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each span of the ring: its start, its frames with three before and one after, and its valid rows."""
         capacity = len(self._valid)
         with open_stream(self.path) as stream:
 
@@ -107,16 +145,5 @@ class Dopamine(Dataset):
                 window = np.concatenate((window[-4:], fresh, first_frame[: stop == capacity]))  # rows start-3..stop
                 rows = start + np.flatnonzero(self._valid[start:stop])
                 if len(rows):
-                    obs, next_obs = (stack(window, rows - start + lead, 0) for lead in (3, 4))
-                    terminal = self._terminal[rows]
-                    yield Chunk(
-                        observations=obs,
-                        actions=self._actions[rows],
-                        rewards=self._rewards[rows],
-                        next_observations=next_obs,
-                        terminations=terminal,
-                        truncations=self._truncated[rows],
-                        has_next=~terminal,
-                        episode_starts=self._starts[rows],
-                    )
+                    yield start, window, rows
             stream.read(1)  # gzip checks its CRC only at the end

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,12 +13,14 @@ import numpy as np
 import pytest
 import torch
 from dataset_helpers import SAMPLES, assert_same, packed, whole
-from helpers import DATA, dqn, il, refusal
+from helpers import DATA, cql, dqn, refusal
 
 from rl_utils import datasets
 from rl_utils.datasets.__main__ import _main
-from rl_utils.datasets._clips import blocks, convert, share, writing
+from rl_utils.datasets._clips import blocks, convert, indexed, share, writing
 from rl_utils.datasets._clips.file import ClipsFile
+from rl_utils.datasets._dataset import spans
+from rl_utils.datasets._readers.dopamine import Dopamine
 from rl_utils.errors import UserError
 
 DOPAMINE = SAMPLES / "dopamine" / "dqn_replay_logs"
@@ -130,15 +133,41 @@ def test_training_holds_only_an_index_and_a_fraction_reads_only_its_blocks(monke
     noise = np.random.default_rng(0).integers(256, size=(3001, 1, 40, 40), dtype=np.uint8)
     with datasets.Writer("a.clips") as writer:
         writer.add(noise[:-1], np.zeros(3000), np.zeros(3000), noise[1:], np.arange(3000) % 500 == 499)
-    il.CompressedDataset([datasets.read("a.clips")]).sample(1)  # This loads the kernels.
+    cql.CompressedDataset([datasets.read("a.clips")]).sample(1)  # This loads the kernels.
     tracemalloc.start()
-    batch = il.CompressedDataset([datasets.read("a.clips")]).sample(8)
+    batch = cql.CompressedDataset([datasets.read("a.clips")]).sample(8)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.array_equal(batch.observations, noise[batch.indices]) and peak < noise.nbytes / 5
     data, sizes, read = datasets.read("a.clips"), [], os.pread
     monkeypatch.setattr(os, "pread", lambda file, size, start: sizes.append(size) or read(file, size, start))
     assert len(packed(data, "tiles", 0.01)) == 30 and 0 < sum(sizes) < noise.nbytes / 20
+
+
+@pytest.mark.parametrize("fraction", [1, 0.5])
+@pytest.mark.parametrize("path", ["a.clips", DATA / "formats/v4/pong.clips"], ids=["version 4", "version 3"])
+def test_a_checkpoint_of_a_file_takes_no_pass_over_its_rows(path, fraction, monkeypatch):
+    write("a.clips", rows(3000))
+    counts, take = [], ClipsFile.take
+    monkeypatch.setattr(
+        ClipsFile, "take", lambda data, rows, names: counts.append(len(rows)) or take(data, rows, names)
+    )
+    saved = datasets.PackedSet([datasets.read(path)], "auto", fraction).state_dict()
+    datasets.PackedSet([datasets.read(path)], "auto", fraction).load_state_dict(saved)
+    assert sum(counts) <= 40
+
+
+@pytest.mark.parametrize("count", [99, 300, 731])
+def test_the_index_has_the_checksum_that_a_pass_over_the_rows_gives(count, monkeypatch):
+    for module in (indexed, writing):
+        monkeypatch.setattr(module, "ROWS_AT_ONCE", 100)
+    monkeypatch.setattr(writing, "_BLOCKS_AT_ONCE", 9)
+    expected = rows(count)
+    columns = [getattr(expected, name) for name in indexed.COLUMNS]
+    pieces = [column[start : start + 100].tobytes() for start in range(0, count, 100) for column in columns]
+    data = write("a.clips", expected)
+    assert data.checksums["numbers"] == zlib.crc32(b"".join(pieces))
+    assert packed(data, "tiles").checksums["numbers"] == data.checksums["numbers"]
 
 
 def test_any_flipped_byte_or_cut_gives_the_right_rows_or_names_the_file():
@@ -235,6 +264,24 @@ def test_dopamines_checkpoints_are_converted_side_by_side():
         monkeypatch.setattr(writing.BlockWriter, "add_chunks", None)  # Only other processes can code rows now.
         _main(["convert", str(DOPAMINE), "all.clips"])
     assert_same(whole("all.clips"), whole(DOPAMINE))
+
+
+@pytest.mark.parametrize("sample", ["dqn_replay_logs", "v4.0.9_wrapped"])
+@pytest.mark.parametrize("span", [1, 7, 256])
+def test_dopamines_overlapping_stacks_give_the_blocks_of_its_plain_chunks(sample, span, monkeypatch):
+    monkeypatch.setattr(spans, "__defaults__", (span,))
+    for part in datasets.read(SAMPLES / "dopamine" / sample).parts:
+        quick, plain = (blocks.BlockMaker(writing.new_coding((4, 84, 84), "zstd-3")) for _ in range(2))
+        for chunk in part.sliding_chunks():
+            quick.add_chunk(chunk)
+        for row in blocks.rows_of(whole(part)):
+            plain.add(*row)
+        assert quick.state_dict() == plain.state_dict()
+
+
+def test_checkpoints_with_other_actions_are_told_apart_without_their_frames(monkeypatch):
+    monkeypatch.setattr(Dopamine, "_windows", None)
+    assert len(datasets.read_all([DOPAMINE / "add_count_ckpt.0.gz", SAMPLES / "dopamine/v4.0.9_wrapped"])) == 2
 
 
 def test_a_worker_that_converts_makes_no_progress_bar(monkeypatch):

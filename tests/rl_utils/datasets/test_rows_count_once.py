@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from dataset_helpers import assert_same, whole
-from helpers import PONG, cql, dqn, interrupted_at, main, rainbow, train
+from helpers import DATA, PONG, cql, dqn, interrupted_at, main, rainbow, train
 
 from rl_utils import checkpoint, datasets
 from rl_utils.datasets.__main__ import _main
@@ -110,6 +110,52 @@ def test_the_checksums_cover_every_field(field, compression):
     rows[field][37] = rows[field][37] == 0
     with pytest.raises(UserError, match="not the data"):
         opened(rows).load_state_dict(saved)
+
+
+@pytest.mark.parametrize("fraction", [1, 0.95])
+@pytest.mark.parametrize(("then", "now"), [("auto", "auto"), ("auto", "tiles"), ("tiles", "auto")])
+@pytest.mark.parametrize("field", range(6))
+def test_a_change_is_noticed_whether_the_file_is_loaded_or_read_in_place(field, then, now, fraction):
+    def opened(compression, fraction=fraction):
+        write("data.clips", rows)
+        return datasets.PackedSet([datasets.read("data.clips")], compression, fraction)
+
+    rows = steps(0)
+    rows[4][36:38] = True
+    saved = opened(then).state_dict()
+    opened(now).load_state_dict(saved)
+    with pytest.raises(UserError, match="not the data"):
+        opened(now, fraction=0.9).load_state_dict(saved)
+    rows[field][37] = rows[field][37] == 0
+    with pytest.raises(UserError, match="not the data"):
+        opened(now).load_state_dict(saved)
+
+
+def test_a_share_of_a_file_is_never_taken_on_trust_in_another_coding():
+    rows = steps(0)
+    write("data.clips", rows)
+    saved = datasets.PackedSet([datasets.read("data.clips")], "zstd-3", 0.5).state_dict()
+    rows[2][3] = 7
+    write("data.clips", rows, compression="gzip1")
+    with pytest.raises(UserError, match="not the data"):
+        datasets.PackedSet([datasets.read("data.clips")], "zstd-3", 0.5).load_state_dict(saved)
+
+
+# What release 3460355 saved for this file, by the fraction.
+STORED = {
+    1: [{"sample": 752475061, "numbers": 1484949150, "blocks": 393608301}],
+    0.5: [{"sample": 1246170037, "numbers": 3546639331, "blocks": 393608301}],
+}
+
+
+@pytest.mark.parametrize("compression", ["auto", "tiles"])
+@pytest.mark.parametrize("fraction", STORED)
+def test_the_checksums_that_a_release_saved_still_tell_the_data(fraction, compression):
+    convert(str(DATA / "formats/v4/pong.clips"), "converted.clips")
+    for path in (DATA / "formats/v4/pong.clips", "converted.clips"):
+        datasets.PackedSet([datasets.read(path)], compression, fraction).load_state_dict(STORED[fraction])
+        with pytest.raises(UserError, match="not the data"):
+            datasets.PackedSet([datasets.read(path)], compression, 0.7).load_state_dict(STORED[fraction])
 
 
 @pytest.mark.slow
