@@ -24,11 +24,11 @@ def describe(scores: list[float]) -> str:
     return f"mean return {np.mean(scores):.2f} +/- {np.std(scores):.2f} over {len(scores)} episodes"
 
 
-def command(script: Path | None, *arguments: object) -> str:
+def command(script: Path | None, *arguments: object, python: str = "python") -> str:
     """A command that runs the script again, quoted for this system's shell."""
-    words = ["python", str(script or sys.argv[0])]
+    words = [python, str(script or sys.argv[0])]
     if script and script.parent == Path(__file__).resolve().parents[2] / "cleanrl_compressed":
-        words = ["python", "-m", f"cleanrl_compressed.{script.stem}"]
+        words = [python, "-m", f"cleanrl_compressed.{script.stem}"]
     words += map(str, arguments)
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 

@@ -1,3 +1,3 @@
-"""Sweeps on Ray Tune, as a command: `python -m rl_utils.sweep --help`. Importing this does not import Ray."""
+"""Sweeps, as a command: `python -m rl_utils.sweep --help`. Importing this does not import Ray."""
 
 __all__: list[str] = []

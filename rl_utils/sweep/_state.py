@@ -37,6 +37,14 @@ def check_folder(path: Path, sweep: SweepArgs, script: Path, trials: list[Trial]
     return saved["ended"]
 
 
+def record_sweep(path: Path, sweep: SweepArgs, script: Path, trials: list[Trial]) -> None:
+    """Note what the sweep is, or check that it is the one in the folder, whose trials would otherwise be mixed up."""
+    check_folder(path, sweep, script, trials)
+    if not (path / records.FILE).exists():
+        path.mkdir(parents=True, exist_ok=True)
+        records.write(path, _definition(sweep, script, trials), ended=[])
+
+
 def _definition(sweep: SweepArgs, script: Path, trials: list[Trial]) -> dict[str, Any]:
     """What must stay the same when a sweep continues. Resources and the cluster may change."""
     return {

@@ -1,5 +1,6 @@
 """A sweep's flags, and the trials that they stand for."""
 
+import copy
 import itertools
 import json
 import math
@@ -19,8 +20,13 @@ from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, Posi
 from rl_utils.flags.hints import Rule, at_most, check_values, flag_hints, flag_name, hint_parts
 from rl_utils.flags.keywords import format_keywords
 from rl_utils.scripts import OUR_SCRIPTS, import_file
+from rl_utils.sweep.suites import SUITES
 
 _OWN_FLAGS = {"seed": "--seeds", "run_dir": "--sweep-dir", "resume": "--sweep-dir", "evaluate": "the script itself"}
+_RAY_FLAGS = (
+    *("stop_return", "stop_steps", "asha", "grace_steps"),
+    *("address", "cpus", "gpus", "memory_gb", "max_failures"),
+)
 _MOST_TRIALS = 10_000
 
 # Ray counts resources in ten-thousandths, and lets trials share a GPU only if each takes less than a whole one.
@@ -31,12 +37,13 @@ _Gpus = Annotated[
     at_most(256),
 ]
 _Steps = Annotated[PositiveInt, at_most(10**15)]
+_Suite = Annotated[str, Rule(f"one of {', '.join(SUITES)}", lambda name: name in SUITES)]
 _Score = Annotated[float, Rule("a number", lambda value: not math.isnan(value))]
 
 
 @dataclass
 class SweepArgs:
-    """Run a script over seeds, envs and a grid of flags on Ray Tune. Flags after `--` go to every trial."""
+    """Run a script over seeds, envs and a grid of flags. Flags after `--` go to every trial."""
 
     script: tyro.conf.Positional[str]
     """a script's file, or the name of one of ours, such as dqn_atari_compressed"""
@@ -44,10 +51,14 @@ class SweepArgs:
     """each setting runs once with each seed"""
     env_ids: tuple[str, ...] = ()
     """the envs; by default the script's own"""
+    suite: _Suite | None = None
+    """add a benchmark's envs: atari57, atari100k or mujoco; this sets neither a preset nor the number of steps"""
     grid: tuple[str, ...] = ()
     """flags and their values, as in: learning-rate=1e-4,3e-4 n-step=1,3 env-kwargs=size=5,size=7"""
     sweep_dir: str | None = None
     """the sweep's folder, on a shared disk if there is a cluster; the same command again resumes the sweep in it"""
+    print_commands: bool = False
+    """do not start Ray: print one shell command for each trial, for a Slurm array or GNU parallel"""
     stop_return: _Score | None = None
     """stop a trial at its first evaluation with this score"""
     stop_steps: _Steps | None = None
@@ -111,37 +122,51 @@ def import_script(path: Path) -> ModuleType:
 def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[Trial]:
     """Every trial, with its flags and env checked here, so that a typo does not surface on a worker an hour later."""
     check_values(sweep)
+    for name in _RAY_FLAGS:
+        if sweep.print_commands and getattr(sweep, name) != getattr(SweepArgs, name):
+            raise UserError(f"{flag_name(name)} is for Ray, and would have no effect with --print-commands")
     shared = cli.parse(script.Args, shared_flags)
     typed = vars(shared)["_typed"]
     for name, instead in _OWN_FLAGS.items():
         if name in typed:
             raise UserError(f"{flag_name(name)} cannot go to every trial: use {instead}")
 
-    envs = [["--env-id", env_id] for env_id in dict.fromkeys(sweep.env_ids)] or [[]]
+    for env_id in SUITES.keys() & sweep.env_ids:
+        raise UserError(f"--env-ids: {env_id} is a suite, so give it as --suite {env_id}")
+    suite = SUITES[sweep.suite] if sweep.suite else ()
+    envs = [["--env-id", env_id] for env_id in dict.fromkeys([*suite, *sweep.env_ids])] or [[]]
     axes = [_axis(entry, script) for entry in sweep.grid]
     seeds = list(dict.fromkeys(sweep.seeds))
     count = len(envs) * math.prod(map(len, axes)) * len(seeds)
     if count == 0:
         raise UserError("--seeds needs at least one seed")
     if count > _MOST_TRIALS:
-        raise UserError(f"--env-ids, --grid and --seeds make {count:,} trials, and a sweep takes {_MOST_TRIALS:,}")
+        raise UserError(f"the envs, --grid and --seeds make {count:,} trials, and a sweep takes {_MOST_TRIALS:,}")
 
     trials = []
     checked_envs = set()
-    for env, choices, seed in itertools.product(envs, itertools.product(*axes), seeds):
-        argv = [*shared_flags, *env, *_grid_flags(choices, shared), "--seed", str(seed)]
-        args = cli.parse(script.Args, argv)
+    for env, choices in itertools.product(envs, itertools.product(*axes)):
+        # Parsing is slow, so the seeds of a setting share it.
+        argv = [*shared_flags, *env, *_grid_flags(choices, shared)]
+        args = cli.parse(script.Args, [*argv, "--seed", str(seeds[0])])
         _check_trial(sweep, args)
+        if not trials:
+            _check_seeds(args, seeds)
+
+        # Making 57 envs is slow too. A suite's ids are right, so its first env shows whether the script takes them.
+        # Keyword arguments, such as a game's mode, may suit one env and not the next.
+        env_kwargs = getattr(args, "env_kwargs", {})
+        kind_of_env = sweep.suite if args.env_id in suite and not env_kwargs else args.env_id
+        env_settings = repr([kind_of_env, *(getattr(args, name) for name in args.env_flags)])
         # An imitation script may have no env id yet, since it takes that from its data.
-        env_settings = repr([getattr(args, name) for name in ("env_id", *args.env_flags)])
         if args.env_id and env_settings not in checked_envs:
             _check_env(script, args)
             checked_envs.add(env_settings)
+
         setting = " ".join(choice.label for choice in choices)
         total_steps, _ = args.schedule()
-        trials.append(
-            Trial(env_name(args.env_id, getattr(args, "env_kwargs", {})), setting, seed, tuple(argv), total_steps)
-        )
+        name = env_name(args.env_id, env_kwargs)
+        trials += [Trial(name, setting, seed, (*argv, "--seed", str(seed)), total_steps) for seed in seeds]
     if sweep.asha and len({trial.env for trial in trials}) > 1:
         raise UserError("--asha would rank scores of different envs against each other: sweep one env at a time")
     return trials
@@ -187,8 +212,15 @@ def _check_trial(sweep: SweepArgs, args: Any) -> None:
     args.check()
     if args.eval_episodes == 0:
         raise UserError("a sweep compares evaluations, so --eval-episodes must be 1 or more")
-    if args.device.startswith("cuda") and sweep.gpus == 0:
+    if args.device.startswith("cuda") and sweep.gpus == 0 and not sweep.print_commands:
         raise UserError(f"--device {args.device} needs --gpus: a trial sees only the GPUs that it is given")
+
+
+def _check_seeds(args: Any, seeds: list[int]) -> None:
+    seeded = copy.copy(args)
+    for seed in seeds:
+        seeded.seed = seed
+        check_values(seeded)
 
 
 def _check_env(script: ModuleType, args: Any) -> None:

@@ -9,18 +9,21 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium as gym
 import pytest
 import torch
-from helpers import SCRIPTS, ddpg, python, rainbow, refusal, rnnsac
+from helpers import SCRIPTS, ddpg, dqn, python, rainbow, refusal, rnnsac
 
 from rl_utils import cli
 from rl_utils.flags.hints import flag_hints, flag_name, hint_parts
 from rl_utils.hardware import machine
+from rl_utils.report._atari import RANDOM_AND_HUMAN, find_game
 from rl_utils.sweep import __main__ as command
 from rl_utils.sweep import _heartbeat, _trial, planning, records
 from rl_utils.sweep.__main__ import _main as sweep
 from rl_utils.sweep._state import SweepFolder
 from rl_utils.sweep.planning import SweepArgs, plan
+from rl_utils.sweep.suites import SUITES
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,10 @@ def test_the_plan_is_the_product_of_envs_grid_and_seeds():
         ("rnnsac_pomdp --gpus 1.5", "--gpus must be a whole number, or between"),
         ("rnnsac_pomdp --cpus 1e-9", "--cpus must be 0.0001 or more"),
         ("rnnsac_pomdp --seeds 1e10", "--seed must be between"),
+        ("rnnsac_pomdp --seeds 1 1e10", "--seed must be between"),
+        ("rnnsac_pomdp --suite atari", "one of atari57, atari100k, mujoco"),
+        ("rnnsac_pomdp --env-ids atari57", "--suite atari57"),
+        ("dqn_atari_compressed --suite atari100k --env-ids CartPol-v1", "did you mean CartPole-v1"),
         ("rnnsac_pomdp --grid" + " gamma=0.1,0.2,0.3,0.4" * 20, "and a sweep takes 10,000"),
         ("rnnsac_pomdp -- --device cuda", "needs --gpus"),
         ("rnnsac_pomdp -- --seed 3", "use --seeds"),
@@ -101,6 +108,35 @@ def test_env_kwargs_reach_every_trial_and_are_stored():
     assert [cli.parse(ddpg.Args, argv).env_kwargs for argv in records.read(Path())["trials"][::2]] == made
     (trial,) = plan(SweepArgs(""), script, shared)
     assert cli.parse(ddpg.Args, trial.argv).env_kwargs == {"name": "a b", "g": 1}
+
+
+@pytest.mark.parametrize(("suite", "size"), [("atari57", 57), ("atari100k", 26), ("mujoco", 5)])
+def test_every_id_of_a_suite_is_registered(suite, size):
+    assert len(SUITES[suite]) == size
+    assert len(gym.registry.keys() & SUITES[suite]) == size
+
+
+def test_the_report_aggregates_each_atari_suite_whole():
+    assert [find_game(env_id).name for env_id in SUITES["atari57"]] == list(RANDOM_AND_HUMAN)
+    assert {find_game(env_id).family for env_id in SUITES["atari57"]} == {"ALE/*-v5"}
+    assert {find_game(env_id).family for env_id in SUITES["atari100k"]} == {"*NoFrameskip-v4"}
+
+
+def test_a_suite_is_planned_with_one_of_its_envs_and_each_env_keeps_its_defaults(monkeypatch):
+    made = []
+    monkeypatch.setattr(planning, "_check_env", lambda script, args: made.append((args.env_id, args.frame_stack)))
+    args = SweepArgs("", suite="atari100k", env_ids=("PongNoFrameskip-v4", "CartPole-v1"), seeds=(1, 2))
+    trials = plan(args, dqn, [])
+    assert [trial.env for trial in trials[::2]] == [*SUITES["atari100k"], "CartPole-v1"]
+    assert trials[3].argv == ("--env-id", "AmidarNoFrameskip-v4", "--seed", "2")
+    assert made == [("AlienNoFrameskip-v4", 4), ("CartPole-v1", 1)]
+
+
+def test_keyword_arguments_are_tried_on_every_env_of_a_suite(monkeypatch):
+    made = []
+    monkeypatch.setattr(planning, "_check_env", lambda script, args: made.append(args.env_id))
+    plan(SweepArgs("", suite="mujoco"), ddpg, ["--env-kwargs", "healthy_reward=0"])
+    assert made == list(SUITES["mujoco"])
 
 
 def test_the_grid_wins_over_a_preset():
