@@ -26,8 +26,9 @@ from rl_utils.report._atari import RANDOM_AND_HUMAN
 from rl_utils.run._metrics import Metrics
 
 _GROUPS, _EVALUATIONS, _EPISODES = 3, 40, 10
+_EPISODE_TAGS = ("charts/episodic_return", "charts/episodic_length")
 _TAGS = (
-    *("charts/episodic_return", "charts/episodic_length", "charts/epsilon", "charts/SPS"),
+    *("charts/epsilon", "charts/SPS"),
     *("losses/td_loss", "losses/q_values", "buffer/megabytes", "buffer/uncompressed_megabytes"),
 )
 
@@ -39,12 +40,13 @@ class _Args:
     runs: flags.Length = 1000
     """how many run folders to make"""
     steps: flags.BufferSize = 10_000_000
-    """the length of each run; its event file has a point for every 1,000 steps"""
+    """the length of each run; its event file has an episode and a point of each loss for every 1,000 steps"""
 
 
 def _write_events(folder: Path, steps: int) -> Path:
     metrics = Metrics(folder, dqn.Args(), {"id": "0" * 12}, step=0, sizes={})
     for step in range(0, steps, 1000):
+        metrics.write(step, dict.fromkeys(_EPISODE_TAGS, step / steps))
         metrics.write(step, dict.fromkeys(_TAGS, 1.0))
     (name,) = metrics.sizes()
     metrics.close(failed=False)
@@ -56,7 +58,7 @@ def _write_run(folder: Path, number: int, steps: int, events: Path) -> None:
     rest, group = divmod(number, _GROUPS)
     seed, game_number = divmod(rest, len(games))
     game = games[game_number]
-    args = dqn.Args(env_id=f"{game}NoFrameskip-v4", seed=seed, n_step=1 + group, total_timesteps=steps)
+    args = dqn.Args(env_id=f"ALE/{game}-v5", seed=seed, n_step=1 + group, total_timesteps=steps)
     evaluated_at = [steps * count // _EVALUATIONS for count in range(1, _EVALUATIONS + 1)]
     random, human = RANDOM_AND_HUMAN[game]
     scores = random + (human - random) * np.random.default_rng(number).random((_EVALUATIONS, _EPISODES))
@@ -103,7 +105,7 @@ def _main(args: _Args) -> None:
     times = {
         "the report's tables": until_tables,
         "the report's tables, plots and files": until_files,
-        "reading the event files (one was timed)": reading_events,
+        "TensorBoard's reading of the event files (one was timed)": reading_events,
     }
     rows = [[work, f"{seconds:,.0f}", f"{reading_events / seconds:.0f}x"] for work, seconds in times.items()]
     print(f"{hardware()}\n\n{table([f'{args.runs:,} runs', 'Seconds', 'Against TensorBoard'], rows)}")

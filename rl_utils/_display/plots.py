@@ -39,6 +39,7 @@ MOST_PANELS = 120  # The ALE has about a hundred games.
 # Sizes are in inches.
 _LINE_HEIGHT = 0.2
 _CHARACTER_WIDTH = 0.075
+_LEFT_MARGIN, _RIGHT_MARGIN, _BOTTOM_MARGIN = 0.85, 0.2, 0.5  # of a panel, for its numbers and labels
 
 
 class Estimate(NamedTuple):
@@ -71,44 +72,63 @@ def mean_curve(seeds: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.
 
 @matplotlib.rc_context(_STYLE)
 def learning_curves(
-    panels: Mapping[str, Mapping[str, Sequence[np.ndarray]]], paths: Sequence[Path], groups: Sequence[str]
+    panels: Mapping[str, Mapping[str, Sequence[np.ndarray]]],
+    paths: Sequence[Path],
+    groups: Sequence[str],
+    measure: str = "evaluation return",
 ) -> None:
     """A panel for each env, with a line and a band for each group in it.
 
     panels: for each env and group, each seed's rows of (step, score).
-    groups: the names of all groups, in the order of the legend.
+    groups: the names of all groups, in the order of the legend. A group's colour follows from its place here.
     """
-    groups = _at_most(groups, MOST_GROUPS, "groups", paths)
-    styles = {name: _line_style(index) for index, name in enumerate(groups)}
+    present = [name for name in groups if any(name in panel for panel in panels.values())]
+    shown = _at_most(present, MOST_GROUPS, "groups", paths)
+    styles = {name: _line_style(index) for index, name in enumerate(groups) if name in shown}
     envs = [env for env in panels if styles.keys() & panels[env].keys()]
     envs = _at_most(envs, MOST_PANELS, "envs", paths)
 
     columns = len(envs) if len(envs) <= 3 else math.ceil(math.sqrt(len(envs)))
     rows = math.ceil(len(envs) / columns)
     width = max(3.4 * columns, 6.4)
-    labels = [_wrap(name, width - 1) for name in groups]
+    labels = [_wrap(name, width - 1) for name in shown]
     # The legend lies below the panels, in as many columns as fit, and the figure grows to hold it.
     widest = max(len(line) for label in labels for line in label.splitlines() or [""]) * _CHARACTER_WIDTH + 0.8
     legend_columns = min(max(int(width / widest), 1), len(labels))
     legend_lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / legend_columns)
-    panel_height = 3.6 if len(envs) == 1 else 2.6
-    figure = Figure(figsize=(width, panel_height * rows + _LINE_HEIGHT * (legend_lines + 2)), layout="constrained")
+    legend_height = _LINE_HEIGHT * (legend_lines + 2)
+
+    # We place the panels ourselves, since Matplotlib's own layout takes longer than drawing them.
+    axes_width = width / columns - _LEFT_MARGIN - _RIGHT_MARGIN
+    axes_height = 2.8 if len(envs) == 1 else 1.9
+    titles = [_wrap(env, axes_width + _RIGHT_MARGIN) for env in envs]
+    title_height = _LINE_HEIGHT * (1.5 + max(title.count("\n") for title in titles))
+    height = rows * (title_height + axes_height + _BOTTOM_MARGIN) + legend_height
+    figure = Figure(figsize=(width, height), layout="none")
+    figure.subplots_adjust(
+        left=_LEFT_MARGIN / width,
+        right=1 - _RIGHT_MARGIN / width,
+        bottom=(legend_height + _BOTTOM_MARGIN) / height,
+        top=1 - title_height / height,
+        wspace=(_LEFT_MARGIN + _RIGHT_MARGIN) / axes_width,
+        hspace=(title_height + _BOTTOM_MARGIN) / axes_height,
+    )
 
     for index, env in enumerate(envs):
         axes = figure.add_subplot(rows, columns, index + 1)
         for name, seeds in panels[env].items():
             if name in styles:
                 _draw_band(axes, seeds, styles[name])
-        axes.set_title(_wrap(env, width / columns - 0.6))
+        axes.set_title(titles[index], y=1)  # Without a y, Matplotlib measures every tick to find one.
         _count_steps(axes, labelled=index + columns >= len(envs))
         if index % columns == 0:
-            axes.set_ylabel("evaluation return")
+            axes.set_ylabel(measure)
 
-    handles = [Line2D([], [], **styles[name]) for name in groups]
+    handles = [Line2D([], [], **styles[name]) for name in shown]
     legend = figure.legend(
         handles,
         ["x"] * len(labels),
-        loc="outside lower center",
+        loc="lower center",
         ncols=legend_columns,
         title="mean ± standard deviation over seeds",
     )
@@ -127,7 +147,7 @@ def _draw_band(axes: Axes, seeds: Sequence[np.ndarray], style: dict[str, Any]) -
 
 
 @matplotlib.rc_context(_STYLE)
-def intervals(groups: Mapping[str, Mapping[str, Estimate]], paths: Sequence[Path]) -> None:
+def intervals(groups: Mapping[str, Mapping[str, Estimate]], paths: Sequence[Path], score_name: str) -> None:
     """A panel for each measure, with a row for each group: a bar for the interval, and a mark at the estimate."""
     names = _at_most(list(groups), MOST_GROUPS, "groups", paths)
     measures = list(groups[names[0]])
@@ -151,7 +171,7 @@ def intervals(groups: Mapping[str, Mapping[str, Estimate]], paths: Sequence[Path
         axes.tick_params(axis="y", length=0)
     panels[0].set_yticks(range(len(names)), labels)
     panels[0].set_ylim(len(names) - 0.5, -0.5)  # The first group is at the top, as in the table.
-    figure.supxlabel("human-normalised score, with 95% interval", fontsize="medium")
+    figure.supxlabel(f"{score_name}, with 95% interval", fontsize="medium")
     _save(figure, paths)
 
 
@@ -209,8 +229,8 @@ def _at_most(names: Sequence[str], limit: int, what: str, paths: Sequence[Path])
 
 
 def _save(figure: Figure, paths: Sequence[Path]) -> None:
-    # Laying the figure out takes longer than drawing it, so that is done once for all the files.
-    figure.draw_without_rendering()
+    if figure.get_constrained_layout():  # That takes longer than drawing, so it is done once for all the files.
+        figure.draw_without_rendering()
     figure.set_layout_engine(None)
     for path in paths:
         # Without a date in it, the same data gives the same file.

@@ -25,6 +25,10 @@ class _Args:
     """the folder for the CSV, Markdown and LaTeX tables and the PNG and PDF plots"""
     env_ids: tuple[str, ...] = ()
     """report on these envs only"""
+    reference_scores: tuple[str, ...] = ()
+    """CSV files with the columns env_id, random and expert; each is a suite, and gets its IQM; Atari's are built in"""
+    training_curves: bool = True
+    """also plot the returns of training episodes, which needs all the runs' TensorBoard files to be read"""
     split_by: tuple[str, ...] = ()
     """flags that should split groups although they cannot change learning, such as exp-name"""
     ignore: tuple[str, ...] = ()
@@ -46,6 +50,8 @@ def _main(args: _Args) -> None:
         split_by=[flag.replace("-", "_") for flag in args.split_by],
         ignore=[flag.replace("-", "_") for flag in args.ignore],
         seed=args.seed,
+        reference_files=[Path(file).expanduser() for file in args.reference_scores],
+        plot_training=args.training_curves,
     )
 
 

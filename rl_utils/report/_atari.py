@@ -70,9 +70,9 @@ RANDOM_AND_HUMAN = {
     "Zaxxon": (32.5, 9173.3),
 }
 
-# Gymnasium allows a module's name and a colon in front of any id.
+# Gymnasium allows a module's name and a colon in front of any id. Another module's `Pong-v0` is not Atari's.
 _ENV_ID = re.compile(
-    r"(?:[\w.]+:)?(?:ALE/(?P<new>[A-Za-z]+)(?:-ram)?-v5|(?P<old>[A-Za-z]+?)(?:-ram)?(?:NoFrameskip|Deterministic)?-v[04])"
+    r"(?:ale_py:)?(?:ALE/(?P<new>[A-Za-z]+)(?:-ram)?-v5|(?P<old>[A-Za-z]+?)(?:-ram)?(?:NoFrameskip|Deterministic)?-v[04])"
 )
 
 
@@ -82,10 +82,6 @@ class Game(NamedTuple):
     """The env id with a star for the game, such as `ALE/*-v5`. Families differ in sticky actions and frame skip."""
     random: float
     human: float
-
-    def normalise(self, score: float) -> float:
-        """The human-normalised score: 0 is the random agent's, and 1 the human's."""
-        return (score - self.random) / (self.human - self.random)
 
 
 def plain_id(env_id: str) -> str:
@@ -99,7 +95,7 @@ def find_game(env_id: str) -> Game | None:
     if match is None:
         return None
     name = match["new"] or match["old"]
-    if name not in RANDOM_AND_HUMAN:
+    if name not in RANDOM_AND_HUMAN or match["old"] == "Surround":  # Surround has only a v5 id.
         return None
     family = env_id.rpartition(":")[2].replace(name, "*", 1)
     return Game(name, family, *RANDOM_AND_HUMAN[name])

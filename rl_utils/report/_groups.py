@@ -75,9 +75,8 @@ def group_runs(results: list[Result], split_by: Collection[str] = (), ignore: Co
         by_env = {name for run in runs for name in _set_by_env(run)}
         alike = defaultdict(list)
         for run in runs:
-            values = tuple(
-                _setting(run, name, by_env) if name in run.flags else assumed[name] for name in sorted(names)
-            )
+            texts = assumed | {name: _text(value) for name, value in run.flags.items() if name in names}
+            values = tuple(_setting(run, name, texts[name], by_env) for name in sorted(names))
             alike[values].append(run)
 
         groups: dict[tuple[str, ...], Group] = {}
@@ -114,9 +113,8 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _setting(run: Result, name: str, by_env: set[str]) -> str:
+def _setting(run: Result, name: str, text: str, by_env: set[str]) -> str:
     """Runs that each have their env's own value of a flag are one experiment."""
-    text = _text(run.flags[name])
     return _USUAL if name in by_env and text == _text(_usual_values(run).get(name)) else text
 
 

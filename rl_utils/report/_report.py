@@ -12,7 +12,9 @@ from rl_utils.errors import UserError, one_line
 from rl_utils.report import _summary
 from rl_utils.report._atari import plain_id
 from rl_utils.report._groups import group_runs
+from rl_utils.report._references import find_references, read_files
 from rl_utils.report._runs import LeftOut, Result, read_runs
+from rl_utils.report._training import training_curves
 
 # A report lists its files in this one, so that the next replaces those and no others.
 _RECORD = "report.json"
@@ -20,6 +22,7 @@ _VERSION = 1
 _FILES = (
     *("report.md", "scores.csv", "scores.tex", "runs.csv", "settings.csv", "curves.png", "curves.pdf"),
     *("aggregate.csv", "aggregate.tex", "intervals.png", "intervals.pdf", "improvement.csv", "improvement.tex"),
+    *("training.png", "training.pdf"),
 )
 
 
@@ -31,8 +34,11 @@ def report(
     split_by: Sequence[str],
     ignore: Sequence[str],
     seed: int,
+    reference_files: Sequence[Path] = (),
+    plot_training: bool = True,
 ) -> None:
     _check_folder(out)
+    users_scores = read_files(reference_files)
     results, left_out = read_runs(folders)
     if not results:
         if left_out:
@@ -46,28 +52,30 @@ def report(
 
     grouping = group_runs(results, split_by, ignore)
     groups = grouping.groups
-    scores = _summary.env_scores(groups)
-    aggregates = _summary.aggregates(groups, seed)
+    references = find_references(sorted({result.env for result in results}), users_scores)
+    scores = _summary.env_scores(groups, references)
+    aggregates = _summary.aggregates(groups, references, seed)
 
-    tables = {"scores": _summary.env_table(scores)}
+    tables = {"scores": _summary.env_table(scores, references)}
     records = {"scores": scores, "runs": _summary.run_records(groups), "settings": _summary.setting_records(groups)}
-    drawn = ["curves"]
     if aggregates:
-        tables["aggregate"] = _summary.aggregate_table(aggregates)
+        tables["aggregate"] = _summary.aggregate_table(aggregates, references)
         records["aggregate"] = _summary.aggregate_records(aggregates)
-        drawn.append("intervals")
     if improvements := _summary.improvements(aggregates, seed):
-        tables["improvement"] = _summary.improvement_table(improvements)
+        tables["improvement"] = _summary.improvement_table(improvements, references)
         records["improvement"] = improvements
+    # The terminal comes first, since the event files and the plots take most of the time.
+    _show(*map(as_text, tables.values()))
+
+    training, training_notes = training_curves(groups) if plot_training else ({}, [])
     lists = {
-        "Notes": [*_summary.notes(groups, aggregates), *grouping.notes],
+        "Notes": [*_summary.notes(groups, aggregates, references), *grouping.notes, *training_notes],
         "Left out": _reasons([*left_out, *grouping.repeats]),
     }
     lists = {title: lines for title, lines in lists.items() if lines}
+    _show(*(_text_list(title, lines) for title, lines in lists.items()))
 
-    # The terminal comes first, since the plots take most of the time.
-    _show(*map(as_text, tables.values()), *(_text_list(title, lines) for title, lines in lists.items()))
-
+    drawn = [name for name, data in (("curves", scores), ("training", training), ("intervals", aggregates)) if data]
     texts = {"report.md": _markdown_page(list(tables.values()), lists, drawn)}
     texts |= {f"{name}.tex": as_latex(table) for name, table in tables.items()}
     texts |= {f"{name}.csv": as_csv(rows) for name, rows in records.items() if rows}
@@ -76,9 +84,13 @@ def report(
         _claim_folder(out, [*texts, *(path.name for paths in plot_files.values() for path in paths)])
         for name, text in texts.items():
             (out / name).write_text(text, encoding="utf-8")
-        plots.learning_curves(_summary.curves(groups), plot_files["curves"], [group.name for group in groups])
+        names = [group.name for group in groups]
+        plots.learning_curves(_summary.curves(groups), plot_files["curves"], names)
+        if training:
+            plots.learning_curves(training, plot_files["training"], names, measure="training return")
         if aggregates:
-            plots.intervals({aggregate.name: aggregate.estimates for aggregate in aggregates}, plot_files["intervals"])
+            estimates = {aggregate.name: aggregate.estimates for aggregate in aggregates}
+            plots.intervals(estimates, plot_files["intervals"], f"{references.score_name} score")
     except OSError as error:
         raise UserError(f"cannot write the report to {out}: {one_line(error)}") from error
     _show(f"The tables and plots are in {printable(str(out))}")

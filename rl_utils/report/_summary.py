@@ -1,4 +1,4 @@
-"""What a report says: scores for each env, scores over games, and what a reader must know before quoting them."""
+"""What a report says: scores for each env, scores over suites, and what a reader must know before quoting them."""
 
 import itertools
 import json
@@ -10,8 +10,8 @@ import numpy as np
 from rl_utils._display.plots import Estimate
 from rl_utils._display.tables import Table
 from rl_utils.report import _cleanrl, _statistics
-from rl_utils.report._atari import CREDIT, find_game
 from rl_utils.report._groups import Group
+from rl_utils.report._references import References, some
 
 # The bootstrap's variance of a mean of n seeds is too small by a factor of (n - 1) / n, and its tails are too short.
 _ENOUGH_SEEDS = 5
@@ -21,20 +21,20 @@ Record = dict[str, Any]  # one row of a CSV file
 
 
 class Aggregate(NamedTuple):
-    """One group's human-normalised scores over games."""
+    """One group's normalised scores over the envs of one suite."""
 
     name: str
-    family: str
+    suite: str
     scores: dict[str, list[float]]
-    """For each game, a score for each seed."""
+    """For each env, a score for each seed."""
     estimates: dict[str, Estimate]
 
     @property
     def seeds(self) -> dict[str, int]:
-        return {game: len(scores) for game, scores in self.scores.items()}
+        return {env: len(scores) for env, scores in self.scores.items()}
 
 
-def env_scores(groups: list[Group]) -> list[Record]:
+def env_scores(groups: list[Group], references: References) -> list[Record]:
     """A record for each env and group, with the groups of one env next to each other."""
     records = []
     for group in groups:
@@ -44,7 +44,8 @@ def env_scores(groups: list[Group]) -> list[Record]:
             rates = [run.success_rate for run in runs if run.success_rate is not None]
             # A mean over only the seeds that have a rate could leave out those that never succeeded.
             success_mean, success_std = _statistics.mean_and_std(rates) if len(rates) == len(runs) else (None, None)
-            game = find_game(env)
+            reference = references.by_env.get(env)
+            normalised = reference.normalise(final_mean) if reference else None
             record = {
                 "env_id": env,
                 "group": group.name,
@@ -53,23 +54,24 @@ def env_scores(groups: list[Group]) -> list[Record]:
                 "most_steps": max(run.steps for run in runs),
                 "final_mean": final_mean,
                 "final_sd": final_std,
-                "final_human_normalised": game.normalise(final_mean) if game else None,
+                "final_human_normalised": normalised if reference and reference.is_built_in else None,
                 "best_evaluation_mean": best_mean,
                 "best_evaluation_sd": best_std,
                 "final_success_rate_mean": success_mean,
                 "final_success_rate_sd": success_std,
+                "final_normalised": normalised,
             }
             records.append(record)
     return sorted(records, key=lambda record: record["env_id"])
 
 
-def env_table(records: list[Record]) -> Table:
-    optional = ["Success rate", "Human-normalised"]
+def env_table(records: list[Record], references: References) -> Table:
+    optional = ["Success rate", references.score_name.capitalize()]
     columns = ["Env", "Group", "Seeds", "Steps", "Final score", *optional, "Best evaluation (optimistic)"]
     rows = []
     for record in records:
         steps = sorted({record["fewest_steps"], record["most_steps"]})
-        normalised = record["final_human_normalised"]
+        normalised = record["final_normalised"]
         row = [
             record["env_id"],
             record["group"],
@@ -99,25 +101,25 @@ def _as_percentage(mean: float | None, std: float | None) -> str:
     return " ± ".join(f"{value:.0%}" for value in (mean, std) if value is not None)
 
 
-def aggregates(groups: list[Group], seed: int) -> list[Aggregate]:
-    """An aggregate for each group that has Atari games, and each family of env ids in it."""
+def aggregates(groups: list[Group], references: References, seed: int) -> list[Aggregate]:
+    """An aggregate for each group, and each suite of which it has envs."""
     collected = []
     for group in groups:
-        families: dict[str, dict[str, list[float]]] = defaultdict(dict)
+        suites: dict[str, dict[str, list[float]]] = defaultdict(dict)
         for env, runs in group.runs.items():
-            if game := find_game(env):
-                families[game.family][game.name] = [game.normalise(run.final) for run in runs]
-        collected += [(group, family, games) for family, games in families.items()]
+            if reference := references.by_env.get(env):
+                suites[reference.suite][reference.name] = [reference.normalise(run.final) for run in runs]
+        collected += [(group, suite, scores) for suite, scores in suites.items()]
 
-    several_families = len({family for _, family, _ in collected}) > 1
+    several_suites = len({suite for _, suite, _ in collected}) > 1
     return [
         Aggregate(
-            name=f"{group.name} on {family}" if several_families else group.name,
-            family=family,
-            scores=games,
-            estimates=_statistics.aggregate(list(games.values()), seed),
+            name=f"{group.name} on {suite}" if several_suites else group.name,
+            suite=suite,
+            scores=scores,
+            estimates=_statistics.aggregate(list(scores.values()), seed),
         )
-        for group, family, games in collected
+        for group, suite, scores in collected
     ]
 
 
@@ -128,17 +130,18 @@ def aggregate_records(aggregates: list[Aggregate]) -> list[Record]:
         for measure, estimate in aggregate.estimates.items():
             column = measure.lower().replace(" ", "_")
             record |= {column: estimate.value, f"{column}_low": estimate.low, f"{column}_high": estimate.high}
-        records.append(record)
+        records.append(record | {"suite": aggregate.suite})
     return records
 
 
-def aggregate_table(aggregates: list[Aggregate]) -> Table:
+def aggregate_table(aggregates: list[Aggregate], references: References) -> Table:
     rows = []
     for aggregate in aggregates:
         counts = len(aggregate.seeds), sum(aggregate.seeds.values())
         rows.append([aggregate.name, *map(str, counts), *map(_with_interval, aggregate.estimates.values())])
-    title = "Final human-normalised scores over games, with 95% stratified bootstrap intervals"
-    return Table(title, ["Group", "Games", "Runs", *_statistics.MEASURES], rows, name_columns=1)
+    envs = f"{references.env_word}s"
+    title = f"Final {references.score_name} scores over {envs}, with 95% stratified bootstrap intervals"
+    return Table(title, ["Group", envs.capitalize(), "Runs", *_statistics.MEASURES], rows, name_columns=1)
 
 
 def _with_interval(estimate: Estimate) -> str:
@@ -147,14 +150,14 @@ def _with_interval(estimate: Estimate) -> str:
 
 
 def improvements(aggregates: list[Aggregate], seed: int) -> list[Record]:
-    """The probability of improvement for each pair of groups, on the games that both were run on."""
+    """The probability of improvement for each pair of groups, on the envs that both were run on."""
     if len(aggregates) > _MOST_COMPARED:
         return []
     records = []
     for x, y in itertools.combinations(aggregates, 2):
         shared = sorted(x.scores.keys() & y.scores.keys())
-        if shared and x.family == y.family:
-            of_x, of_y = [x.scores[game] for game in shared], [y.scores[game] for game in shared]
+        if shared and x.suite == y.suite:
+            of_x, of_y = [x.scores[env] for env in shared], [y.scores[env] for env in shared]
             value, low, high = _statistics.probability_of_improvement(of_x, of_y, seed)
             records.append(
                 {"x": x.name, "y": y.name, "games": len(shared), "probability": value, "low": low, "high": high}
@@ -162,16 +165,17 @@ def improvements(aggregates: list[Aggregate], seed: int) -> list[Record]:
     return records
 
 
-def improvement_table(records: list[Record]) -> Table:
+def improvement_table(records: list[Record], references: References) -> Table:
     rows = []
     for record in records:
         estimate = Estimate(record["probability"], record["low"], record["high"])
         rows.append([record["x"], record["y"], str(record["games"]), _with_interval(estimate)])
-    title = "Probability of improvement on shared games, with 95% stratified bootstrap intervals"
-    return Table(title, ["X", "Y", "Games", "X beats Y"], rows, name_columns=2)
+    envs = f"{references.env_word}s"
+    title = f"Probability of improvement on shared {envs}, with 95% stratified bootstrap intervals"
+    return Table(title, ["X", "Y", envs.capitalize(), "X beats Y"], rows, name_columns=2)
 
 
-def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
+def notes(groups: list[Group], aggregates: list[Aggregate], references: References) -> list[str]:
     """What limits the conclusions that the tables allow."""
     lines = ["A run's best evaluation is picked afterwards, which flatters it: quote the final score."]
     for group in groups:
@@ -183,39 +187,32 @@ def notes(groups: list[Group], aggregates: list[Aggregate]) -> list[str]:
         for env, runs in group.runs.items():
             if 0 < (lacking := sum(run.success_rate is None for run in runs)) < len(runs):
                 lines.append(f"{group.name} on {env} has no success rate: {lacking} of its seeds recorded none.")
-    envs = sorted({env for group in groups for env in group.runs})
-    if raw := [env for env in envs if find_game(env) is None]:
-        lines.append(f"There are no reference scores, and so only raw scores, for {', '.join(raw)}.")
-    if not aggregates:
-        return lines
-    lines.append(CREDIT)
+    lines += references.notes
     if len(aggregates) > _MOST_COMPARED:
         lines.append(f"The probability of improvement is given for up to {_MOST_COMPARED} groups: name fewer folders.")
 
-    all_games = {game for aggregate in aggregates for game in aggregate.seeds}
-    if any(aggregate.seeds.keys() != all_games for aggregate in aggregates):
-        lines.append("The groups cover different games, so their scores over games cannot be compared; see --env-ids.")
+    word = references.env_word
+    envs_of_suite = defaultdict(set)
+    for aggregate in aggregates:
+        envs_of_suite[aggregate.suite].update(aggregate.seeds)
+    if any(aggregate.seeds.keys() != envs_of_suite[aggregate.suite] for aggregate in aggregates):
+        lines.append(f"The groups cover different {word}s, so their aggregates cannot be compared; see --env-ids.")
     for aggregate in aggregates:
         name, seeds = aggregate.name, aggregate.seeds
-        if missing := sorted(all_games - seeds.keys()):
-            lines.append(f"{name} lacks {_some(missing)}.")
+        if missing := sorted(envs_of_suite[aggregate.suite] - seeds.keys()):
+            lines.append(f"{name} lacks {some(missing)}.")
         fewest, most = min(seeds.values()), max(seeds.values())
         if fewest == 1:
-            single = [game for game, count in seeds.items() if count == 1]
-            lines.append(f"{name} has too few seeds for an interval: only one on {_some(single)}.")
+            single = [env for env, count in seeds.items() if count == 1]
+            lines.append(f"{name} has too few seeds for an interval: only one on {some(single)}.")
         elif fewest < _ENOUGH_SEEDS:
             lines.append(
-                f"{name} has too few seeds for a reliable interval: with {fewest} on a game, the bootstrap's is too "
-                f"narrow. Use {_ENOUGH_SEEDS} or more."
+                f"{name} has too few seeds for a reliable interval: with {fewest} on one {word}, the bootstrap's is "
+                f"too narrow. Use {_ENOUGH_SEEDS} or more."
             )
         if fewest != most:
-            lines.append(f"{name} has {fewest} to {most} seeds a game, and the IQM weighs a game by its seeds.")
+            lines.append(f"{name} has {fewest} to {most} seeds per {word}, and the IQM weighs each by its seeds.")
     return lines
-
-
-def _some(names: list[str]) -> str:
-    shown = ", ".join(names[:6])
-    return shown if len(names) <= 6 else f"{shown} and {len(names) - 6} more"
 
 
 def curves(groups: list[Group]) -> dict[str, dict[str, list[np.ndarray]]]:

@@ -9,14 +9,15 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import DATA, cql, dqn, drqv2, python, rainbow, rnnsac, scalars, train
+from helpers import DATA, anyppo, cql, dqn, drqv2, ppo, python, rainbow, rnnsac, scalars, train
 
 from rl_utils import cli
 from rl_utils._display import plots
 from rl_utils.errors import UserError
 from rl_utils.flags import saved_args
-from rl_utils.report import _groups, _statistics
+from rl_utils.report import _groups, _statistics, _training
 from rl_utils.report.__main__ import _Args, _main
+from rl_utils.run._metrics import Metrics
 
 PONG, BOXING = "PongNoFrameskip-v4", "BoxingNoFrameskip-v4"
 FIRST_RELEASE = json.loads((DATA / "formats/v1/dqn/args.json").read_text())
@@ -389,6 +390,8 @@ def test_the_command_on_a_real_run():
     output = python("-m", "rl_utils.report", "runs").stdout
     group = r"RNNSAC( \w+=\S+)+"  # The tests' small settings are departures from the defaults.
     assert re.search(rf"StatelessCartPole-v1 +{group} +1 +240 +{scores[-1]:.1f} +{max(scores):.1f}\n", output)
+    assert list(zip(*_training.read_episodes(folder), strict=True)) == scalars(folder, "charts/episodic_return")
+    assert Path("report/training.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.fixture
@@ -399,6 +402,7 @@ def whole_names():
         status = json.loads((path / "status.json").read_text())
         (path / "status.json").write_text(json.dumps(status | {"evaluations": [[status["total"], 1]]}))
         saved_args.write(path, args, args.algorithm, Path(script.__file__).name)
+        return path
 
     return saved
 
@@ -480,3 +484,109 @@ def test_cleanrls_runs_count_beside_ours(report):
     assert found == {"DQN": (1, 1.0), "CleanRL dqn_atari": (2, 2002.0), "CleanRL c51": (1, 5.0)}
     assert "killed: unfinished: at step 1,970 of 3,000" in said and "foreign: unreadable" in said
     assert "CleanRL dqn_atari was not evaluated" in said and "c51 was not" not in said
+
+
+@pytest.mark.parametrize(("line", "script", "preset"), [(0, dqn, None), (1, rainbow, "atari100k"), (2, ppo, None)])
+def test_runs_from_before_the_env_flags_pool_with_todays(line, script, preset, whole_names, report):
+    """The file holds the `args.json` that the last release without those flags wrote for each script."""
+    flags = {"preset": preset} if preset else {}
+    earlier = Path(__file__).with_name("args_before_env_flags.jsonl").read_text().splitlines()[line]
+    (whole_names(script, "old", **flags) / "args.json").write_text(earlier)
+    whole_names(script, "new", seed=2, **flags)
+    whole_names(script, "cartpole", env_id="CartPole-v1", **flags)
+    report()
+    name = script.Args.algorithm + (f" preset={preset}" if preset else "")
+    assert [(row["group"], row["seeds"]) for row in rows("scores")] == [(name, "1"), (name, "2")]
+    assert [(row["games"], row["runs"]) for row in rows("aggregate")] == [("1", "2")]
+
+
+def test_a_run_that_is_older_than_a_flag_has_its_envs_usual_value(whole_names, report):
+    path = whole_names(dqn, "old") / "args.json"
+    flags = json.loads(path.read_text())
+    del flags["frame_skip"], flags["defaults"]
+    path.write_text(json.dumps(flags))
+    whole_names(dqn, "new", seed=2)
+    whole_names(dqn, "cartpole", env_id="CartPole-v1")
+    report()
+    assert [(row["group"], row["seeds"]) for row in rows("scores")] == [("DQN", "1"), ("DQN", "2")]
+
+
+def test_the_two_ppo_scripts_are_two_groups(whole_names, report):
+    whole_names(ppo, "a", env_id="CartPole-v1")
+    whole_names(anyppo, "b", env_id="CartPole-v1", seed=2)
+    report()
+    assert seeds_by_group() == {"PPO": 1, "PPO-Gymnasium": 1}
+
+
+def test_a_users_suite_gets_the_aggregates_worked_out_on_paper(report):
+    Path("mine.csv").write_text("env_id,random,expert\nA-v0,-10,10\nB-v0 g=5,100,300\nUnused-v0,0,1\n")
+    # A normalises to 0, 0.25, 0.5 and 3, and B to -0.5, 0.75, 1 and 1.25.
+    for seed, (a, b) in enumerate([(-10, 0), (-5, 250), (0, 300), (50, 350)]):
+        run(f"a{seed}", [a], seed=seed, env_id="A-v0", defaults={})
+        run(f"b{seed}", [b], seed=seed, env_id="B-v0", env_kwargs={"g": 5}, defaults={})
+    run("other", [7], env_id="B-v0", defaults={})
+    run("atari", [14.6])
+    text = report("--reference-scores", "mine.csv")
+    mine, atari = rows("aggregate")
+    assert (mine["group"], mine["games"], mine["runs"]) == ("DQN on mine", "2", "8")
+    assert float(mine["iqm"]) == (0.25 + 0.5 + 0.75 + 1) / 4
+    assert float(mine["mean"]) == (3.75 / 4 + 2.5 / 4) / 2
+    assert float(mine["optimality_gap"]) == (1 + 0.75 + 0.5 + 1.5 + 0.25) / 8
+    assert (atari["suite"], atari["runs"], atari["iqm"]) == ("*NoFrameskip-v4", "1", "1.0")
+    normalised = [(row["final_human_normalised"], row["final_normalised"]) for row in rows("scores")]
+    assert normalised == [("", "0.9375"), ("", ""), ("", "0.625"), ("1.0", "1.0")]
+    for note in ("no run on Unused-v0", "only raw scores, for B-v0;", "DQN Zoo", "Final normalised scores over envs"):
+        assert note in text
+    assert "lacks" not in text
+
+
+def test_a_users_scores_replace_ataris_by_id_or_by_game(report):
+    run("a", [5])
+    run("b", [10], env_id="ALE/Pong-v5")
+    Path("mine.csv").write_text("Game,Random,Human\nPong,0,20\n")
+    assert "DQN Zoo" not in report("--reference-scores", "mine.csv")
+    found = {row["suite"]: row["iqm"] for row in rows("aggregate")}
+    assert found == {"mine (ALE/*-v5)": "0.5", "mine (*NoFrameskip-v4)": "0.25"}
+    Path("ids.csv").write_text(f"env,min,max\nale_py:{PONG},0,20\nALE/Pong-v5,0,20\n")
+    report("--reference-scores", "ids.csv")
+    assert [(row["games"], row["iqm"]) for row in rows("aggregate")] == [("2", "0.375")]
+    with pytest.raises(UserError, match="can have one suite"):
+        report("--reference-scores", "mine.csv", "ids.csv")
+    Path("mine.csv").write_text("env_id,random,expert\nHopper-v5,0,20\n")
+    with pytest.raises(UserError, match="names none of the runs' envs"):
+        report("--reference-scores", "mine.csv")
+
+
+def log_episodes(folder, episodes):
+    metrics = Metrics(folder, dqn.Args(), {"id": uuid.uuid4().hex[:12]}, step=0, sizes={})
+    for step, score in episodes:
+        metrics.write(step, {"charts/episodic_return": score, "charts/episodic_length": 7})
+        metrics.write(step, {"eval/mean_return": -1, "my/charts/episodic_return": -1})
+    metrics.close(failed=False)
+
+
+def test_training_curves_hold_each_intervals_mean_return(report):
+    folder = run("a", [1] * 5)  # Its 500 steps make intervals of 10.
+    log_episodes(folder, [(1, 1), (10, 3), (11, 5), (15, float("nan"))])
+    log_episodes(folder, [(495, 7), (500, 8), (501, 99)])  # A resumed run has a second file.
+    run("no_events", [1] * 5, seed=2)
+    assert "no training curve for 1 of its 2 runs" in report()
+    panels, paths, _ = plots.learning_curves.call_args.args
+    assert [curve.tolist() for curve in panels[PONG]["DQN"]] == [[[10, 2], [20, 5], [500, 7.5]]]
+    assert paths == [Path("report/training.png"), Path("report/training.pdf")]
+    assert "training.png" in Path("report/report.md").read_text()
+    report("--no-training-curves")
+    assert "training.png" not in Path("report/report.md").read_text()
+
+
+def test_training_episodes_are_read_as_tensorboard_reads_them():
+    rng = np.random.default_rng(0)
+    # Some steps are bytes that also serve as keys, and the others have every length.
+    steps = sorted({9, 10, 16, 21, 42, 127, 128, *(2 ** rng.uniform(0, 62, 300)).astype(int).tolist()})
+    ours = run("ours", [1])
+    log_episodes(ours, zip(steps, [0.0, *rng.normal(size=len(steps) - 1)], strict=True))
+    cleanrl_run("cleanrl", 1)
+    for folder, count in ((ours, len(steps)), (Path("runs/cleanrl"), 150)):
+        found = list(zip(*_training.read_episodes(folder), strict=True))
+        assert len(found) == count
+        assert found == scalars(folder, "charts/episodic_return")

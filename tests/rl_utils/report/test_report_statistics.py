@@ -9,6 +9,7 @@ import pytest
 
 from rl_utils._display.plots import mean_curve
 from rl_utils.report._atari import RANDOM_AND_HUMAN, find_game
+from rl_utils.report._references import find_references
 from rl_utils.report._statistics import aggregate, mean_and_std, probability_of_improvement
 
 
@@ -84,13 +85,23 @@ def test_all_57_games_are_known_by_their_env_ids():
     assert len(RANDOM_AND_HUMAN) == 57
     for name, (random, human) in RANDOM_AND_HUMAN.items():
         assert f"ALE/{name}-v5" in gym.registry and random < human
-        for env_id in (f"ALE/{name}-v5", f"{name}NoFrameskip-v4", f"{name}-v0", f"ale_py:{name}Deterministic-v4"):
+        older_ids = [f"{name}NoFrameskip-v4", f"{name}-v0", f"ale_py:{name}Deterministic-v4"]
+        for env_id in (f"ALE/{name}-v5", *(older_ids if older_ids[0] in gym.registry else [])):
             assert find_game(env_id).name == name
-    assert not any(map(find_game, ("Hopper-v4", "ALE/Tetris-v5", "MinAtar/Breakout-v0", "Breakout-v1")))
+
+
+@pytest.mark.parametrize(
+    "env_id",
+    ["Hopper-v4", "ALE/Tetris-v5", "MinAtar/Breakout-v0", "Breakout-v1", "Surround-v0", "my_envs:Tennis-v0", "Pong"],
+)
+def test_other_envs_get_no_atari_scores(env_id):
+    assert find_references([env_id], {}).by_env == {}
 
 
 def test_normalised_scores():
     """Pong is (-9.7 + 20.7) / 35.3, and the others are the ends of the scale."""
-    assert find_game("PongNoFrameskip-v4").normalise(-9.7) == pytest.approx(0.3116, abs=1e-4)
-    assert find_game("ALE/Skiing-v5").normalise(-4336.9) == 1
-    assert find_game("ALE/VideoPinball-v5").normalise(16256.9) == 0
+    references = find_references(["PongNoFrameskip-v4", "ALE/Skiing-v5", "ALE/VideoPinball-v5"], {})
+    pong, skiing, pinball = references.by_env.values()
+    assert pong.normalise(-9.7) == pytest.approx(0.3116, abs=1e-4)
+    assert skiing.normalise(-4336.9) == 1
+    assert pinball.normalise(16256.9) == 0
