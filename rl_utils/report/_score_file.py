@@ -86,11 +86,12 @@ def _decimal_marks(rows: list[_Row], delimiter: str) -> list[str]:
         marks = ["."]
     for row in rows:
         for cell in (row.low, row.high):
-            marks = [mark for mark in marks if _number(cell, mark) is not None]
+            possible = [mark for mark in ".," if _number(cell, mark) is not None]
+            if not possible:
+                raise UserError(f"{row.place}: {cell!r} is no number; write {row.env}'s two scores like -20.5")
+            marks = [mark for mark in marks if mark in possible]
             if not marks:
-                raise UserError(
-                    f"{row.place}: {cell!r} is no number, or has another decimal mark than the numbers before it"
-                )
+                raise UserError(f"{row.place}: {cell} has another decimal mark than the numbers before it")
     return marks
 
 

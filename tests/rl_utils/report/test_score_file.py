@@ -38,7 +38,7 @@ def test_every_form_gives_the_same_scores(content):
         ("env,random,human,expert\nA-v0,0,1,2\n", "human and expert have one role"),
         ("env;random;expert\nA-v0;0;3.234\n", "line 2: 3.234 could mean 3.234 or 3234"),
         ('env,random,expert\nA-v0,0,"3,234"\n', "line 2: 3,234 could mean 3.234 or 3234"),
-        ("env;random;expert\nA-v0;0,5;1.5\n", "line 2: '1.5' is no number, or has another decimal mark"),
+        ("env;random;expert\nA-v0;0,5;1.5\n", "line 2: 1.5 has another decimal mark"),
         ("env,random,expert\nA-v0,0,3,234\n", "line 2 has more cells"),
         ("env,random,expert\nA-v0,0\n", "line 2: '' is no number"),
         ("env,random,expert\nA-v0,nan,1\n", "'nan' is no number"),
