@@ -104,7 +104,8 @@ def learning_curves(
     titles = [_wrap(env, axes_width + _RIGHT_MARGIN) for env in envs]
     title_height = _LINE_HEIGHT * (1.5 + max(title.count("\n") for title in titles))
     height = rows * (title_height + axes_height + _BOTTOM_MARGIN) + legend_height
-    figure = Figure(figsize=(width, height), layout="none")
+    figure = Figure(figsize=(width, height))
+    figure.set_layout_engine("none")  # whatever the user's matplotlibrc says
     figure.subplots_adjust(
         left=_LEFT_MARGIN / width,
         right=1 - _RIGHT_MARGIN / width,

@@ -27,7 +27,7 @@ class Result:
 
     folder: Path
     flags: dict[str, Any]
-    """All of `args.json`, with the run's real length, and the rules by which its sweep could stop it."""
+    """All of `args.json`, with the run's real length, its number of ranks, and its sweep's rules for stopping."""
     status: dict[str, Any]
     evaluations: list[tuple[int, float]]
     """The step and the mean return of each evaluation."""
@@ -161,6 +161,7 @@ class _Reader:
         # A run can be extended, and imitation counts epochs. This is the length in every case.
         has_length_flag = flags.get("total_timesteps") is not None
         flags["total_timesteps"] = status["total"]
+        flags["torchrun_ranks"] = _ranks(status)
         result = Result(folder, flags, status, _evaluations(status), has_length_flag)
 
         sweep, ended = self._sweep_of_trial(folder)
@@ -196,6 +197,14 @@ def _check_types(content: dict[str, Any], file: str, **types: type) -> None:
     for name, expected in types.items():
         if not isinstance(content.get(name), expected):
             raise UserError(f"its {file} has no valid {name}")
+
+
+def _ranks(status: dict[str, Any]) -> Any:
+    """Each rank adds its own envs to a batch, so their number is a setting. It cannot change when a run resumes."""
+    match status.get("machines"):
+        case [*_, {"ranks": count}]:
+            return count
+    return 1
 
 
 def _evaluations(status: dict[str, Any]) -> list[tuple[int, float]]:

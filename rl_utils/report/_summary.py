@@ -192,7 +192,7 @@ def notes(groups: list[Group], aggregates: list[Aggregate], references: Referenc
         lines.append(f"The probability of improvement is given for up to {_MOST_COMPARED} groups: name fewer folders.")
 
     word = references.env_word
-    envs_of_suite = defaultdict(set)
+    envs_of_suite: dict[str, set[str]] = defaultdict(set)
     for aggregate in aggregates:
         envs_of_suite[aggregate.suite].update(aggregate.seeds)
     if any(aggregate.seeds.keys() != envs_of_suite[aggregate.suite] for aggregate in aggregates):

@@ -143,7 +143,7 @@ def plan(sweep: SweepArgs, script: ModuleType, shared_flags: list[str]) -> list[
     if count > _MOST_TRIALS:
         raise UserError(f"the envs, --grid and --seeds make {count:,} trials, and a sweep takes {_MOST_TRIALS:,}")
 
-    trials = []
+    trials: list[Trial] = []
     checked_envs = set()
     for env, choices in itertools.product(envs, itertools.product(*axes)):
         # Parsing is slow, so the seeds of a setting share it.

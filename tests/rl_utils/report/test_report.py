@@ -511,6 +511,14 @@ def test_a_run_that_is_older_than_a_flag_has_its_envs_usual_value(whole_names, r
     assert [(row["group"], row["seeds"]) for row in rows("scores")] == [("DQN", "1"), ("DQN", "2")]
 
 
+def test_runs_with_another_number_of_ranks_are_another_group(report):
+    run("older", [1])
+    run("one", [1], seed=2, status={"machines": [{"from_step": 0, "ranks": 1}]})
+    run("four", [1], status={"machines": [{"from_step": 0, "ranks": 4}]})
+    report()
+    assert seeds_by_group() == {"DQN torchrun_ranks=1": 2, "DQN torchrun_ranks=4": 1}
+
+
 def test_the_two_ppo_scripts_are_two_groups(whole_names, report):
     whole_names(ppo, "a", env_id="CartPole-v1")
     whole_names(anyppo, "b", env_id="CartPole-v1", seed=2)
