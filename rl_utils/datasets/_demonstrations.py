@@ -145,7 +145,7 @@ class Demonstrations:
     def describe(self) -> description.Description:
         """What a model that is cloned with no env must know: the recorded observations, and how they are prepared."""
         result = description.of_spaces(self.single_observation_space, self.single_action_space)
-        result.observation_space = to_plain(gym.spaces.Dict(self._recorded))
+        result.observation_space = to_plain(gym.spaces.Dict(dict(self._recorded)))
         result.wrappers = [("Inputs", {"image_size": self._image_size, "frame_stack": self._frame_stack})]
         return result
 
