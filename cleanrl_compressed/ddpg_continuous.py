@@ -111,7 +111,10 @@ def make_env(env_id: str, render_mode: str | None = None, env_kwargs: dict[str, 
         raise UserError(f"DDPG needs a vector of actions, and {env_id} has {env.action_space}: use ppo_compressed.py")
     states = env.observation_space
     if not (isinstance(states, gym.spaces.Box) and states.shape):
-        raise UserError(f"DDPG needs an array, and {env_id} gives {states}: use rlpd_continuous_compressed.py")
+        raise UserError(
+            f"DDPG needs Box observations with an axis, and {env_id} has {states}: "
+            "add FlattenObservation, or use ppo_compressed.py"
+        )
     return gym.wrappers.RecordEpisodeStatistics(env)
 
 

@@ -35,6 +35,7 @@ from rl_utils.inputs import ActionMasks, FlatActions, pixel_range
 from rl_utils.layers import MLP
 from rl_utils.models import load_model, model_flags
 from rl_utils.run import Run
+from rl_utils.transitions import random_stream
 
 Observations = dict[str, torch.Tensor]
 
@@ -203,7 +204,7 @@ class CompressedRolloutBuffer(SavedBuffer):
         self.n_envs = n_envs
         self.gamma = gamma
         self.gae_lambda = gae_lambda
-        self.rng = np.random.default_rng(seed)
+        self.rng = random_stream(seed)
         self.observations: dict[str, Any] = {}
         for key, space in observation_space.items():
             shape = (self.capacity, *space.shape)

@@ -172,7 +172,7 @@ def pixel_range(space: Any) -> tuple[float, float]:
 def image_shape(envs: Any) -> tuple[int, int, int]:
     """(channels, height, width), with the frames of a stack as channels, for a network that needs one image."""
     space = envs.single_observation_space
-    shape = space.shape or ()
+    shape: tuple[int, ...] = space.shape or ()
     if len(shape) in (3, 4) and min(shape[-2:]) >= 8:
         return math.prod(shape[:-2]), shape[-2], shape[-1]
     if len(shape) == 1:
@@ -191,7 +191,8 @@ def image_shape(envs: Any) -> tuple[int, int, int]:
 def discrete_action_count(action_space: gym.Space) -> int:
     """How many actions there are, for a script that picks one of them."""
     if not isinstance(action_space, gym.spaces.Discrete):
-        raise UserError(f"this script needs Discrete actions, and the env has {action_space}: use ppo_compressed.py")
+        problem = f"this script needs discrete actions, as one Discrete, and the env has {action_space}"
+        raise UserError(f"{problem}: use ppo_compressed.py")
     return int(action_space.n)
 
 

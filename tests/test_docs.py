@@ -70,7 +70,7 @@ SHRINK = {
     "benchmark.buffers": "--games Pong --steps 50 --scaling-size 300",
     "benchmark.compression": "--steps 100",
     "benchmark.drqv2": "--steps 30 --tasks walker-walk --methods residuals --batch-size 2 --rounds 1",
-    "benchmark.offline": "--size 100 --shard-size 50 --updates 1 --memory-cap-gb 1000",
+    "benchmark.offline": "--size 100 --shard-size 50 --updates 1 --memory-cap-gb 1000 --rounds 1 --release None",
     "benchmark.sb3_ddpg": "--total-timesteps 20 --learning-starts 16 --eval-episodes 1",
     "benchmark.states": "--steps 60",
     "benchmark.storage": "--size 100",
@@ -169,7 +169,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     )
     monkeypatch.setattr(drqv2, "render", pictures.render)
     monkeypatch.setattr(
-        MetaWorld, "_picture", lambda env, name: np.full((128, 128, 3), int(1000 * env._state[1]) % 256, np.uint8)
+        MetaWorld, "_image", lambda env, name: np.full((128, 128, 3), int(1000 * env._state[1]) % 256, np.uint8)
     )
     for module in (cores, robot):
         monkeypatch.setattr(module, "robot_steps", made_up_robot_steps)
@@ -177,6 +177,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     monkeypatch.setattr(_threads, "_threads", _threads._threads)
     monkeypatch.setattr(offline.resource, "setrlimit", lambda *limit: None)
     monkeypatch.setattr(offline, "_whole_command", lambda path: 0)
+    monkeypatch.setattr(offline, "_convert", lambda tree, source: (0, 0))
     timing = _race.Timing(np.ones(1), 0, 0, 0, None)
     for module in (training, gpu, tricks):
         monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from dataset_helpers import assert_same, whole
-from helpers import ARM_DATA, DATA, PONG_DATA, SCRIPTS, main, rnnsac
+from helpers import ARM_DATA, DATA, PONG_DATA, SCRIPTS, Arm, main, rnnsac
 from make_format_samples import buffer_checksum, pictures, sweep_folder
 
 from rl_utils.compressed_array import CompressedArray
 from rl_utils.evaluation import Games
+from rl_utils.policy import load_policy
 
 VERSIONS = sorted((DATA / "formats").glob("v*"))
 RUNS = [
@@ -53,3 +54,10 @@ def test_stored_compressed_arrays_open_and_still_share(version):
     loaded.load_state_dict(saved["state"])
     assert np.array_equal(saved["arrays"], pictures()) and np.array_equal(loaded, pictures()[1])
     assert saved["arrays"][1].nbytes == 4 * 3 * 4  # Only its ids: the first array counts the tiles.
+
+
+def test_a_stored_description_rebuilds_its_policy():
+    policy = load_policy(DATA / "formats/described_v1.cleanrl_model", deterministic=True)
+    assert policy.observation_space == Arm.observation_space
+    assert [name for name, _ in policy.description.wrappers] == ["NamedInputs", "ActionMasks", "FlatActions"]
+    assert policy(Arm().reset(seed=0)[0])[0] == pytest.approx(12.18326, abs=1e-4)

@@ -11,7 +11,7 @@ from rl_utils.observations import BARE_KEY, flatten
 def to_plain(space: Any) -> dict[str, Any]:
     if isinstance(space, gym.spaces.Box):
         bounds = {"low": _short(space.low), "high": _short(space.high)}
-        return {"type": "Box", "shape": list(space.shape), "dtype": space.dtype.name, **bounds}  # type: ignore[union-attr]
+        return {"type": "Box", "shape": list(space.shape), "dtype": space.dtype.name, **bounds}
     if isinstance(space, gym.spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     if isinstance(space, gym.spaces.MultiDiscrete):

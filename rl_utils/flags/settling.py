@@ -45,7 +45,8 @@ def for_evaluation(args: RunArgs, flags: dict[str, Any], source: Path, downloade
     if "env_id" in keep and args.env_id != flags.get("env_id"):
         keep.add("env_kwargs")  # Those of one env mean nothing to another.
     for name, saved in _own_flags(flags, source, args).items():
-        if args.upload_model and name in keep and name != "exp_name":  # the model card would be wrong
+        # The card would be wrong. That of a file with no run folder tells only how it was evaluated.
+        if args.upload_model and "format_version" in flags and name in keep and name != "exp_name":
             _refuse_change(args, name, saved, "with --upload-model")
         if name in keep or (name == "eval_episodes" and saved == 0):
             continue

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rl_utils.envs import description, spaces
+from rl_utils.envs import description, normalisers, rendering, spaces
 from rl_utils.envs.description import Description
 from rl_utils.envs.guard import build_env, layers
 from rl_utils.envs.workers import batch
@@ -156,7 +156,7 @@ class Policy:
             self.description.check_against(description.of_env(env), "the env")
             self._env = EvaluationEnv(env, self.description, self.args.seed)
         except BaseException:
-            env.close()
+            rendering.close(env)
             raise
         return self._env
 
@@ -181,9 +181,10 @@ class Policy:
                 "this model has neither a description nor an env, so its inputs are unknown. To get a file that knows "
                 "them, train it for one more update: --init-model MODEL --dataset DATA --cloning-steps 1"
             )
-        with self._build_env() as env:
-            if any(isinstance(layer, gym.wrappers.NormalizeObservation) for layer in layers(env)):
-                raise UserError(
-                    "this model holds no statistics for its NormalizeObservation: resume its run for a step"
-                )
+        env = self._build_env()
+        try:
+            if normalisers.statistics_of(env):
+                raise UserError("this model has no statistics for its NormalizeObservation: resume its run for a step")
             return description.of_env(env)
+        finally:
+            rendering.close(env)

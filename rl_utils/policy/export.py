@@ -87,7 +87,7 @@ class _Graph(nn.Module):
         self._wrappers = policy.preprocessing.wrappers  # from the outside in
         self.is_recurrent = is_recurrent(policy.script.act)
         # Observations enter at the outermost wrapper whose work is the caller's.
-        self._inside = []
+        self._inside: list[Any] = []
         entry: Any = policy.preprocessing.env
         while isinstance(entry, gym.Wrapper) and type(entry).__name__ not in _LEFT_TO_THE_CALLER:
             self._inside.insert(0, entry)
@@ -107,7 +107,9 @@ class _Graph(nn.Module):
             examples[key] = torch.from_numpy(np.zeros((2, *space.shape), dtype))
         for wrapper in self._inside:
             if isinstance(wrapper, inputs.ActionMasks) and self._policy.description.has_action_mask:
-                examples[inputs.MASK] = torch.ones(2, int(np.sum(wrapper.options)), dtype=torch.bool)
+                examples[inputs.MASK] = torch.ones(
+                    2, int(np.count_nonzero(np.asarray(wrapper.options))), dtype=torch.bool
+                )
             if isinstance(wrapper, pomdp.AppendActionAndReward):
                 examples |= {"previous_action": torch.zeros(2, dtype=torch.int64)} if wrapper.n_actions else {}
                 examples |= {"previous_reward": torch.zeros(2)} if wrapper.n_rewards else {}

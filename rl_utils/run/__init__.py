@@ -282,7 +282,8 @@ class Run:
         with self._generators.preserved():  # wandb draws from them
             metrics = Metrics(self.dir, args, self._folder.status, self.step, saved.get("event_sizes", {}))
         self._cleanup.push(lambda error_type, *_: metrics.close(failed=error_type is not None))
-        self._folder.note_start(self.step, total, machine.describe(self.device))
+        several = {"ranks": self._team.count} if self._team.count > 1 else {}
+        self._folder.note_start(self.step, total, machine.describe(self.device) | several)
         if self._log:
             self._log.open()
         activity = f"resuming at step {self.step:,}" if self.step else "training"

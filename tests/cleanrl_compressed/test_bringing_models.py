@@ -52,8 +52,17 @@ def test_init_model_starts_networks_and_targets_and_is_not_loaded_again(name, to
     assert weights(train(script, "--init-model", source)).equal(weights(whole))
 
 
+def as_foreign(folder):
+    """The run's weights alone, as another program would save them."""
+    torch.save(dict(torch.load(folder / "dqn_atari_compressed.cleanrl_model", weights_only=True)), "bare.pt")
+    return "bare.pt"
+
+
 def test_a_model_that_does_not_fit_names_the_layer_and_both_shapes(toy_pixels, capsys):
-    message = refusal(capsys, train, dqn, "--init-model", train(dqn, run_dir="source"), "--frame-stack", 2)
+    source = train(dqn, run_dir="source")
+    message = refusal(capsys, train, dqn, "--init-model", source, "--frame-stack", 2)
+    assert "shape (4, 36, 36) for the model, and uint8 of shape (2, 36, 36) for the env" in message
+    message = refusal(capsys, train, dqn, "--init-model", as_foreign(source), "--frame-stack", 2)
     assert "network.0.weight has shape (32, 4, 8, 8), and this env needs (32, 2, 8, 8)" in message
     assert not Path("run").exists()
 
@@ -154,8 +163,7 @@ def test_a_skip_of_16_gives_the_frames_that_sb3_makes_of_an_id_that_skips_4():
     ],
 )
 def test_a_foreign_model_on_an_id_that_skips_is_told_of_the_flag(flags, advice, toy_pixels, capsys):
-    (train(dqn) / "dqn_atari_compressed.cleanrl_model").rename("bare.pt")
-    main(dqn, "--evaluate", "bare.pt", "--eval-episodes", 1, *flags.split())
+    main(dqn, "--evaluate", as_foreign(train(dqn)), "--eval-episodes", 1, *flags.split())
     said = capsys.readouterr().err
     assert advice in said if advice else "skip" not in said
 

@@ -25,6 +25,7 @@ KINDS = {
     for key, kind in vars(script).items()
     if key.startswith("Compressed") and hasattr(kind, "add")
 }
+VECTOR = gym.spaces.Box(0, 255, (6,))
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -34,6 +35,8 @@ def make(kind, size=40, width=6, seed=0, **options):
         return KINDS[kind](size, observations, 2, seed=seed, **{"sequence_length": 4, "burn_in": 2} | options)
     if kind == "rlpd":
         observations = gym.spaces.Dict(camera=space(width + 2), joints=gym.spaces.Box(0, 255, (6,)))
+    if kind == "anyppo":
+        observations = gym.spaces.Dict(camera=gym.spaces.Box(0, 255, (1, 2, width, width), np.uint8), joints=VECTOR)
     return KINDS[kind](size, observations, gym.spaces.Discrete(3), seed=seed, **options)
 
 
@@ -47,9 +50,11 @@ def fill(kind, rb, steps):
         obs, next_obs, done = np.full(shape, t % 256), np.full(shape, (t + 1) % 256), t % 7 == 6
         if kind == "rlpd":
             obs, next_obs = ({"camera": np.full((1, 2, 8, 8), k % 256), "joints": [[k] * 6]} for k in (t, t + 1))
-        if kind == "ppo":
-            if len(rb) == rb.capacity:
-                rb.reset()
+        if kind in ("ppo", "anyppo") and len(rb) == rb.capacity:
+            rb.reset()
+        if kind == "anyppo":
+            rb.add({"camera": obs[None], "joints": [[t] * 6]}, [t % 3], [t], [done], [-t])
+        elif kind == "ppo":
             rb.add(obs, [t % 3], [t], [done], [t], [-t])
         elif kind == "rnnsac":
             rb.add(obs, next_obs, [t % 3], [t], [done], [False], [[t, t]])
@@ -59,6 +64,8 @@ def fill(kind, rb, steps):
 
 
 def drawn(kind, rb):
+    if kind == "anyppo":
+        return [np.asarray(field).tobytes() for field in tree_leaves(rb.get(next(rb.minibatches(1))))]
     if kind == "ppo":
         rb.compute_returns_and_advantage([0], [False])
     fields = tree_leaves(next(rb.get()) if kind == "ppo" else rb.sample(99))
@@ -141,7 +148,7 @@ def test_a_checkpoint_grows_with_what_is_held(kind):
 
 @pytest.mark.slow
 def test_a_renamed_attribute_is_refused_by_name(capsys):
-    Path("renamed.py").write_text(Path(ddpg.__file__).read_text().replace("self._rewards", "self._payoffs"))
+    Path("renamed.py").write_text(Path(ddpg.__file__).read_text().replace("self.rewards", "self.payoffs"))
     with interrupted_at(60):
         train(ddpg)
     message = refusal(capsys, main, import_script(Path("renamed.py").resolve()), "--resume", "run")

@@ -21,6 +21,7 @@ RUNS = {
     "dqn": ("--total-timesteps 48 --start-e 0.3 --compression tiles --learning-starts 12", 28),
     "rainbow": ("--total-timesteps 48 --hidden-size 8 --n-atoms 5 --compression tiles --learning-starts 12", 28),
     "ppo": ("--total-timesteps 48 --num-steps 4 --compression tiles", 22),
+    "anyppo": ("--total-timesteps 48 --num-steps 4", 22),
     "ddpg": ("--total-timesteps 48 --env-id Hopper-v5 --policy-noise 0.2", 38),
     "il": ("--total-timesteps 4 --compression tiles", 2),
     "cql": ("--total-timesteps 18 --compression tiles", 12),

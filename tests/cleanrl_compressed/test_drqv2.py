@@ -172,7 +172,7 @@ def test_a_tasks_settings_are_saved_and_resume_without_its_name(monkeypatch):
 
 
 def test_envs_that_cannot_be_played_are_refused_by_cause(capsys):
-    assert "bounded continuous actions" in refusal(capsys, train, drqv2, "--env-id", "CartPole-v1")
+    assert "continuous and bounded" in refusal(capsys, train, drqv2, "--env-id", "CartPole-v1")
     assert "too small" in refusal(capsys, train, drqv2, "--image-size", 5)
     assert not Path("run").exists()
 

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import fake_device
 import gymnasium as gym
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from dataset_helpers import assert_chained, minari_copy, whole
-from helpers import DATA, PONG, PONG_DATA, dqn, il, interrupted_at, main, refusal, scalars, spaces, train, weights
+from helpers import DATA, PONG, PONG_DATA, cql, dqn, il, interrupted_at, main, refusal, scalars, spaces, train, weights
 from torch import nn
 
 from rl_utils import datasets
@@ -22,6 +23,13 @@ SOURCES = [PONG_DATA, SAMPLES / "dopamine/dqn_replay_logs", SAMPLES / "rl_unplug
 QUICK = "--epochs", 1, "--updates-per-epoch", 4, "--batch-size", 4, "--eval-episodes", 0
 
 
+def rows_drawn(data, count):
+    if isinstance(data, cql.CompressedDataset):
+        return data.sample(count).indices
+    with mock.patch.object(il.CompressedDataset, "get_pairs", lambda _, rows: rows):
+        return data.sample_pairs(count)
+
+
 def network(path=None):
     env = il.make_env(PONG)
     q_network = il.QNetwork(spaces(env.observation_space, env.action_space))
@@ -32,7 +40,7 @@ def network(path=None):
 @pytest.mark.parametrize("compression", ["none", "zstd-3", "tiles", "residuals", "auto"])
 def test_samples_are_the_rows_of_the_files(compression):
     rows = datasets.Chunk._make(map(np.concatenate, zip(*map(whole, SOURCES), strict=True)))
-    data = il.CompressedDataset(list(map(datasets.read, SOURCES)), compression=compression, gamma=0.5, seed=0)
+    data = cql.CompressedDataset(list(map(datasets.read, SOURCES)), compression=compression, gamma=0.5, seed=0)
     batch = data.sample(1000)
     expected = rows.observations, rows.actions, rows.next_observations, rows.terminations, rows.rewards
     for field, want in zip(batch, expected, strict=False):
@@ -45,12 +53,14 @@ def test_samples_are_the_rows_of_the_files(compression):
     assert [(f.shape, f.dtype) for f in data.sample(3)] == [(f.shape, f.dtype) for f in rb.sample(3)]
 
 
-def test_whole_episodes_are_held_out_and_never_trained_on():
-    data = il.CompressedDataset([datasets.read(SOURCES[1])], holdout_fraction=0.25, seed=0)
+@pytest.mark.parametrize("script", [il, cql])
+def test_whole_episodes_are_held_out_and_never_trained_on(script):
+    data = script.CompressedDataset([datasets.read(SOURCES[1])], holdout_fraction=0.25, seed=0)
     episodes = np.cumsum(whole(SOURCES[1]).episode_starts)
     held_out = set(episodes[data.held_out_rows])
-    assert len(held_out) == 2 and np.isin(episodes, list(held_out)).sum() == len(data.held_out_rows)
-    assert set(episodes[data.sample(500).indices]) == set(episodes) - held_out
+    assert len(held_out) == 2
+    assert np.isin(episodes, list(held_out)).sum() == len(data.held_out_rows)
+    assert set(episodes[rows_drawn(data, 500)]) == set(episodes) - held_out
 
 
 def test_loss_and_gradients_worked_out_in_numpy():
@@ -136,7 +146,7 @@ def test_accuracy_is_measured_after_each_epoch_on_the_held_out_rows(monkeypatch)
     events, loss = [], il.cloning_loss
     monkeypatch.setattr(il, "cloning_loss", lambda *batch: events.append("u") or loss(*batch))
     monkeypatch.setattr(il, "held_out_accuracy", lambda *_: events.append("A") or 0.0)
-    monkeypatch.setattr(il, "play_games", lambda *_: events.append("E") or [0.0])
+    monkeypatch.setattr(il.Games, "roll_out", lambda *_: events.append("E") or [0.0])
     train(il, "--updates-per-epoch", 3, "--eval-episodes", 1)
     assert "".join(events) == "uuuAEuuuAEuuAE"
 
@@ -172,15 +182,14 @@ def test_a_saved_state_restores_the_draws_and_the_split_or_is_refused(capsys):
 
     data, other = dataset(SOURCES[1], seed=0), dataset(SOURCES[1], seed=1, compression="tiles")
     saved = data.state_dict()
-    expected = data.sample(200).indices
+    expected = rows_drawn(data, 200)
     assert set(other.held_out_rows) != set(data.held_out_rows)
     other.load_state_dict(saved)
-    assert np.array_equal(other.sample(200).indices, expected)
+    assert np.array_equal(rows_drawn(other, 200), expected)
     assert np.array_equal(other.held_out_rows, data.held_out_rows)
 
     for target, state, cause in [
         (dataset(PONG_DATA), saved, "not the data that this run began with"),
-        (dataset(SOURCES[1], gamma=0.5), saved, "gamma 0.99, and this one has 0.5"),
         (dataset(SOURCES[1], holdout_fraction=0.1), saved, "holdout_fraction"),
         (data, saved | {"extra": 1}, "unknown key 'extra'"),
         (data, {key: saved[key] for key in saved.keys() - {"rng"}}, "lacks 'rng'"),
@@ -190,7 +199,7 @@ def test_a_saved_state_restores_the_draws_and_the_split_or_is_refused(capsys):
 
     content = [checksums["sample"] for checksums in saved["rows"]]
     data.load_state_dict({"rng": saved["rng"], "content": 2 * content})  # as version 1 saved a glob
-    assert np.array_equal(data.sample(200).indices, expected) and "counted twice" in capsys.readouterr().err
+    assert np.array_equal(rows_drawn(data, 200), expected) and "counted twice" in capsys.readouterr().err
 
 
 @pytest.mark.slow

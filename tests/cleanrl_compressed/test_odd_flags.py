@@ -19,6 +19,7 @@ TINY = {  # on top of `small`, for one or two updates
     "dqn": "--total-timesteps 28",
     "rainbow": "--total-timesteps 28 --hidden-size 8",
     "ppo": "--total-timesteps 16",
+    "anyppo": "--total-timesteps 16",
     "ddpg": "--total-timesteps 34 --policy-noise 0.2",
     "il": "--total-timesteps 1 --holdout-fraction 0",
     "cql": "--total-timesteps 1 --batch-size 2",

@@ -142,7 +142,7 @@ def test_samples_follow_the_probabilities_that_the_loss_uses():
     agent.actor[-1].bias.data = torch.tensor([1.0, 2.0, 0.0, 5.0])
     mask = torch.tensor([True, True, True, False]).expand(20_000, 1, 4)
     obs = {"observation": torch.zeros(20_000, 1), "action_mask": mask}
-    actions = anyppo.act(agent, obs, None, None, np.random.default_rng(0))
+    actions = torch.from_numpy(anyppo.act(agent, obs, None, None, np.random.default_rng(0)))
     expected = torch.tensor([1.0, 2.0, 0.0]).softmax(0)
     torch.testing.assert_close(actions.ravel().bincount() / 20_000, expected, atol=0.01, rtol=0)
     log_probs, entropies, _ = agent(obs, actions)

@@ -255,14 +255,15 @@ def test_plain_cloning_needs_no_env_and_no_rewards(source, capsys):
     data = DATA / "datasets/robots/lerobot_v2.1" if source == "lerobot" else write_maniskill("a.h5")
     flags = "--dataset", data, "--env-id", "", "--cloning-steps", 30, "--image-size", 16, "--eval-episodes", 1
     run = train(rlpd, *flags, "--total-timesteps", 0)
-    errors = re.findall(r"held-out error is ([\d.]+)", capsys.readouterr().err)
+    errors = re.findall(r"squared error is ([\d.]+)", capsys.readouterr().err)
     assert len(errors) == 10 and json.loads((run / "status.json").read_text())["step"] == 30
 
     demos, args = datasets.Demonstrations([data], image_size=16), rlpd.Args(channels=(4, 4), hidden_size=8, critics=3)
     args.feature_size = 4
     agent = rlpd.load_model(rlpd.Agent(demos, args), run / "rlpd_continuous_compressed.cleanrl_model")
     rows = demos.hold_out(0.1, seed=1)[1]
-    actions = rlpd.act(agent, demos.observations(rows), "cpu")  # They are in the data's own units, which reach 90.
+    obs = {key: torch.from_numpy(part) for key, part in demos.observations(rows).items()}
+    actions = agent(obs).detach().numpy()  # They are in the data's own units, which reach 90.
     by_hand = np.square((actions - demos.actions[rows]) / (np.ptp(demos.actions, axis=0) / 2)).mean()
     assert float(errors[-1]) == pytest.approx(by_hand, abs=1e-4) and np.abs(actions).max() > 1
     assert "give --env-id" in refusal(capsys, train, rlpd, *flags, run_dir="other")

@@ -80,7 +80,8 @@ def test_losses_match_a_step_by_step_calculation_over_the_whole_episode(burn_in,
     for t in range(steps + 1):
         states, last = memories[:, :3].flatten(1).numpy().copy(), t == steps - 1
         everyone = enumerate((actor, *critics, *targets))
-        outputs.append([rnnsac.advance(net, obs[t], np.array([t == 0]), memories[:, i])[0] for i, net in everyone])
+        now, continues = torch.tensor(obs[t]), torch.tensor([t > 0])
+        outputs.append([rnnsac._one_step(net, now, continues, memories[:, i])[0].numpy() for i, net in everyone])
         if t < steps:
             rb.add(obs[t], obs[t + 1], [actions[t]], [rewards[t]], [last and terminated], [last], states * (t > 0))
 

@@ -47,7 +47,7 @@ def test_values_as_people_type_them(words, name, value):
         ),
         (dqn, "--compression zstd99", "zstd has no level 99"),
         (dqn, "--env-id PongNoFrameSkip-v4", "did you mean PongNoFrameskip-v4"),
-        (ppo, "--env-id CartPole-v1", "is not an Atari game; choose <Game>NoFrameskip-v4"),
+        (ppo, "--env-id CartPole-v1", "use dqn_atari_compressed.py or ppo_compressed.py"),
         (ddpg, "--env-id Pendullum-v1", "did you mean Pendulum-v1"),
         (rnnsac, "--env-id StatelessCartpole-v1", "did you mean StatelessCartPole-v1"),
         (dqn, "--total-timesteps 0", "--total-timesteps must be 1 or more"),
@@ -64,7 +64,7 @@ def test_values_as_people_type_them(words, name, value):
         (dqn, "--capture-video --eval-episodes 0", "--capture-video needs --eval-episodes"),
         (dqn, "--evaluate runs/typo", "is not a model file, a run folder or a Hub repo id"),
         (ppo, "--total-timesteps 1000", "must cover one rollout"),
-        (ddpg, "--compression tiles", "is for pictures"),
+        (ddpg, "--compression tiles", "is for images"),
         (dqn, "--save-dataset x", "--save-dataset needs --evaluate"),
         (dqn, "--cudagraphs --device cpu", "need a CUDA device"),
         (dqn, "--buffer-size 1e12 --total-timesteps 1e12", "--buffer-size must be at most 1,000,000,000"),
@@ -179,7 +179,7 @@ def test_the_time_left_comes_from_steps_with_updates(learning_starts, expected, 
 
     monkeypatch.setattr(_monitor, "time", clock)
     monkeypatch.setattr(_monitor.Monitor, "advance", timed_advance)
-    monkeypatch.setattr(dqn, "play_games", play)
+    monkeypatch.setattr(dqn.Games, "roll_out", play)
     train(dqn, "--learning-starts", learning_starts, "--eval-episodes", 1, "--eval-frequency", 30)
     shown = {int(step): text for step, text in re.findall(r"step (\d+)/60: ([^,]+)", capsys.readouterr().out)}
     assert {step: shown.get(step) for step in expected} == expected

@@ -35,7 +35,16 @@ def test_a_preset_can_be_added_to_a_copy_and_taken_back_on_the_command_line():
 
 
 def test_the_flags_of_each_role_come_from_the_annotations():
-    assert dqn.Args.env_flags == ("frame_skip", "frame_stack", "sticky_actions", "cleanrl_frames", "sb3_frames")
+    of_any_env = (
+        "env_kwargs",
+        "observation_keys",
+        "observe_render",
+        "image_size",
+        "grayscale",
+        "frame_stack",
+        "frame_skip",
+    )
+    assert dqn.Args.env_flags == (*of_any_env, "sticky_actions", "cleanrl_frames", "sb3_frames")
     assert {"log_dataset", "compile", "total_timesteps"} < set(dqn.Args.free_on_resume)
     assert dqn.Args.library_frames == il.Args.library_frames == {"CleanRL": "cleanrl_frames", "SB3": "sb3_frames"}
     assert rainbow.Args.network_flags == ("encoder", "hidden_size", "n_atoms", "v_min", "v_max")

@@ -9,7 +9,7 @@ from helpers import dqn, spaces
 from torch import nn
 
 from rl_utils.hardware import encode_pixels, fastest_layout, scale_pixels
-from rl_utils.layers import PatchEncoder
+from rl_utils.layers import MLP, PatchEncoder
 
 
 def q_network():
@@ -63,3 +63,13 @@ def test_scale_pixels_is_a_division(channels):
     frames = torch.randint(0, 256, (3, channels, 37, 41), dtype=torch.uint8)
     for view in (frames, frames[::2, :, 1:]):
         assert scale_pixels(view).equal(view.float() / 255)
+
+
+@pytest.mark.parametrize("activation", [torch.nn.Tanh, torch.nn.ReLU])
+def test_an_mlp_acts_as_it_trains_and_follows_its_weights(activation):
+    network, x = MLP(torch.nn.Linear(3, 5), activation(), torch.nn.Linear(5, 2)), torch.randn(4, 3)
+    for _ in range(2):
+        network[0].weight.data = torch.randn(5, 3)
+        expected = torch.nn.Sequential(*network)(x)
+        with torch.inference_mode():
+            torch.testing.assert_close(network(x), expected)

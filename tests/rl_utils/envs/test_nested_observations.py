@@ -99,7 +99,7 @@ class Sampled(gym.Env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dqn", "rainbow", "ppo", "il", "cql"])
+@pytest.mark.parametrize("name", ["il", "cql"])
 @pytest.mark.parametrize(
     ("shape", "cure"),
     [
@@ -109,14 +109,24 @@ class Sampled(gym.Env):
         ((4, 3, 64, 64), "colours last"),
         ((64, 64), "FrameStackObservation"),
         ((5,), "AddRenderObservation"),
-        (None, "pick one picture"),
+        (None, "pick one image"),
     ],
 )
-def test_an_atari_script_names_the_shape_and_the_cure(name, shape, cure, monkeypatch, capsys):
+def test_an_offline_script_names_the_shape_and_the_cure(name, shape, cure, monkeypatch, capsys):
     space = Box(0, 255, shape, np.uint8) if shape else Arm.observation_space
     monkeypatch.setattr(SCRIPTS[name], "make_env", lambda env_id, **flags: Sampled(space, Discrete(6)))
     message = refusal(capsys, train, SCRIPTS[name])
     assert str(shape or "Dict(") in message and cure in message and not Path("run").exists()
+
+
+@pytest.mark.parametrize("name", ["dqn", "rainbow", "ppo"])
+@pytest.mark.parametrize("shape", [(64, 64, 3), (4, 64, 64, 3), (64, 64), None])
+def test_an_edited_make_env_in_another_layout_is_told_of_the_wrappers(name, shape, monkeypatch, capsys):
+    space = Box(0, 255, shape, np.uint8) if shape else Arm.observation_space
+    monkeypatch.setattr(SCRIPTS[name], "make_env", lambda env_id, **flags: Sampled(space, Discrete(6)))
+    message = refusal(capsys, train, SCRIPTS[name])
+    assert str(shape or "Dict(") in message
+    assert "inputs.SingleInput(inputs.NamedInputs(env))" in message
 
 
 @pytest.mark.parametrize(

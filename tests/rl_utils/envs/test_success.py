@@ -110,6 +110,8 @@ def test_a_run_shows_it_everywhere_and_resumes_it(capsys, monkeypatch):
 
 @pytest.mark.parametrize(("scores", "shown"), [(Scores([1, 2], 0.5), True), (Scores([1, 2]), False), ([1, 2], False)])
 def test_the_model_card_shows_it(scores, shown):
-    card = _model_card.render(huggingface_hub, ddpg.Args(), {}, scores, "a/b", "DDPG", None, bare=True, metadata={})
+    card = _model_card.render(
+        huggingface_hub, ddpg.Args(), {}, scores, "a/b", "DDPG", None, modules=[], bare=True, metadata={}
+    )
     results = {result.metric_type: result.metric_value for result in huggingface_hub.ModelCard(card).data.eval_results}
     assert ("Success rate **50%**" in card) == (results.get("success_rate") == "0.50") == shown

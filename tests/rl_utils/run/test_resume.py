@@ -41,6 +41,7 @@ CASES = {  # flags, and the step to stop at: after some updates, in mid-episode 
     "dqn": ("--env-id ALE/Breakout-v5 --num-envs 2 --n-step 3 --exploration-fraction 0.9", 38),
     "rainbow": ("--env-id ALE/Breakout-v5 --num-envs 2 --encoder data-efficient", 38),
     "ppo": (f"--env-id {PONG}", 22),
+    "anyppo": ("--env-id helpers:Arm-v0 --frame-stack 2", 22),
     "ddpg": ("--env-id Hopper-v5 --policy-noise 0.2 --num-envs 2", 84),
     "il": ("", 3),
     "cql": ("", 4),
@@ -148,7 +149,7 @@ def test_spawned_workers_outlive_a_signal_to_the_whole_group():
     flags = [*small(rnnsac), "--num-envs", "2", "--async-envs", "--run-dir", "run", "--checkpoint-frequency", "20"]
     Path("spawned.py").write_text(
         "import multiprocessing\nfrom cleanrl_compressed.rnnsac_pomdp import *\nif __name__ == '__main__':\n"
-        "    multiprocessing.set_start_method('spawn')\n    cli.launch(Args, train, play)\n"
+        "    multiprocessing.set_start_method('spawn')\n    cli.launch(Args, train, evaluate)\n"
     )
     command = [sys.executable, "spawned.py", *flags, "--total-timesteps", "600"]
     with subprocess.Popen(command, start_new_session=True, env={**os.environ, "PYTHONPATH": str(ROOT)}) as process:
