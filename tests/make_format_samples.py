@@ -2,7 +2,7 @@
 
 OMP_NUM_THREADS=1 PYTHONPATH=. python tests/make_format_samples.py v2
 
-`save_frames` writes `formats/frames_v*.pkl`, and `save_log` the folders `formats/log_v*`.
+`save_frames` and `save_newer_frames` write `formats/frames_v*.pkl`, and `save_log` the folders `formats/log_v*`.
 """
 
 import json
@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from rl_utils import checkpoint
 from rl_utils._files import archive
-from rl_utils.compressed_array import CompressedArray
+from rl_utils.compressed_array import CompressedArray, save_together
 from rl_utils.datasets.__main__ import convert_file
 from rl_utils.sweep._state import SweepFolder
 from rl_utils.sweep.planning import SweepArgs, plan
@@ -143,6 +143,23 @@ def save_frames(path):
     floats = CompressedArray.from_array(mixed_pictures()[0] / np.float32(255))
     clips = CompressedArray.from_array(mixed_pictures()[0], codec="zstd-3")
     path.write_bytes(pickle.dumps({"colour": colour, "depth": depth.state_dict(), "floats": floats, "clips": clips}))
+
+
+def centred_images():
+    scaled = mixed_pictures()[0] / np.float32(255)
+    return scaled - scaled.mean(axis=(2, 3), keepdims=True)
+
+
+def long_ring():
+    """So many stacks that their ids are saved in pieces."""
+    return np.resize(pictures()[0][:, :, :6, :8], (11_000, 3, 6, 8))
+
+
+def save_newer_frames(path):
+    """Versions 5 and 6."""
+    ring = CompressedArray.from_array(long_ring())
+    centred = CompressedArray.from_array(centred_images())
+    path.write_bytes(pickle.dumps({"ring": save_together({"ring": ring}), "centred": centred}))
 
 
 def save_log():

@@ -18,6 +18,7 @@ from rl_utils._files.atomic import check_version, replace_atomically
 from rl_utils.errors import UserError, one_line
 
 _MANIFEST = "manifest.json"
+_PIECE_BYTES = 2**18
 
 
 def write(path: Path, kind: str, version: int, content: Any, *, deflate: bool = False) -> None:
@@ -77,6 +78,17 @@ def _new_member(archive: zipfile.ZipFile, suffix: str) -> tuple[str, IO[bytes]]:
     return name, archive.open(name, "w", force_zip64=True)
 
 
+def _write_array(member: IO[bytes], array: np.ndarray) -> None:
+    if array.nbytes <= _PIECE_BYTES or not array.flags.c_contiguous or array.dtype.kind not in "biufc":
+        np.lib.format.write_array(member, array, allow_pickle=False)
+        return
+    # NumPy would copy 16 MB at a time, which is much beside a compressed buffer.
+    np.lib.format.write_array_header_1_0(member, np.lib.format.header_data_from_array_1_0(array))
+    data = np.asarray(array).reshape(-1).view(np.uint8)
+    for start in range(0, len(data), _PIECE_BYTES):
+        member.write(data[start : start + _PIECE_BYTES].data)
+
+
 def _pack(value: Any, archive: zipfile.ZipFile) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
@@ -85,7 +97,7 @@ def _pack(value: Any, archive: zipfile.ZipFile) -> Any:
     if isinstance(value, np.ndarray):
         name, member = _new_member(archive, ".npy")
         with member:
-            np.lib.format.write_array(member, value, allow_pickle=False)
+            _write_array(member, value)
         return {"array": name}
     if isinstance(value, torch.Tensor):
         # The memory layout is part of the state: fused Adam assumes that its moments are laid out like the weights.

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_utils._upgrade.stores import open_store
 from rl_utils.codecs import as_user_error
-from rl_utils.compressed_array import CompressedArray, load_together, save_together
+from rl_utils.compressed_array import CompressedArray, find_frame_axes, load_together, save_together
 from rl_utils.errors import UserError, notice
 from rl_utils.rows import NumberQueue
 from rl_utils.transitions import picture_layout
@@ -86,9 +86,9 @@ def _upgrade_images(old: dict[str, Any], codec: str | None, frame_axes: Any, row
     if used > len(keys):
         raise UserError("the saved buffer is damaged")
     # A row of `keys` is one step of all envs, or an observation and the next. In that order, frames are found again.
-    both = CompressedArray(
-        (rows or used, keys.shape[1], *shape), dtype, frame_axes=frame_axes, codec=codec or store.codec
-    )
+    shape_of_both = (rows or used, keys.shape[1], *shape)
+    frame_axes = find_frame_axes(shape_of_both, frame_axes)  # Once they are named, no stored shape is refused.
+    both = CompressedArray(shape_of_both, dtype, frame_axes=frame_axes, codec=codec or store.codec)
     in_time_order = np.arange(used) if is_rollout else np.arange(new["added"] - used, new["added"]) % new["capacity"]
     for start in range(0, used, 64):
         piece = in_time_order[start : start + 64]

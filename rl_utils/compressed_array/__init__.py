@@ -16,7 +16,7 @@ and a *pool* turns frames into ids and back. From the top down:
     _pool                         The usual pool, which puts each frame into one of these two:
       _tiles/                       for images made of repeated parts, such as Atari's;
       _residuals/                   for rendered scenes and cameras.
-    _floats                       The pool for floats, which numbers their distinct values and then uses the usual pool.
+    _floats, _centred             The pool for floats, which numbers their distinct values and then uses the usual pool.
     _clips/, spans                The pool that keeps the changes from frame to frame, through a byte codec.
     _kernels/, compiling          What all the compiled kernels share.
 """

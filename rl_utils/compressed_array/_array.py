@@ -27,7 +27,8 @@ class CompressedArray:
 
     share: another CompressedArray with images of the same size. What both hold is then stored once.
     frame_axes: the two axes of an image. By default they are the last two, or the two before a short last axis,
-        as in (84, 84, 3). A wrong guess costs memory and time, never correctness.
+        as in (84, 84, 3). A wrong guess costs memory and time, never correctness. A shape that looks like flattened
+        images, such as (steps, envs, 12288), is refused unless they are given.
     codec: "tiles" for images made of repeated parts, "residuals" for renders and cameras, or "auto", which
         chooses for each frame. A byte codec, such as "zstd-3" (level minus 3), "lz4-frame/5", "delta" or "none", keeps
         clips of frames. An array that shares has the codec of the one that it shares with.
@@ -76,6 +77,8 @@ class CompressedArray:
             raise ValueError(f"images are made of numbers, not of {dtype}")
         if frame_axes is None and share is not None and share.shape == shape:
             frame_axes = share.frame_axes
+        if frame_axes is None and share is None:
+            _indexing.refuse_flattened_images(shape)
         frame_axes = _indexing.find_frame_axes(shape, frame_axes)
         rows, columns = shape[frame_axes[0]], shape[frame_axes[1]]
         frame = rows, columns * dtype.itemsize
@@ -460,7 +463,8 @@ class CompressedArray:
 
     def state_dict(self) -> dict[str, Any]:
         """A compressed snapshot. Arrays that share, saved together, also share what their snapshots have in common."""
-        return {"array": self._description(), **self._family.save(self._ids)}
+        frames = self._family.save(self._ids, alone=self._family.is_small_part(self._ids))
+        return {"array": self._description(), **frames}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the saved contents. Arrays that share with this one keep theirs, and go on sharing."""

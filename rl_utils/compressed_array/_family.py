@@ -24,7 +24,8 @@ from ._kernels.recent import Recent
 from ._pool import Pool
 from .codecs import POOL_CODECS, codec_name
 
-_NEWEST_VERSION = 4  # of saved frames
+_NEWEST_VERSION = 6  # of saved frames
+_MANY_IDS = 2**16
 MANY_ARRAYS = 8
 
 
@@ -57,9 +58,9 @@ class Family:
         self.writing = threading.RLock()  # held for a whole write
         self._assigning = threading.RLock()  # held only while ids are assigned or copied, so readers hardly wait
 
-    def new_ids(self, shape: tuple[int, ...]) -> tuple[Owner, np.ndarray]:
+    def new_ids(self, shape: tuple[int, ...], is_temporary: bool = False) -> tuple[Owner, np.ndarray]:
         """The ids of a new array, all 0, and the owner that keeps their frames."""
-        ids = np.zeros(shape, np.int32)
+        ids = lazy_zeros(shape, np.int32) if is_temporary else np.zeros(shape, np.int32)
         owner = Owner(ids)
         with self.writing:
             self._join(owner, ids)
@@ -95,7 +96,9 @@ class Family:
                 self._release_departed()
 
             new = add()
-            old = np.array(ids[index])
+            old = ids[index]
+            # Loading into a fresh array must not cost a copy of all its zeros.
+            old = np.array(old) if old.size < _MANY_IDS or old.any() else lazy_zeros(old.shape, np.int32)
             with self._assigning:
                 self.writes += 1
                 ids[index] = new
@@ -127,6 +130,17 @@ class Family:
             is_written = self.pool.write_row(frames, ids, recent)
             self._unfinished = False
             return is_written
+
+    def release_departed(self) -> None:
+        """Free the frames and the ids of deleted members now, and not only at the next write."""
+        nothing = np.zeros(0, np.int32)
+        self.write(nothing, ..., nothing.copy)
+
+    def is_small_part(self, ids: np.ndarray) -> bool:
+        """Whether these are so few of the family's ids that they should be saved `alone`."""
+        with self.writing:
+            members = self._members.values()
+            return len(members) > MANY_ARRAYS or any(held.size > 2 * ids.size for _, held in members)
 
     def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:
         """With one array for each episode, each snapshot must not cost as much as the whole pool."""
@@ -162,8 +176,9 @@ class Family:
         return ids
 
     def _release(self, ids: np.ndarray) -> None:
-        if self._recent.forget(ids := ids.ravel()):
-            self.pool.release(ids)
+        ids = ids.ravel()
+        for start in range(0, len(ids), _MANY_IDS):  # A pool makes several temporary arrays of the ids' length.
+            self._recent.release(self.pool, ids[start : start + _MANY_IDS])
 
     def _join(self, member: Any, ids: np.ndarray) -> None:
         ref = weakref.ref(member, self._departed.append)  # A member may die at any moment, so that is only noted.

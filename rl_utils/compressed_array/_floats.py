@@ -8,6 +8,8 @@ An image that was uint8 once has 256, and a depth camera's a few hundred or thou
 
 A value that turns up late is appended to the last table, out of order. Once many pixels have such values, a sorted copy
 becomes the last table. No number ever changes its meaning. A frame with too many new values is kept as its bytes.
+
+An image less its own mean has new values in every frame, which no table could hold. `_centred.py` numbers those.
 """
 
 import functools
@@ -16,13 +18,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import _centred
 from ._pool import FramePool, Pool
 from ._tiles.pool import checksum
 from ._torch.sending import send
 from .compiling import helper, kernel, threaded_kernel
 
 VERSION = 3  # of the saved form. Frames that are all kept as bytes are saved in `Pool`'s own.
-_AS_BYTES, _NARROW, _WIDE = range(3)  # The two lowest bits of an id say which pool it is from.
+_CENTRED_VERSION = 6  # It has a fourth pool, and serves only if some frames are in that.
+_AS_BYTES, _NARROW, _WIDE, _CENTRED = range(4)  # The two lowest bits of an id say which pool it is from.
 _FIXED_TABLES, _MOST_TABLES, _MOST_VALUES = 3, 256, 2**14
 _PIECE_PIXELS = 2**20
 
@@ -101,8 +105,12 @@ class FloatPool(FramePool):
             Pool(height, width, dtype, codec),
             Pool(height + 1, self._columns, np.uint8, codec),
             Pool(height + 1, 2 * self._columns, np.uint16, codec),
+            Pool(height + 1, self._columns, np.uint8, codec),
         )
+        self._can_centre = _centred.can_serve(dtype, self._columns)
+        self._offsets_vary = False  # Have frames had more offsets than one narrow table can serve?
         self._tables = _fixed_tables(dtype)
+        self._levels = np.stack([table.bits for table in self._tables]).view(dtype)  # the fixed tables' values
         self._in_order = 0  # how many values of the last table are sorted
         self._pixels_out_of_order = 0
 
@@ -142,6 +150,9 @@ class FloatPool(FramePool):
             if kind == _AS_BYTES:
                 out[rows] = pool.read(inner, channels)
                 continue
+            if kind == _CENTRED:
+                _centred.look_up(pool.read(inner, channels), self._levels, rows, out)
+                continue
             numbers = pool.read(inner, channels).view(pool.dtype).reshape(len(rows), -1)
             for tag in set(numbers[:, -1].tolist()):
                 _look_up(numbers, tag, self._tables[tag].bits, rows, out.view(self._bits).reshape(len(out), -1))
@@ -166,31 +177,35 @@ class FloatPool(FramePool):
         if not kinds.any():
             return self._pools[_AS_BYTES].save(ids >> 2, alone)
         tables = [table.bits for table in self._tables[_FIXED_TABLES:]]
+        has_centred = kinds.max() == _CENTRED
+        pools = self._pools if has_centred else self._pools[:_CENTRED]
         return {
-            "version": VERSION,
+            "version": _CENTRED_VERSION if has_centred else VERSION,
             "frame": (self.height, self.width),
             "dtype": self.dtype.str,
             "kinds": kinds,
-            "pools": [pool.save(ids[kinds == kind] >> 2, alone) for kind, pool in enumerate(self._pools)],
+            "pools": [pool.save(ids[kinds == kind] >> 2, alone) for kind, pool in enumerate(pools)],
             "tables": tables,
             "checksum": checksum(kinds, *tables),
         }
 
     def fits(self, state: dict[str, Any]) -> bool:
         """A snapshot's numbers must be able to mean here what they meant there."""
-        if state["version"] != VERSION:
+        if state["version"] not in (VERSION, _CENTRED_VERSION):
             return self._pools[_AS_BYTES].fits(state)
         pairs = zip(self._tables[_FIXED_TABLES:], state["tables"], strict=False)
         agree = all(np.array_equal(own.bits[: len(saved)], saved[: len(own.bits)]) for own, saved in pairs)
         return agree and state["dtype"] == self.dtype.str
 
     def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
-        if state.get("version") != VERSION:
+        if state.get("version") not in (VERSION, _CENTRED_VERSION):
             return _joined(self._pools[_AS_BYTES].restore(state, shape), _AS_BYTES)
         kinds, tables = state["kinds"], state["tables"]
+        pools = self._pools if state["version"] == _CENTRED_VERSION and self._can_centre else self._pools[:_CENTRED]
         if (
             (kinds.shape, kinds.dtype) != (shape, np.uint8)
-            or kinds.max(initial=0) > _WIDE
+            or kinds.max(initial=0) >= len(pools)
+            or len(state["pools"]) != len(pools)
             or len(tables) > _MOST_TABLES - _FIXED_TABLES
             or not all(bits.dtype == self._bits and bits.ndim == 1 and 0 < len(bits) <= _MOST_VALUES for bits in tables)
             or state["checksum"] != checksum(kinds, *tables)
@@ -203,7 +218,7 @@ class FloatPool(FramePool):
                 self._in_order = len(bits)
         self._tables = tuple(merged)
         ids = np.empty(shape, np.int32)
-        for kind, (pool, saved) in enumerate(zip(self._pools, state["pools"], strict=True)):
+        for kind, (pool, saved) in enumerate(zip(pools, state["pools"], strict=True)):
             if not pool.fits(saved) or saved["frame"] != (pool.height, pool.width):
                 raise ValueError("the saved frames are damaged")
             ids[kinds == kind] = _joined(pool.restore(saved, (int((kinds == kind).sum()),)), kind)
@@ -216,10 +231,16 @@ class FloatPool(FramePool):
         tags = np.full(len(frames), -1, np.int64)
         for tag in sorted({*range(_FIXED_TABLES), len(self._tables) - 1}):
             _number(flat, *self._tables[tag], tag, numbers, tags)
+        centred = None
+        if self._can_centre and _centred.may_fit(flat.view(self.dtype), tags):
+            centred = self._centre(flat, np.flatnonzero(tags < 0), numbers)
+            tags[centred] = 0  # They need no table, and any tag makes `_number` pass them over.
         if tags.min() < 0 and self._learn(flat[tags < 0]):
             _number(flat, *self._tables[-1], len(self._tables) - 1, numbers, tags)
 
         kinds = np.where(tags < 0, _AS_BYTES, np.where(numbers.max(axis=1) < 256, _NARROW, _WIDE))
+        if centred is not None:
+            kinds[centred] = _CENTRED
         ids = np.empty(len(frames), np.int32)
         for kind, rows, _ in _split(kinds):
             pool = self._pools[kind]
@@ -228,6 +249,22 @@ class FloatPool(FramePool):
         predicted = (tags >= _FIXED_TABLES) & (ids < 0)  # To tiles, the order of the numbers makes no difference.
         self._pixels_out_of_order += int(np.count_nonzero(numbers[predicted, : flat.shape[1]] >= self._in_order))
         return ids
+
+    def _centre(self, frames: np.ndarray, rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Fill in the numbers of those flat frames in `rows` that are best kept as centred, and return their rows."""
+        values = frames[rows].view(self.dtype)
+        own_numbers, fits = _centred.number(values.reshape(len(rows), self.height, -1), self._levels)
+        if fits.any() and not self._offsets_vary:
+            # One offset for all images, as in x / 255 - 0.5, is better served by a table, which a device can read.
+            known = self._tables[-1].bits if len(self._tables) > _FIXED_TABLES else frames[0, :0]
+            outgrow_table = len(np.union1d(known, frames[rows[fits]])) > 256
+            with np.errstate(over="ignore"):
+                are_less_own_mean = np.abs(values[fits].mean(axis=1)).max() < 1e-4
+            self._offsets_vary = bool(outgrow_table or are_less_own_mean)
+        if not self._offsets_vary:
+            return rows[:0]
+        numbers[rows[fits]] = own_numbers.reshape(len(rows), -1)[fits]
+        return rows[fits]
 
     def _learn(self, frames: np.ndarray) -> bool:
         """Append the new values of each flat frame that has few enough. Returns whether there were any."""
@@ -266,7 +303,7 @@ def _split(ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Each pool that has some of these ids, their flat positions, and its own ids for them."""
     ids = np.reshape(ids, -1)
     kinds = ids & 3
-    for kind in (_AS_BYTES, _NARROW, _WIDE):
+    for kind in (_AS_BYTES, _NARROW, _WIDE, _CENTRED):
         if len(rows := np.flatnonzero(kinds == kind)):
             yield kind, rows, ids[rows] >> 2
 

@@ -36,6 +36,29 @@ def find_frame_axes(shape: Shape, given: Axes | None) -> Axes:
     return axes[0], axes[1]
 
 
+def refuse_flattened_images(shape: Shape) -> None:
+    """In (steps, envs, pixels), all envs of a step would pass for one image, at up to 60 times the memory.
+
+    Compression needs an image's true rows and channels, which such a shape does not tell.
+    """
+    axes = find_frame_axes(shape, None)
+    rows, columns = shape[axes[0]], shape[axes[1]]
+    if rows == 0 or (rows == 1 and len(shape) > 3):  # A rollout keeps a vector so, and the array warns of that.
+        return
+    # With more axes, the one before the pixels is a short stack. A long image may then be a lidar's, of 64x1024.
+    is_long = max(rows, columns) >= (4 if len(shape) == 3 else 33) * min(rows, columns)
+    fills_a_square = any(channels * math.isqrt(columns // channels) ** 2 == columns for channels in (1, 3, 4))
+    # Real images may show any one of these signs, so it takes two. None is wider than 4K.
+    signs = is_long + fills_a_square + (columns > 2048)
+    if columns > 4096 or (columns >= 512 and signs >= 2):
+        raise ValueError(
+            f"shape {shape} would be stored as images of {rows}x{columns}, but it looks like flattened images, which "
+            "would then take many times their memory. Pass a shape with the images' own axes, such as "
+            "(steps, envs, 64, 64, 3), and reshape what you write and read; for a tensor, x.flatten(2) is such a view. "
+            f"If the images really are {rows}x{columns}, pass frame_axes={axes}. Keep vectors in an ndarray."
+        )
+
+
 def with_image(shape: Shape, axes: Axes, image: tuple[int, int]) -> Shape:
     """The shape, with these lengths on the image's axes."""
     lengths = list(shape)

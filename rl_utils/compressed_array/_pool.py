@@ -260,7 +260,7 @@ def _write_tiles(frames: np.ndarray, target: np.ndarray, recent: Any, pool: Any)
         return False  # There are too few tracks, or residuals take part.
 
     fresh, found, ids = np.empty_like(frames), np.empty((2, size), np.int64), np.empty((2, size), np.int32)
-    n_new, _ = match(frames, tracks, table, forgotten, fresh, found)
+    n_new, _ = match(frames, 0, tracks, table, forgotten, fresh, found)
     new_ids, stored = np.empty(n_new, np.int32), 0
     if n_new and (len(sampled) == 0 or look(fresh[:n_new], sampled, np.empty(n_new, np.bool_)) == n_new):
         like = found[1, 0] if found[1, 0] < 2**31 else 0

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import spans
-from .._kernels.recent import NEW, are_too_few, forget, match, resolve
+from .._kernels.memory import lazy_zeros
+from .._kernels.recent import NEW, are_too_few, forget_freed, match, resolve
 from .._pool import FramePool
 from ..codecs import Codec
 from ..compiling import kernel
@@ -31,6 +32,8 @@ _PLACE_BITS = 5
 _FEWEST_FRAMES, _MOST_FRAMES = 8, 1 << _PLACE_BITS
 _BYTE_BUDGET = 3072
 _DELTA_BYTE_BUDGET = 2048  # `delta` is chosen for speed
+_PIECE_IDS = 2**15
+_MOST_SCRATCH = 2**22  # bytes; a larger write goes in pieces
 
 
 class _Open(NamedTuple):
@@ -62,7 +65,9 @@ def _assign(found: np.ndarray, new: np.ndarray, table: np.ndarray, target: np.nd
     resolve(found, new, table, ids)
     _count(counts, ids[1], bits, 1, old[:0])
     target[:] = ids[0]
-    n_freed = _count(counts, old, bits, -1, old) if forget(old, table) else 0
+    n_freed = _count(counts, old, bits, -1, old)
+    if n_freed:
+        forget_freed(counts, bits, table)
     found[0, :n_freed] = old[:n_freed]
     return n_freed
 
@@ -105,17 +110,21 @@ class ClipPool(FramePool):
     def retain(self, ids: np.ndarray) -> None:
         _count(self._counts, np.ravel(ids), self._bits, 1, self._counts[:0])
 
-    def release(self, ids: np.ndarray) -> None:
+    def release(self, ids: np.ndarray, table: np.ndarray | None = None) -> None:
+        """`table` is that of `recent.py`. Its tracks are dropped if they lie in a clip that is freed."""
         freed = np.empty(ids.size, np.int32)
-        self._free_clips(freed[: _count(self._counts, np.ravel(ids), self._bits, -1, freed)])
+        if n_freed := _count(self._counts, np.ravel(ids), self._bits, -1, freed):
+            if table is not None:
+                forget_freed(self._counts, self._bits, table)
+            self._free_clips(freed[:n_freed])
 
     def write_row(self, frames: np.ndarray, target: np.ndarray, recent: Any) -> bool:
         tracks, table, _ = recent
-        if len(frames) >= len(tracks) * tracks.shape[1] or are_too_few(table):
+        if len(frames) >= len(tracks) * tracks.shape[1] or are_too_few(table) or frames.nbytes > _MOST_SCRATCH:
             return False
         if self._fresh.shape != frames.shape:
             self._fresh, self._found = np.empty_like(frames), np.empty((2, len(frames)), np.int64)
-        n_new, _ = match(frames, *recent, self._fresh, self._found)
+        n_new, _ = match(frames, 0, *recent, self._fresh, self._found)
         new_ids = self.add(self._fresh[:n_new], 1, self._found[1, :n_new]) if n_new else target  # It is not read.
         if n_freed := _assign(self._found, new_ids, table, target, self._counts, self._bits):
             self._free_clips(self._found[0, :n_freed])
@@ -156,8 +165,7 @@ class ClipPool(FramePool):
 
     def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:
         """A snapshot. It shares the bytes of closed clips with the pool, and so costs little memory."""
-        is_used = np.zeros(len(self._clips), bool)
-        is_used[0] = is_used[ids >> self._bits] = True
+        is_used = self._are_used(ids, len(self._clips))
         clips = (self._clips[number] for number in np.flatnonzero(is_used).tolist())
         state: dict[str, Any] = {
             "version": VERSION,
@@ -185,7 +193,8 @@ class ClipPool(FramePool):
             or (self._is_plain and any(len(clip) != self.height * self.width for clip in clips[1:]))
             or state["checksum"] != _checksum(state)
             or ids.min(initial=0) < 0
-            or np.union1d(ids >> self._bits, [0]).tolist() != list(range(len(clips)))
+            or ids.max(initial=0) >> self._bits != len(clips) - 1
+            or not self._are_used(ids, len(clips)).all()
         ):
             raise ValueError("the saved clips are damaged")
         if len(references) > len(self._references.frames):
@@ -200,8 +209,22 @@ class ClipPool(FramePool):
         self.retain(new_ids)
         return new_ids
 
+    def _are_used(self, ids: np.ndarray, clips: int) -> np.ndarray:
+        """For each of so many clips, whether one of the ids lies in it. Clip 0 always counts."""
+        is_used = np.zeros(clips, bool)
+        is_used[0] = True
+        for piece in _pieces(np.ravel(ids)):
+            is_used[piece >> self._bits] = True
+        return is_used
+
     def _renumbered(self, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(numbers.astype(np.int32)[ids >> self._bits] << self._bits | ids & (1 << self._bits) - 1)
+        """The ids, with clip n as clip `numbers[n]`."""
+        shifts = ((numbers - np.arange(len(numbers))) << self._bits).astype(np.int32)
+        renumbered = lazy_zeros(ids.shape, np.int32) if ids.size > _PIECE_IDS else np.empty(ids.shape, np.int32)
+        renumbered[...] = ids
+        for piece in _pieces(renumbered.reshape(-1)):
+            piece += shifts[piece >> self._bits]
+        return renumbered
 
     def _add_frame(self, frame: bytes, before: int) -> int:
         self._added += 1
@@ -254,6 +277,11 @@ class ClipPool(FramePool):
             self._counts = np.pad(self._counts, (0, len(self._counts) // 8 + 8))
         self._clips.append(b"")
         return len(self._clips) - 1
+
+
+def _pieces(ids: np.ndarray) -> list[np.ndarray]:
+    """Views of flat ids. Indexing with all of them at once would take several times their memory."""
+    return [ids[start : start + _PIECE_IDS] for start in range(0, len(ids), _PIECE_IDS)]
 
 
 def _checksum(state: dict[str, Any]) -> int:

@@ -19,7 +19,10 @@ from .memory import copy_bytes, load_word, same_bytes
 
 NEW = 2**32
 _UNUSED = -1  # in place of the time at which a track was last used
-_USUAL_BYTES, _MOST_BYTES, _MOST_TRACKS = 2**19, 2**27, 2**13
+_USUAL_BYTES = 2**19  # of the frames that are matched at a time
+_MOST_BYTES, _MOST_TRACKS = 2**27, 2**13  # of all tracks, unless a single write has more stacks than that
+_MOST_ENVS = 2**15  # A write of more stacks is taken to span several steps.
+_MANY_TRACKS = 512  # From here on, tracks grow by a quarter and no longer double.
 _MOST_SEARCHED = 128  # tracks, for the one that is nearest to a stack that continues none
 _CLOCK, _RETURNS = range(2)  # the counters: stacks so far, and how many of late came back after losing their track
 
@@ -69,10 +72,12 @@ def _search(stack: int, first_hash: int, tracks: np.ndarray, hashes: np.ndarray,
 
 
 @helper
-def _nearest(stack: int, tracks: np.ndarray, used: np.ndarray) -> int:
+def _nearest(stack: int, tracks: np.ndarray, used: np.ndarray, usual: int) -> int:
+    """The track that begins most like this stack, among the first few and the `usual` one."""
     _, depth, size = tracks.shape
     best, least = -1, size + 1
-    for track in range(min(len(used), _MOST_SEARCHED)):
+    for candidate in range(min(len(used), _MOST_SEARCHED + 1)):
+        track = candidate if candidate < _MOST_SEARCHED else usual
         if used[track] != _UNUSED:
             distance = _distance(stack, np.int64(tracks.ctypes.data) + track * depth * size, size)
             if distance < least or (distance == least and used[track] > used[best]):
@@ -82,10 +87,17 @@ def _nearest(stack: int, tracks: np.ndarray, used: np.ndarray) -> int:
 
 @kernel
 def match(
-    frames: np.ndarray, tracks: np.ndarray, table: np.ndarray, forgotten: np.ndarray, fresh: np.ndarray, out: np.ndarray
+    frames: np.ndarray,
+    first_row: int,
+    tracks: np.ndarray,
+    table: np.ndarray,
+    forgotten: np.ndarray,
+    fresh: np.ndarray,
+    out: np.ndarray,
 ) -> tuple[int, bool]:
     """Give each frame its source, in `out[0]`. Copy the new ones to `fresh`, with what each follows, or 0, in `out[1]`.
 
+    `first_row` is how many stacks of the same write came before these.
     Returns how many are new, and whether those are whole colour images, or whole stacks.
     """
     _, depth, size = tracks.shape
@@ -94,13 +106,14 @@ def match(
     n_new, are_whole = 0, True
     for row in range(len(frames) // depth):
         stack, first = np.int64(frames.ctypes.data) + row * depth * size, row * depth
-        track, shift, near, first_hash = usual[row], depth, -1, 0  # Mostly it is the track that this row had last time.
+        env = (first_row + row) % len(usual)
+        track, shift, near, first_hash = usual[env], depth, -1, 0  # Mostly it is the track that this row had last time.
         if used[track] != _UNUSED:
             shift = _shift(stack, np.int64(tracks.ctypes.data) + track * depth * size, depth, size)
         if shift == depth:
             first_hash = _hash(stack, size)
             track, shift = _search(stack, first_hash, tracks, hashes, used)
-            near = _nearest(stack, tracks, used) if track < 0 and len(forgotten) > 1 else -1
+            near = _nearest(stack, tracks, used, usual[env]) if track < 0 and len(forgotten) > 1 else -1
         are_whole &= shift == depth or (shift % 3 == 0 and depth % 3 == 0) or shift == 0
         for place in range(depth):
             if place < depth - shift:
@@ -135,7 +148,7 @@ def match(
                 is_new = place >= depth - shift
                 hashes[track, place] = _hash(stack + place * size, size) if is_new else hashes[track, place + shift]
                 held[track, place] = sources[first + place]
-        used[track], usual[row] = counters[_CLOCK], track
+        used[track], usual[env] = counters[_CLOCK], track
     return n_new, are_whole
 
 
@@ -172,13 +185,26 @@ def forget(ids: np.ndarray, table: np.ndarray) -> bool:
     return is_any
 
 
+@kernel
+def forget_freed(counts: np.ndarray, bits: int, table: np.ndarray) -> None:
+    """Drop the tracks that have an id whose count, `counts[id >> bits]`, is zero.
+
+    Unlike `forget`, it takes one pass however many ids were released, and keeps each track whose frames are still held.
+    """
+    for track in range(len(table) - 1):
+        for place in range(table.shape[1] // 2 - 1 if table[track, -2] != _UNUSED else 0):
+            id_ = table[track, place]
+            if id_ != 0 and counts[id_ >> bits] == 0:
+                table[track, -2] = _UNUSED
+
+
 def are_too_few(table: np.ndarray) -> bool:
     """Whether stacks keep coming back after they have lost their track."""
     return table.item(-1, _RETURNS) > 32
 
 
 class Recent:
-    """The tracks of one pool. They hold no references, so `forget` must be told of each id that is released.
+    """The tracks of one pool. They hold no references, so each id must be released through `release`.
 
     A pool that finds equal frames by itself needs them only for speed, and gets a few. One that `relies` on them
     gets more whenever stacks keep coming back after they have lost their track, as when many envs take turns.
@@ -198,24 +224,42 @@ class Recent:
         return self._tracks, self._table, self._forgotten
 
     def clear(self) -> None:
+        self._forgotten = np.zeros(1, np.uint16)  # hashes of the frames of lost tracks
         self._allocate(0, 0)
 
     def add(self, pool: Any, frames: np.ndarray, depth: int) -> np.ndarray:
         """As `pool.add`, for contiguous uint8 frames that came from stacks of this depth."""
-        size = len(frames)
-        if frames.nbytes > _USUAL_BYTES and not self._relies:
+        if frames.nbytes <= _USUAL_BYTES:
+            return self._add_piece(pool, frames, depth, 0, len(frames) // depth)
+        if not self._relies:
             return pool.add(frames, depth)
-        if frames.nbytes > _USUAL_BYTES and size > depth:
-            length = depth * max(_USUAL_BYTES // (depth * self._frame_bytes), 1)
-            return np.concatenate([self.add(pool, frames[at : at + length], depth) for at in range(0, size, length)])
+        envs = min(len(frames) // depth, _MOST_ENVS)
+        if len(self._forgotten) < 4 * envs:  # A lost stack must be remembered until its env's turn in the next write.
+            self._forgotten = np.zeros(4 * envs, np.uint16)
+        length = depth * max(_USUAL_BYTES // (depth * self._frame_bytes), 1)
+        starts = range(0, len(frames), length)
+        return np.concatenate(
+            [self._add_piece(pool, frames[at : at + length], depth, at // depth, envs) for at in starts]
+        )
+
+    def release(self, pool: Any, ids: np.ndarray) -> None:
+        """As `pool.release`, for flat ids."""
+        if self._relies:
+            pool.release(ids, self._table)
+        elif forget(ids, self._table):
+            pool.release(ids)
+
+    def _add_piece(self, pool: Any, frames: np.ndarray, depth: int, first_row: int, envs: int) -> np.ndarray:
+        """`envs` is how many stacks the whole write has, each of which may be from an env of its own."""
+        size = len(frames)
         count, tracks_depth, _ = self._tracks.shape
         if count <= size // depth or tracks_depth != depth or (self._relies and are_too_few(self._table)):
-            self._grow(size // depth + 1, depth)
+            self._grow(size // depth + 1, depth, envs)
         pool.tracked = len(self._tracks) * depth
 
         frames.setflags(write=False)  # Numba would compile once for read-only frames, and again for writable ones.
         fresh, found, ids = np.empty_like(frames), np.empty((2, size), np.int64), np.empty((2, size), np.int32)
-        n_new, are_whole = match(frames, *self.arguments, fresh, found)
+        n_new, are_whole = match(frames, first_row, *self.arguments, fresh, found)
         if n_new == 0:
             pool.retain(ids := found[0].astype(np.int32))
             return ids
@@ -223,15 +267,18 @@ class Recent:
         pool.retain(ids[1])
         return ids[0]
 
-    def forget(self, ids: np.ndarray) -> bool:
-        """Returns whether there is anything to release."""
-        return forget(ids, self._table)
-
-    def _grow(self, wanted: int, depth: int) -> None:
+    def _grow(self, wanted: int, depth: int, envs: int) -> None:
         tracks, table = self._tracks, self._table
         kept = len(tracks) if tracks.shape[1] == depth else 0
-        most = min(_MOST_TRACKS, _MOST_BYTES // (depth * self._frame_bytes))
-        count = max(wanted, kept, min(2 * kept, most) if are_too_few(table) else 0)
+        count = max(wanted, kept)
+        if are_too_few(table):
+            enough = envs + envs // 8 + 1  # The spare ones are for episodes that begin.
+            if kept < _MANY_TRACKS and envs < _MANY_TRACKS // 2:
+                more = 2 * kept
+            else:
+                more = min(4 * kept, enough) if kept < enough else kept + kept // 4
+            most = max(min(_MOST_TRACKS, _MOST_BYTES // (depth * self._frame_bytes)), enough)
+            count = max(count, min(more, most))
         table[-1, _RETURNS] = 0
         if count > kept:
             self._allocate(count, depth)
@@ -243,4 +290,5 @@ class Recent:
         self._table = np.zeros((count + 1, 2 * depth + 2), np.int64)  # The last row has the counters.
         self._table[:-1, -2] = _UNUSED
         self._tracks = np.zeros((count, depth, self._frame_bytes), np.uint8)
-        self._forgotten = np.zeros(32 * count + 512 if self._relies else 1, np.uint16)  # hashes of lost tracks' frames
+        if self._relies:
+            self._forgotten = np.zeros(max(32 * count + 512, len(self._forgotten)), np.uint16)

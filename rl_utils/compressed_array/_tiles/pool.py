@@ -164,12 +164,12 @@ class TilePool:
         levels = self._reachable(state)
         # From the tiles up, add each level's entries with the new ids of the level below.
         new_ids = np.zeros(0, np.int32)
-        for places in reversed(levels):
-            is_tiles = places is levels[-1]
+        while levels:
+            is_tiles, places = len(levels) == len(self._grids), levels.pop()
             saved, table = (state["tiles"], self._tiles) if is_tiles else (state["groups"], self._groups)
             below, new_ids = new_ids, np.zeros(len(saved), np.int32)
-            for start in range(0, len(places), 2**16):
-                some = places[start : start + 2**16]
+            for start in range(0, len(places), 2**14):
+                some = places[start : start + 2**14]
                 entries = saved[some] if is_tiles else below[np.abs(saved[some])]
                 table.make_room(len(some))
                 found = np.empty(len(some), np.int32)
@@ -220,7 +220,7 @@ class TilePool:
             if places.size and not 0 <= places.min() <= places.max() < len(used):
                 raise damaged
             used[places] = True
-            levels.append(np.flatnonzero(used))
+            levels.append(np.flatnonzero(used).astype(np.int32))
             if not is_tiles:
                 ids = groups[levels[-1]]
         return levels

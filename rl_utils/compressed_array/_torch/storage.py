@@ -28,6 +28,10 @@ class Window(NamedTuple):
     strides: tuple[int, ...]
     offset: int
 
+    def frames_read(self, index: tuple[Any, ...]) -> int:
+        """How many frames `array[index]` decodes."""
+        return np.empty(self.array._ids.shape, np.dtype([]))[index].size  # Items of no bytes take no memory.
+
     def within(self, decoded: torch.Tensor) -> torch.Tensor:
         """The view's part of some rows of `array`, which have been decoded into a contiguous tensor."""
         if self.is_whole:
@@ -38,16 +42,20 @@ class Window(NamedTuple):
 
 
 class Storage:
-    """The images of a contiguous array, one after the other."""
+    """The images of a contiguous array, one after the other.
 
-    def __init__(self, array: CompressedArray) -> None:
-        self.array = array
+    is_excerpt: it is a copy of some rows of another. It is saved alone, so that its file has only those rows.
+    """
+
+    def __init__(self, array: CompressedArray, is_excerpt: bool = False) -> None:
+        self.array, self.is_excerpt = array, is_excerpt
         self._ids = array._ids.reshape(-1, *array._ids.shape[array.frame_axes[0] :])
         self._image = array.shape[array.frame_axes[0] :]  # with any channels that follow it
         self._image_strides = tuple(math.prod(self._image[axis + 1 :]) for axis in range(len(self._image)))
         self._serial = next(_serials)
         self._siblings = _SIBLINGS.setdefault(array._family, _Siblings())
-        self._siblings.members[self._serial] = self
+        if not is_excerpt:
+            self._siblings.members[self._serial] = self
         # Once it is shared with other processes: how often it was written, as they all see it and as this copy does.
         self.writes: torch.Tensor | None = None
         self.seen, self.owner = 0, 0
@@ -63,7 +71,13 @@ class Storage:
         shape = (1, rows, *self._image) if self.array._has_stacks else (rows, *self._image)
         return CompressedArray.in_family(self.array._family, shape, self.array.dtype, self.array.frame_axes)
 
-    def window(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Window:
+    def window(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, for_reading: bool = False
+    ) -> Window:
+        """The images that the view with these sizes, strides and offset lies in.
+
+        A window `for_reading` may have an image twice, and skips those between the view's. It suits `unfold`.
+        """
         unit, inner = math.prod(self._image), len(self._image)
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
         upright = tuple(s if size > 1 else 0 for size, s in zip(self._image, self._image_strides, strict=True))
@@ -72,25 +86,35 @@ class Storage:
         is_whole = offset == 0 and (shape[-inner:], strides[-inner:]) == (self._image, upright)
         is_whole = is_whole and outer >= len(shape) - inner > 0
         outer = len(shape) - inner if is_whole else outer
+        # Later axes that step from image to image too. For reading, each gets an axis of its own before the run.
+        later = [
+            axis for axis in range(outer, len(shape)) if for_reading and strides[axis] and not strides[axis] % unit
+        ]
+        later = [] if is_whole else later
         while True:
             reach = offset + sum(
-                (size - 1) * stride for size, stride in zip(shape[outer:], strides[outer:], strict=True)
+                (shape[axis] - 1) * strides[axis] for axis in range(outer, len(shape)) if axis not in later
             )
             run = reach // unit + 1 if math.prod(shape) else 0
             steps = [stride // unit for stride in strides[:outer]]
-            if outer == 0 or not math.prod(shape) or not _overlap(shape[:outer], steps, run):
+            if for_reading or outer == 0 or not math.prod(shape) or not _overlap(shape[:outer], steps, run):
                 break
             # Each image must be in the window once, or a write to it could be lost.
             outer, is_whole = outer - 1, False
 
-        lengths, steps = (shape[:outer], steps) if is_whole else ((*shape[:outer], run), [*steps, 1])
+        lengths, decoded_strides = list(shape[:outer]), list(strides)
+        if not is_whole:
+            lengths += [*(shape[axis] for axis in later), run]
+            steps += [*(strides[axis] // unit for axis in later), 1]
+            for place, axis in enumerate(later, outer):
+                decoded_strides[axis] = unit * math.prod(lengths[place + 1 :])
         if math.prod(shape) and first + sum((n - 1) * s for n, s in zip(lengths, steps, strict=True)) >= len(self._ids):
             raise RuntimeError("this view reaches past the end of its CompressedTensor")
         id_strides = (*(step * self._ids.strides[0] for step in steps), *self._ids.strides[1:])
         start = first * self._ids.strides[0] if math.prod(shape) else 0
         ids = np.ndarray((*lengths, *self._ids.shape[1:]), np.int32, self._ids, start, id_strides)
         array = self.array._view(ids, None, self.array.frame_axes)
-        return Window(array, outer, is_whole, shape[outer:], strides[outer:], offset)
+        return Window(array, outer, is_whole, shape[outer:], tuple(decoded_strides[outer:]), offset)
 
     # ---- Other processes ----
 
@@ -118,21 +142,24 @@ class Storage:
             self.writes.numpy()[0] = self.seen
 
     def __reduce__(self) -> Any:
-        """Tensors that share are saved in one piece, unless there is one for each episode."""
+        """Tensors that share are saved in one piece, but for a small one, or if there is one for each episode."""
         self.check_fresh()
-        siblings = self._siblings if len(self._siblings.members) <= MANY_ARRAYS else _Siblings({self._serial: self})
-        return pick_storage, (siblings, self._serial)
+        members = list(itertools.islice(self._siblings.members.values(), MANY_ARRAYS + 1))
+        is_small = any(other.array.size > 2 * self.array.size for other in members)
+        if self.is_excerpt or is_small or len(members) > MANY_ARRAYS:
+            return pick_storage, (_Siblings({self._serial: self}, alone=True), self._serial)
+        return pick_storage, (self._siblings, self._serial)
 
 
 class _Siblings:
     """The storages of one family. However many of them a pickle holds, it holds this object, and their frames, once."""
 
-    def __init__(self, members: dict[int, Storage] | None = None) -> None:
-        self.members = weakref.WeakValueDictionary(members or {})
+    def __init__(self, members: dict[int, Storage] | None = None, alone: bool = False) -> None:
+        self.members, self._alone = weakref.WeakValueDictionary(members or {}), alone
 
     def __reduce__(self) -> Any:
         arrays = {serial: storage.array for serial, storage in self.members.items()}
-        (saved,) = save_together(arrays)
+        (saved,) = save_together(arrays, alone=self._alone)
         family = next(iter(arrays.values()))._family
         return load_storages, (_VERSION, family, saved["arrays"], _as_tensors(saved["frames"]))
 

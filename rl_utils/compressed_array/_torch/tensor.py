@@ -15,6 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._array import CompressedArray
+from . import rows as row_operations
 from .storage import Storage, Window
 
 _aten = torch.ops.aten
@@ -86,13 +87,24 @@ class CompressedTensor(torch.Tensor):
     def _window(self) -> Window:
         return self._store.window(*_place(self))
 
+    @functools.cached_property
+    def _reading_window(self) -> Window:
+        """It has at least the outer axes of `_window`, and more if the view's rows overlap."""
+        if self._window.is_whole or self.numel() == 0:
+            return self._window
+        return self._store.window(*_place(self), for_reading=True)
+
     # ---- Reading and writing ----
 
     def _read(self, index: tuple[Any, ...] = (), device: Any = None) -> torch.Tensor:
-        """A plain copy of `self[index]`, where the index is NumPy's and names only the window's outer axes."""
+        """A plain copy of `self[index]`, where the index is NumPy's and names only a window's outer axes."""
         if self.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(_RECORDS_CONSTANTS.format("a CUDA graph"))
         window, device = self._window, device or self.device
+        if not window.is_whole:
+            other = self._reading_window
+            if _axes_named(index) > window.outer_axes or other.frames_read(index) < window.frames_read(index):
+                window = other
         decoded = window.array.tensor((*index, ...), device)
         self._store.check_fresh()
         decoded = decoded if decoded.dtype == self.dtype else decoded.view(self.dtype)
@@ -193,7 +205,7 @@ class CompressedTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedTensor":
         if id(self._store) not in memo:  # Views that are copied together stay views of each other.
             self._store.check_fresh()
-            memo[id(self._store)] = Storage(self._store.array.copy())
+            memo[id(self._store)] = Storage(self._store.array.copy(), self._store.is_excerpt)
         return _make(memo[id(self._store)], *_place(self), self.dtype, self.device)
 
     def __copy__(self) -> Any:
@@ -219,6 +231,11 @@ class CompressedTensor(torch.Tensor):
     def check_fresh(self) -> None:
         """Raise if this is another process's copy of a tensor that has been written to since."""
         self._store.check_fresh()
+
+
+def _axes_named(index: Any) -> int:
+    """How many axes the parts of a NumPy index take."""
+    return sum(part.ndim if isinstance(part, np.ndarray) and part.dtype == bool else 1 for part in index)
 
 
 def _is_traced() -> bool:
@@ -313,13 +330,12 @@ def _numpy_index(tensor: Any, indices: Any) -> tuple[Any, ...] | None:
     parts = [slice(None) if part is None else part.numpy(force=True) for part in indices]
     if any(isinstance(part, np.ndarray) and part.dtype not in (np.int64, np.int32, bool) for part in parts):
         return None
-    axes = sum(part.ndim if isinstance(part, np.ndarray) and part.dtype == bool else 1 for part in parts)
-    return tuple(parts) if axes <= tensor._window.outer_axes else None
+    return tuple(parts) if _axes_named(parts) <= tensor._reading_window.outer_axes else None
 
 
 def _distinct_rows(tensor: Any, indices: Any) -> tuple[np.ndarray, list[Any]] | None:
     """For an index that cuts into images: the rows that it names, and the same index into just those rows."""
-    if not (isinstance(tensor, CompressedTensor) and tensor._window.outer_axes and indices[0] is not None):
+    if not (isinstance(tensor, CompressedTensor) and tensor._reading_window.outer_axes and indices[0] is not None):
         return None
     if indices[0].dtype not in (torch.int64, torch.int32):
         return None
@@ -336,9 +352,26 @@ def _index(_: Any, tensor: Any, indices: Any) -> Any:
     return NotImplemented
 
 
+def _on_named_rows(operation: Any, tensor: Any, *arguments: Any, **keywords: Any) -> Any:
+    """`gather`, `index_copy_` and their kind run on a plain tensor of only the rows that they name."""
+    if not isinstance(tensor, CompressedTensor):
+        return NotImplemented
+    is_write = operation.overloadpacket.__name__.endswith("_")
+    outer_axes = (tensor._window if is_write else tensor._reading_window).outer_axes
+    narrowed = row_operations.narrow(operation, tuple(tensor.shape), outer_axes, arguments)
+    if narrowed is None:
+        return NotImplemented
+    index, arguments = narrowed
+    if not is_write:
+        return operation(tensor._read(index), *arguments, **keywords)
+    with tensor._opened(index) as plain:
+        operation(plain, *arguments, **keywords)
+    return tensor
+
+
 def _index_select(_: Any, tensor: Any, axis: int, rows: torch.Tensor) -> Any:
     if rows.ndim != 1 or rows.dtype == torch.bool or not -tensor.ndim <= axis < tensor.ndim or (rows < 0).any():
-        return NotImplemented
+        return _on_named_rows(_, tensor, axis, rows)
     return _index(_, tensor, [None] * (axis % tensor.ndim) + [rows])
 
 
@@ -346,7 +379,7 @@ def _index_put(_: Any, tensor: Any, indices: Any, values: torch.Tensor, accumula
     index = _numpy_index(tensor, indices)
     if index and tensor._window.is_whole and not accumulate and values.dtype == tensor.dtype:
         tensor._write(index, values)
-    elif distinct := _distinct_rows(tensor, indices):
+    elif (distinct := _distinct_rows(tensor, indices)) and tensor._window.outer_axes:
         rows, within = distinct
         with tensor._opened((rows,)) as plain:
             _aten.index_put_(plain, within, values, accumulate)
@@ -382,7 +415,8 @@ def _clone(_: Any, tensor: CompressedTensor, memory_format: Any = None, device: 
     outline = torch.empty_strided(tensor.shape, tensor.stride(), device="meta").clone(memory_format=memory_format)
     if not (window.is_whole and tensor.numel()):
         return NotImplemented
-    store = Storage(tensor._store.zeros(tensor.numel()))
+    is_excerpt = tensor._store.is_excerpt or tensor.numel() < tensor._store.array.size
+    store = Storage(tensor._store.zeros(tensor.numel()), is_excerpt)
     copy = _make(store, tensor.shape, outline.stride(), 0, tensor.dtype, device or tensor.device)
     if not copy._window.is_whole:  # It was asked for another layout of the images themselves.
         return NotImplemented
@@ -433,6 +467,8 @@ def _handler(operation: Any) -> Callable[..., Any]:
     # In inference mode, `reshape` and others arrive whole. Autograd has taken them apart otherwise.
     if operation.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return lambda operation, *arguments, **keywords: operation.decompose(*arguments, **keywords)
+    if name in row_operations.NAMES:
+        return _on_named_rows
     if torch.Tag.inplace_view in operation.tags:
         return _refuse
     if operation.is_view:

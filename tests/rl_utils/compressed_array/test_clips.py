@@ -240,3 +240,40 @@ def test_rows_that_follow_no_other_are_compressed_too():
     for row, stack in enumerate(stacks):
         array[row] = stack
     assert same(array[:], stacks) and array.nbytes < 600 * 48 * 48 / 4
+
+
+def laps_of_many_envs(envs, moving=True, resets=0.0):
+    """For each of three laps of a ring: the frames stored for each env's step, and the bytes in use at its end."""
+    rng, each, rows = np.random.default_rng(0), np.arange(envs), 10
+    levels = np.zeros((envs, 16, 16), np.uint8)
+    levels[:, :8] = rng.integers(256, size=(envs, 8, 16))
+
+    def frames():
+        images = levels.copy()
+        images[each, 8 + rng.integers(8, size=envs), rng.integers(16, size=envs)] = rng.integers(256) * moving
+        return images
+
+    plain = np.zeros((2, rows, envs, 4, 16, 16), np.uint8)
+    obs = CompressedArray(plain.shape[1:], codec="zstd-3")
+    next_obs = CompressedArray(obs.shape, share=obs)
+    stacks, sizes = np.stack([frames() for _ in range(4)], axis=1), []
+    for _ in range(3):
+        added = obs._pool._added
+        for row in range(rows):
+            obs[row] = plain[0, row] = stacks
+            next_obs[row] = plain[1, row] = stacks = np.concatenate((stacks[:, 1:], frames()[:, None]), axis=1)
+            stacks = np.where(rng.random((envs, 1, 1, 1)) < resets, frames()[:, None], stacks)
+        assert same([obs, next_obs], plain)
+        sizes.append(((obs._pool._added - added) / (rows * envs), obs.nbytes + next_obs.nbytes))
+    return sizes
+
+
+@pytest.mark.parametrize(("envs", "resets"), [(512, 0), (700, 0.02), pytest.param(4096, 0, marks=pytest.mark.slow)])
+def test_many_envs_store_one_frame_a_step_after_the_ring_wraps(envs, resets):
+    (_, first_bytes), _, (frames_a_step, last_bytes) = laps_of_many_envs(envs, resets=resets)
+    assert frames_a_step < 1.05
+    assert last_bytes < 1.25 * first_bytes
+
+
+def test_a_still_screen_is_not_stored_again_when_its_first_row_is_overwritten():
+    assert laps_of_many_envs(3, moving=False)[-1][0] == 0

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import zstandard
 from array_helpers import CODECS, assert_counts, drawn, same, shaded
+from helpers import DATA
+from make_format_samples import centred_images
 
 from rl_utils.compressed_array import CompressedArray, _floats
 
@@ -71,3 +73,52 @@ def test_damaged_numbers_are_refused():
         with pytest.raises(ValueError, match="damaged"):
             array.load_state_dict(state | change)
     assert same(array, depths(3))
+
+
+def noisy(count, size):
+    """Its darkest pixel differs from image to image."""
+    return shaded(count, size) + np.random.default_rng(0).integers(3, size=(count, 3, size, size), dtype=np.uint8)
+
+
+CENTRINGS = {
+    "each channel's mean": lambda x: x / 255 - (x / 255).mean(axis=(2, 3), keepdims=True),
+    "the image's mean, on a GPU": lambda x: (y := x * x.dtype.type(1 / 255)) - y.mean(axis=(1, 2, 3), keepdims=True),
+    "unscaled": lambda x: x - x.mean(axis=(2, 3), keepdims=True),
+}
+
+
+@pytest.mark.parametrize("make", [shaded, drawn, noisy])
+@pytest.mark.parametrize("name", CENTRINGS)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_images_less_their_own_mean_take_under_three_times_their_size_as_uint8(make, name, dtype):
+    images = make(150, 64)
+    images[np.arange(150), :, 0, np.arange(150) % 64] += np.arange(150, dtype=np.uint8)[:, None] // 8  # so means differ
+    assert row_by_row(CENTRINGS[name](images.astype(dtype))).nbytes < 3 * row_by_row(images).nbytes
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_every_bit_comes_back_from_images_that_are_almost_centred(codec):
+    images = CENTRINGS["each channel's mean"](np.concatenate((shaded(6), drawn(6))).astype(np.float32))
+    images[1, 0, 3, 3] = np.nextafter(images[1, 0, 3, 3], 1)
+    images[2, :, 0, 0] = np.nan, np.inf, 2
+    images[7] = drawn(1)[0] / np.float32(255) - np.float32(40) / np.float32(255)
+    images[7, 0, 0, 0] = -0.0
+    images[8] = 1e-42
+    array = row_by_row(np.moveaxis(images, 1, -1).copy(), codec=codec)
+    assert array.state_dict()["version"] == 6
+    assert same(pickle.loads(pickle.dumps(array)), array)
+    for other in ("auto", "zstd-3"):
+        loaded = CompressedArray(array.shape, array.dtype, codec=other)
+        loaded.load_state_dict(array.state_dict())
+        assert same(loaded, array)
+    array[:6] = array[6:]
+    assert_counts(array._pool, array._ids)
+
+
+def test_one_offset_for_all_images_stays_in_a_table():
+    assert row_by_row(shaded(9) / np.float32(255) - np.float32(0.25)).state_dict()["version"] == 3
+
+
+def test_the_stored_sample_of_centred_images_opens():
+    saved = pickle.loads((DATA / "formats" / "frames_v6.pkl").read_bytes())["centred"]
+    assert np.allclose(saved, centred_images(), rtol=0, atol=1e-6)  # Another NumPy may round the mean differently.

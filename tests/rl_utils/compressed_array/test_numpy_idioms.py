@@ -192,3 +192,34 @@ def test_a_write_runs_the_same_lines_beside_a_thousand_arrays_as_beside_none():
         return next(n for n in lines if not (first.fill(0) or fails_at_line(n, KeyError, lambda: first.fill(1))))
 
     assert lines_in_a_write(1000) == lines_in_a_write(0)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(9, 256, 12288), (9, 1, 7056), (9, 4096, 4096), (9, 4096, 784), (9, 16, 784), (9, 8, 4, 7056), (9, 64, 4096, 3)],
+)
+def test_flattened_images_are_refused_with_what_to_pass(shape):
+    with pytest.raises(ValueError, match=r"flattened images.*own axes.*frame_axes=\(-"):
+        CompressedArray(shape)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (9, 1080, 1920),
+        (9, 375, 1242),
+        (9, 768, 1024),
+        (9, 2160, 3840, 3),
+        (9, 3, 128, 512),
+        (9, 1, 64, 2048),
+        (9, 480, 640, 3),
+    ],
+)
+def test_large_and_wide_images_are_not_taken_for_flattened_ones(shape):
+    assert CompressedArray(shape).shape == shape
+
+
+def test_any_shape_is_taken_once_its_axes_are_named():
+    array = CompressedArray((2, 8, 4096), frame_axes=(-2, -1))
+    array[1] = 7
+    assert same(array.astype(np.int8), array[:].astype(np.int8))

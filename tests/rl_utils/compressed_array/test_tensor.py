@@ -107,7 +107,43 @@ def random_operation(rng, x):
             lambda t: t.__setitem__(rows, t[-1].clone()),
             lambda t: t.index_put_((rows,), some, accumulate=True),
         ]
+    if x.numel() and x.ndim:
+        operations += row_operations(rng, x, values)
     return rng.choice(operations)
+
+
+def row_operations(rng, x, values):
+    """Some of their indices are negative or too large, which not all of them allow."""
+    axis = rng.choice([0, 0, rng.randrange(-x.ndim, x.ndim)])
+    length = x.shape[axis]
+    listed = torch.tensor(rng.sample(range(length), min(length, 2))) + rng.choice([0, 0, 0, 0, -length, 1])
+    listed_values = values(x.narrow(axis, 0, len(listed)).shape)
+    shape = [rng.choice([size, size, rng.randint(1, size)]) for size in x.shape]
+    shape[axis] = len(listed)
+    wide = listed.view([-1 if other == axis % x.ndim else 1 for other in range(x.ndim)]).expand(shape)
+    mixed, wide_values = values(shape).long() % length, values(shape)
+    flat = torch.tensor([rng.randrange(x.numel()), -rng.randint(1, x.numel())])
+    mask = (torch.arange(len(x)) == rng.randrange(4)).view(-1, *[1] * (x.ndim - 1))
+    whole, two = values(x.shape), values((2,))
+    return [
+        lambda t: t.index_copy_(axis, listed, listed_values),
+        lambda t: t.index_fill_(axis, listed, 7),
+        lambda t: t.index_fill_(axis, listed[:0], torch.tensor(7)),
+        lambda t: t.index_add_(axis, listed * 0, listed_values),
+        lambda t: torch.index_select(t, axis, listed, out=listed_values.clone()),
+        lambda t: t.index_select(axis, listed[0]),
+        lambda t: t.gather(axis, wide),
+        lambda t: torch.gather(t, axis, mixed, out=wide_values.clone()),
+        lambda t: t.scatter_(axis, wide, wide_values),
+        lambda t: t.scatter_(axis, mixed, 5),
+        lambda t: t.scatter_add_(axis, mixed, wide_values),
+        lambda t: t.scatter_reduce_(axis, mixed, wide_values, "amax", include_self=False),
+        lambda t: t.take(flat),
+        lambda t: t.put_(flat, two, accumulate=True),
+        lambda t: t.masked_fill_(mask, 2),
+        lambda t: t.masked_select(mask & (whole > 4)),
+        lambda t: t.masked_scatter_(mask, whole),
+    ]
 
 
 @pytest.mark.slow
@@ -126,7 +162,7 @@ def test_random_views_and_operations_give_what_a_plain_tensor_gives(shape, dtype
     plain = torch.randint(200, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     ours = holding(plain)
     with mode():
-        for _ in range(400):
+        for _ in range(600):
             theirs_view, our_view = plain, ours
             for _ in range(rng.randrange(4)):
                 view = random_view(rng, theirs_view)
@@ -143,7 +179,7 @@ def test_random_views_and_operations_give_what_a_plain_tensor_gives(shape, dtype
                 assert found is expected or (found.dtype == expected.dtype and torch.equal(found, expected))
                 assert torch.equal(our_view, theirs_view)
             assert torch.equal(ours, plain)
-    assert compared > 300
+    assert compared > 450
     del our_view, found
     gc.collect()
     ours[0] = 0
@@ -162,6 +198,58 @@ def test_views_decode_nothing_and_an_index_only_its_rows(decoded):
     assert torch.equal(last[[2], [1]], plain[2:3, 1].permute(0, 2, 3, 1)) and decoded == [6, 3, 3]
     assert torch.equal(ours.view(24, -1)[[9]], IMAGES[9].view(1, -1)) and decoded == [6, 3, 3, 3]
     assert torch.equal(flat[[4, 4], :, [0, 9]], IMAGES[[4, 4], :, [0, 9]]) and decoded == [6, 3, 3, 3, 3]
+
+
+ROWS, TWO = torch.tensor([9, 5]), IMAGES[:2]
+WIDE = ROWS.view(2, 1, 1, 1).expand(TWO.shape)
+ON_A_FEW_ROWS = {  # and how many rows each may decode
+    "index_copy_": (lambda x: x.index_copy_(0, ROWS, TWO), 2),
+    "index_fill_": (lambda x: x.index_fill_(0, -ROWS, 3), 2),
+    "index_add_": (lambda x: x.index_add_(0, ROWS, TWO), 2),
+    "index_select into": (lambda x: torch.index_select(x, 0, ROWS, out=TWO.clone()), 2),
+    "scatter_": (lambda x: x.scatter_(0, WIDE, TWO), 2),
+    "scatter_ along time": (lambda x: x.view(2, 12, 3, 32, 32).scatter_(1, WIDE[None], TWO[None]), 2),
+    "gather": (lambda x: x.gather(0, WIDE), 2),
+    "gather within images": (lambda x: x.gather(3, WIDE), 2),
+    "gather of flattened images": (lambda x: x.flatten(1).gather(0, WIDE.flatten(1)), 2),
+    "take_along_dim": (lambda x: x.take_along_dim(ROWS.view(2, 1, 1, 1), 0), 2),
+    "take": (lambda x: x.take(ROWS * 3100), 2),
+    "masked_fill_": (lambda x: x.masked_fill_((torch.arange(24) % 12 == 1).view(-1, 1, 1, 1), 0), 2),
+    "unfold": (lambda x: x.unfold(0, 4, 1)[ROWS], 8),
+    "unfold, then time first": (lambda x: x.unfold(0, 4, 1).movedim(-1, 1)[ROWS], 8),
+    "unfold, for one env": (lambda x: x.view(6, 4, 3, 32, 32).unfold(0, 2, 1)[[0, 3], [1, 2]], 4),
+    "unfold, one window": (lambda x: x.view(6, 4, 3, 32, 32).unfold(0, 2, 1)[3, 2] + 1, 2),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_FEW_ROWS)
+def test_an_operation_on_a_few_rows_decodes_only_those(name, decoded):
+    (operation, rows), ours, plain = ON_A_FEW_ROWS[name], holding(IMAGES), IMAGES.clone()
+    found = operation(ours)
+    assert sum(decoded) <= 3 * rows
+    assert torch.equal(found, operation(plain))
+    assert torch.equal(ours, plain)
+
+
+def test_a_row_out_of_range_is_refused_without_decoding(decoded):
+    with pytest.raises(IndexError, match="index 24 is out of bounds"):
+        holding(IMAGES).index_copy_(0, torch.tensor([0, 24]), TWO)
+    assert decoded == []
+
+
+@pytest.mark.parametrize("codec", ["auto", "tiles", "none"])
+def test_a_clone_of_two_rows_is_saved_without_the_others(codec):
+    ours = holding(IMAGES, codec=codec)
+    whole = len(pickle.dumps(ours))
+    clone = ours[5:7].clone()
+    only_those = len(pickle.dumps(holding(IMAGES[5:7], codec=codec)))
+    for saved in (clone, copy.deepcopy(clone), clone.clone(), clone.array):
+        assert len(pickle.dumps(saved)) < 1.6 * only_those < whole
+    assert len(pickle.dumps(ours)) == whole
+    loaded, loaded_clone = through_torch_save((ours, clone))
+    assert torch.equal(loaded, IMAGES)
+    assert torch.equal(loaded_clone, IMAGES[5:7])
+    assert len(pickle.dumps(loaded_clone)) < 1.6 * only_those
 
 
 def test_what_would_miss_the_images_raises():
