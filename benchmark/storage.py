@@ -23,6 +23,7 @@ from cleanrl_compressed.il_offline import CompressedDataset
 from rl_utils import checkpoint, cli, datasets
 from rl_utils._display.terminal import short_errors
 from rl_utils.codecs import check_compression
+from rl_utils.compressed_array import POOL_CODECS
 from rl_utils.datasets._clips.convert import convert
 from rl_utils.envs import Envs
 from rl_utils.errors import UserError
@@ -31,7 +32,7 @@ from rl_utils.models import find_model, load_model
 
 @dataclass
 class _Args:
-    """Saving and loading at full size. The datasets repeat a short recording, which is fair to clips alone."""
+    """Saving and loading at full size. Clips get a short recording repeated, which is fair to them alone."""
 
     what: tyro.conf.Positional[Literal["checkpoint", "datasets"]]
     """a MsPacman replay buffer, or Pong datasets"""
@@ -52,12 +53,19 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float, int]:
 
 
 def _checkpoint(args: _Args, folder: Path) -> str:
-    recording, path = record("MsPacmanNoFrameskip-v4", args.size), folder / "checkpoint.zip"
+    is_pool = check_compression(args.compression) in POOL_CODECS  # A pool would store a repeat for free.
+    recording = record("MsPacmanNoFrameskip-v4", args.size if is_pool else min(args.size, 50_000))
+    path = folder / "checkpoint.zip"
     saved, loaded = (
         dqn.CompressedReplayBuffer(args.size, *recording.spaces, compression=args.compression, seed=0) for _ in "ab"
     )
     for index in range(args.size):
-        saved.add(*recording.step(index))
+        saved.add(*recording.step(index % len(recording)))
+    # Numba loads each kernel at its first call, which is no part of a checkpoint's cost.
+    first = dqn.CompressedReplayBuffer(5000, *recording.spaces, compression=args.compression)
+    for index in range(min(args.size, 5000)):
+        first.add(*recording.step(index))
+    first.load_state_dict(first.state_dict())
     _, save_seconds, save_peak = _timed(lambda: checkpoint.save(path, saved.state_dict()))
     _, load_seconds, load_peak = _timed(lambda: loaded.load_state_dict(checkpoint.load(path)))
     if not saved.sample(256).observations.equal(loaded.sample(256).observations):
@@ -109,7 +117,7 @@ def _datasets(args: _Args, folder: Path) -> str:
         q_network, rng = load_model(dqn.QNetwork(envs), find_model(str(args.model)).path), np.random.default_rng(0)
         return lambda obs: dqn.epsilon_greedy(q_network, obs, envs.single_action_space.n, 0.2, rng, "cpu")
 
-    if check_compression(args.compression) in ("tiles", "residuals", "auto"):
+    if check_compression(args.compression) in POOL_CODECS:
         raise UserError("a pool would store the repeated recording for free: measure datasets with a codec for clips")
     recording = record("PongNoFrameskip-v4", min(args.size, 10_000), 1, expert if args.model else None)
     rows = []

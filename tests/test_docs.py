@@ -73,6 +73,7 @@ SHRINK = {
     "benchmark.offline": "--size 100 --shard-size 50 --updates 1 --memory-cap-gb 1000 --rounds 1 --release None",
     "benchmark.sb3_ddpg": "--total-timesteps 20 --learning-starts 16 --eval-episodes 1",
     "benchmark.states": "--steps 60",
+    "benchmark.scale": "--envs 3 --rows 4 --steps 4 --tensor-rows 12",
     "benchmark.storage": "--size 100",
     "benchmark.curves": "--window 0",
     "benchmark.training": "--rounds 1 --release None",
