@@ -57,7 +57,7 @@ class Args(OfflineArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """Conservative Q-learning on Atari from a dataset. One step is one update."""
 
     # The bases add the data (--dataset), an expert to record it from (--expert), their env (--env-id), and the flags
-    # that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # that change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -513,7 +513,7 @@ def train(args: Args) -> Path:
         # With --cudagraphs, the same work is replayed on the GPU without Python.
         update = run.accelerate(gradient_step, optimizer)
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": data}
         run.resume(state, model=q_network, buffer=data, trained_on=envs)
 

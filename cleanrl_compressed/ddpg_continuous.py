@@ -39,7 +39,7 @@ from rl_utils.transitions import episode_ends, random_stream
 class Args(flags.SpeedArgs):
     """Deep deterministic policy gradient for continuous actions."""
 
-    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # The bases add the flags that change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -449,7 +449,7 @@ def train(args: Args) -> Path:
         update_actor = run.accelerate(actor_step, actor_optimizer)
         policy = run.accelerate(actor)
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {
             "actor": actor,
             "target_actor": target_actor,

@@ -86,7 +86,7 @@ CPU = {
 class Args(flags.SpeedArgs, flags.PrecisionArgs):
     """DrQ-v2: continuous control from pixels, with a losslessly compressed replay buffer."""
 
-    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # The bases add the flags that change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -218,12 +218,12 @@ class Batch(NamedTuple):
 
 
 class CompressedReplayBuffer(SavedBuffer):
-    """CleanRL's ring of transitions, with `CompressedArray` for `np.zeros`, and with n-step returns.
+    """CleanRL's circular buffer, with `CompressedArray` in place of `np.zeros`, and with n-step returns.
 
     `SavedBuffer` adds `state_dict` and `nbytes`, for checkpoints and logs.
 
-    Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
-    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of images
+    Layout: each array of the buffer has one slot for each transition, and a new transition overwrites the oldest.
+    The envs take turns, so the step after slot i is in slot i + n_envs. The two arrays of images
     share their frames, so each is kept once, however many stacks it is in.
     """
 
@@ -324,7 +324,7 @@ class CompressedReplayBuffer(SavedBuffer):
         self.terminated[slots] = terminated
         self.added += n_envs
         for env, slot in enumerate(slots.tolist()):
-            # The last step has a successor only if this one starts where it ended. A reset may come unannounced.
+            # The last step has a successor only if this one starts where it ended, as a reset may have no done.
             if obs[env].tobytes() == self.last_next_obs[env]:
                 self.has_successor[slot - n_envs] = True
             self.has_successor[slot] = False
@@ -622,7 +622,7 @@ def train(args: Args) -> Path:
         update = run.accelerate(gradient_step, *optimizers)
         policy = run.accelerate(agent)
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {
             "agent": agent,
             "target_critic": target_critic,

@@ -40,7 +40,7 @@ class Args(OfflineArgs, flags.PrecisionArgs):
     """Behaviour cloning on Atari from a dataset. One step is one update."""
 
     # The bases add the data (--dataset), an expert to record it from (--expert), their env (--env-id), and the flags
-    # that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # that change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -371,7 +371,7 @@ def train(args: Args) -> Path:
         del sources  # An open pickle holds all its frames uncompressed.
         data.check_actions(envs.single_action_space.n)
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {"q_network": q_network, "optimizer": optimizer, "buffer": data}
         run.resume(state, model=q_network, buffer=data, trained_on=envs)
 

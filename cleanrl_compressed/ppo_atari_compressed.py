@@ -40,7 +40,7 @@ class Args(AtariArgs, flags.RecordingArgs, flags.SpeedArgs, flags.PrecisionArgs)
     """Proximal policy optimisation on Atari and other image envs, with a losslessly compressed rollout."""
 
     # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
-    # shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -289,9 +289,9 @@ def _orthogonal(layer: nn.Conv2d | nn.Linear, gain: float = math.sqrt(2)) -> nn.
 
 
 def convolutions(shape: tuple[int, int, int]) -> nn.Sequential:
-    """DQN's three, which turn 84x84 frames into 3,136 features. They would leave nothing of a side below 36."""
+    """The three of DQN's paper, which turn 84x84 frames into 3,136 features. They need sides of 36 or more."""
     channels, height, width = shape
-    if min(height, width) < 36:  # A small grid gets MinAtar's single one: Young and Tian (2019), arXiv:1903.03176
+    if min(height, width) < 36:  # A small grid gets MinAtar's convolution: Young and Tian (2019), arXiv:1903.03176
         return nn.Sequential(_orthogonal(nn.Conv2d(channels, 16, kernel_size=3)), nn.Flatten(), nn.ReLU(inplace=True))
     return nn.Sequential(
         _orthogonal(nn.Conv2d(channels, 32, kernel_size=8, stride=4)),
@@ -393,8 +393,8 @@ def bootstrap_time_limits(
 def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """The loss to minimise, and its parts for the logs. It is the negative of the paper's equation 9:
 
-        r_t    = pi(a_t | s_t) / pi_old(a_t | s_t)
-        L_CLIP = mean of min(r_t A_t, clip(r_t, 1 - epsilon, 1 + epsilon) A_t)
+        ratio  = pi(a_t | s_t) / pi_old(a_t | s_t)
+        L_CLIP = mean of min(ratio A_t, clip(ratio, 1 - epsilon, 1 + epsilon) A_t)
         L_VF   = mean of (V(s_t) - R_t)^2 / 2
         L      = -L_CLIP + c_1 L_VF - c_2 S, where S is the policy's mean entropy
 
@@ -410,7 +410,7 @@ def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, 
         minibatch = ranks.gather(advantages)  # Under torchrun, this joins those of all ranks.
         if len(minibatch) > 1:  # One sample has no standard deviation.
             advantages = (advantages - minibatch.mean()) / (minibatch.std() + 1e-8)
-    # The minimum removes any gain from pushing the ratio beyond its range, and keeps any loss.
+    # The minimum is a pessimistic bound: pushing the ratio beyond its range can lose, but never gain.
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
 
@@ -473,7 +473,7 @@ def train(args: Args) -> Path:
         update = run.accelerate(gradient_step, optimizer)
         predict = run.accelerate(agent.logits_and_values)
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {"agent": agent, "optimizer": optimizer, "buffer": rb}
         run.resume(state, model=agent, envs=envs, buffer=rb, is_rollout=True)
 
@@ -520,7 +520,7 @@ def train(args: Args) -> Path:
             rb.compute_returns_and_advantage(last_values, envs.episode_starts)
 
             if args.anneal_lr:
-                # Anneal from the rollout's first step; from its last, the final update would have lr 0.
+                # lr = learning_rate (1 - step / total), at the rollout's first step. At its last, lr would end at 0.
                 all_envs = args.num_envs * ranks.count()
                 progress = run.progress_at(run.step - all_envs)
                 remaining = 1 - progress + (args.num_steps - 1) * all_envs / args.total_timesteps

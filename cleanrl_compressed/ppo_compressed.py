@@ -52,7 +52,7 @@ CONTINUOUS = {
     "norm_reward": True,
     "eval_frequency": 100_000,
 }
-# These settings are ours. They take the Atari PPO's rollout, and scale the rewards where that clips them.
+# These settings are ours. They take the Atari PPO's rollout, and normalise rewards instead of clipping them.
 IMAGES = {
     "total_timesteps": 1_000_000,
     "num_envs": 8,
@@ -67,7 +67,7 @@ class Args(EnvArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """Proximal policy optimisation for any Gymnasium env, with its images losslessly compressed."""
 
     # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
-    # shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -152,8 +152,8 @@ def make_env(env_id: str, render_mode: str | None = None, **settings: Any) -> gy
     """Training, evaluation and video all use this."""
     # An observation becomes a dict of vectors, and of images as (frames, channels, height, width).
     env = make_inputs(env_id, render_mode, **settings)
-    # A discrete action is a row of choices, each among a few options. A Discrete space has one choice, and a
-    # MultiBinary space one of two options for each button. obs["action_mask"] says which options are allowed now.
+    # A discrete action becomes a vector, with one category in each dimension. A Discrete space has one dimension, and
+    # a MultiBinary space one of two categories for each button. obs["action_mask"] says which are allowed now.
     env = ActionMasks(env)
     # A continuous action is a vector in which -1 and 1 stand for the env's bounds. It is clipped to those.
     env = FlatActions(env)
@@ -258,11 +258,11 @@ class CompressedRolloutBuffer(SavedBuffer):
         next_values = np.concatenate((self.values[self.n_envs :], last_values))
         next_values = np.where(self.ended, self.final_values, next_values)
         td_errors = self.rewards + self.gamma * next_values - self.values
-        carried = np.where(self.ended, 0, self.gamma * self.gae_lambda)
+        gae_decay = np.where(self.ended, 0, self.gamma * self.gae_lambda)
         advantage = np.zeros(self.n_envs)
         for start in reversed(range(0, self.capacity, self.n_envs)):
             rows = slice(start, start + self.n_envs)
-            advantage = td_errors[rows] + carried[rows] * advantage
+            advantage = td_errors[rows] + gae_decay[rows] * advantage
             self.advantages[rows] = advantage
 
     def get(self, rows: np.ndarray) -> Batch:
@@ -297,7 +297,7 @@ class RunningStatistics(nn.Module):
         self.register_buffer("var", torch.ones(size))
 
     def update(self, vectors: torch.Tensor) -> None:
-        """Take in (batch, size). The variance of old and new together is that within each, and that between them."""
+        """Take in (batch, size), by Chan et al.'s rule: the variance within old and new, plus that between them."""
         self.count += len(vectors)
         share = len(vectors) / self.count  # of the new ones
         shift = vectors.mean(dim=0) - self.mean
@@ -343,9 +343,9 @@ def _orthogonal(layer: nn.Conv2d | nn.Linear, gain: float = math.sqrt(2)) -> nn.
 
 
 def convolutions(shape: tuple[int, int, int]) -> nn.Sequential:
-    """DQN's three, which turn 84x84 frames into 3,136 features. They would leave nothing of a side below 36."""
+    """The three of DQN's paper, which turn 84x84 frames into 3,136 features. They need sides of 36 or more."""
     channels, height, width = shape
-    if min(height, width) < 36:  # A small grid gets MinAtar's single one: Young and Tian (2019), arXiv:1903.03176
+    if min(height, width) < 36:  # A small grid gets MinAtar's convolution: Young and Tian (2019), arXiv:1903.03176
         return nn.Sequential(_orthogonal(nn.Conv2d(channels, 16, kernel_size=3)), nn.Flatten(), nn.ReLU(inplace=True))
     return nn.Sequential(
         _orthogonal(nn.Conv2d(channels, 32, kernel_size=8, stride=4)),
@@ -408,7 +408,7 @@ class Agent(nn.Module):
         if self.is_continuous:  # The actor gives the mean of a Gaussian, whose width does not depend on the state.
             outputs = envs.single_action_space.shape[0]
             self.actor_logstd = nn.Parameter(torch.zeros(outputs))
-        else:  # The actor gives a logit for each option of each choice.
+        else:  # The actor gives a logit for each category of each dimension of the action.
             outputs = math.prod(spaces["action_mask"].shape)
         self.critic = mlp(features, hidden_size, 1, last_gain=1.0)
         # The small gain makes the first policy nearly uniform, or centred, so that it explores.
@@ -425,7 +425,7 @@ class Agent(nn.Module):
         return joined(parts)
 
     def logits(self, features: torch.Tensor, action_mask: torch.Tensor) -> torch.Tensor:
-        """(batch, choices, options). A forbidden option gets a logit so low that its probability is exactly 0."""
+        """(batch, dimensions, categories). A forbidden one gets a logit so low that its probability is exactly 0."""
         return torch.where(action_mask, self.actor(features).view(action_mask.shape), -1e9)
 
     def value(self, obs: Observations) -> torch.Tensor:
@@ -441,9 +441,9 @@ class Agent(nn.Module):
             log_probs = -0.5 * z.square() - (self.actor_logstd + 0.5 * math.log(2 * math.pi))
             entropies = (self.actor_logstd + 0.5 * math.log(2 * math.pi * math.e)).expand_as(z)
         else:
-            of_options = self.logits(features, obs["action_mask"]).log_softmax(dim=2)
-            log_probs = of_options.gather(2, actions.unsqueeze(2)).squeeze(2)
-            entropies = -(of_options.exp() * of_options).sum(dim=2)
+            all_log_probs = self.logits(features, obs["action_mask"]).log_softmax(dim=2)
+            log_probs = all_log_probs.gather(2, actions.unsqueeze(2)).squeeze(2)
+            entropies = -(all_log_probs.exp() * all_log_probs).sum(dim=2)
         # The parts of an action are drawn independently, so their log-probabilities and their entropies add up.
         return log_probs.sum(dim=1), entropies.sum(dim=1), self.critic(features).squeeze(1)
 
@@ -496,8 +496,8 @@ def evaluate(
 def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """The loss to minimise, and its parts for the logs. It is the negative of the paper's equation 9:
 
-        r_t    = pi(a_t | s_t) / pi_old(a_t | s_t)
-        L_CLIP = mean of min(r_t A_t, clip(r_t, 1 - epsilon, 1 + epsilon) A_t)
+        ratio  = pi(a_t | s_t) / pi_old(a_t | s_t)
+        L_CLIP = mean of min(ratio A_t, clip(ratio, 1 - epsilon, 1 + epsilon) A_t)
         L_VF   = mean of (V(s_t) - R_t)^2 / 2
         L      = -L_CLIP + c_1 L_VF - c_2 S, where S is the policy's mean entropy
 
@@ -513,7 +513,7 @@ def ppo_loss(agent: nn.Module, batch: Batch, args: Args) -> tuple[torch.Tensor, 
         minibatch = ranks.gather(advantages)  # Under torchrun, this joins those of all ranks.
         if len(minibatch) > 1:  # One sample has no standard deviation.
             advantages = (advantages - minibatch.mean()) / (minibatch.std() + 1e-8)
-    # The minimum removes any gain from pushing the ratio beyond its range, and keeps any loss.
+    # The minimum is a pessimistic bound: pushing the ratio beyond its range can lose, but never gain.
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
 
@@ -548,7 +548,7 @@ def train(args: Args) -> Path:
         run.set_precision(agent)
         if initial_model:
             run.load_initial_model(agent, initial_model, envs)
-        if args.preset is None and (agent.image_keys or agent.is_continuous):
+        if args.preset is None and not run.resumed and (agent.image_keys or agent.is_continuous):
             notice(f"--preset {'images' if agent.image_keys else 'continuous'} has settings for this kind of env")
         weights = list(agent.parameters())
         optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=True)
@@ -582,7 +582,7 @@ def train(args: Args) -> Path:
         # With --cudagraphs, the same work is replayed on the GPU without Python.
         update = run.accelerate(gradient_step, optimizer)
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {"agent": agent, "optimizer": optimizer, "reward_scaler": reward_scaler, "buffer": rb}
         run.resume(state, model=agent, envs=envs, buffer=rb, is_rollout=True)
 
@@ -633,7 +633,7 @@ def train(args: Args) -> Path:
 
             # LEARN from the rollout, for a few epochs.
             if args.anneal_lr:
-                # Anneal from the rollout's first step; from its last, the final update would have lr 0.
+                # lr = learning_rate (1 - step / total), at the rollout's first step. At its last, lr would end at 0.
                 all_envs = args.num_envs * ranks.count()
                 progress = run.progress_at(run.step - all_envs)
                 remaining = 1 - progress + (args.num_steps - 1) * all_envs / args.total_timesteps
@@ -648,7 +648,7 @@ def train(args: Args) -> Path:
                 if args.target_kl and ranks.gather(metrics["losses/approx_kl"][None]).mean() > args.target_kl:
                     break
 
-            # The normaliser changes only now. Any earlier, the ratio r_t would differ from 1 before the first update.
+            # The normaliser changes only now. Any earlier, the ratio would differ from 1 before the first update.
             if agent.normaliser is not None:
                 vectors = {key: rb.observations[key] for key in agent.vector_keys}
                 agent.normaliser.update(ranks.gather(agent.vectors(to_device_together(run.device, **vectors))))

@@ -71,7 +71,7 @@ class Args(AtariArgs, flags.LoggingArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """Rainbow on Atari and other image envs, with a losslessly compressed, prioritised replay buffer."""
 
     # The bases add the flags that prepare the env, such as --frame-stack, --image-size and --env-kwargs, and those that
-    # shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -287,8 +287,8 @@ class CompressedReplayBuffer(SavedBuffer):
 
     `SavedBuffer` adds `state_dict` and `nbytes`, for checkpoints and logs.
 
-    Layout: each column of the ring has one slot for each transition, and a new transition overwrites the oldest.
-    The envs take turns, so the step after slot i is in slot i + n_envs. The two columns of images
+    Layout: each array of the buffer has one slot for each transition, and a new transition overwrites the oldest.
+    The envs take turns, so the step after slot i is in slot i + n_envs. The two arrays of images
     share their frames, so each is kept once, however many stacks it is in.
 
     Transitions are numbered as they come, and number t lies in slot t % capacity. A sum tree holds p^alpha for each
@@ -402,7 +402,7 @@ class CompressedReplayBuffer(SavedBuffer):
         self.terminated[slots] = terminated
         self.added += n_envs
         for env, slot in enumerate(slots.tolist()):
-            # The last step has a successor only if this one starts where it ended. A reset may come unannounced.
+            # The last step has a successor only if this one starts where it ended, as a reset may have no done.
             continues = obs[env].tobytes() == self.last_next_obs[env]
             self.last_next_obs[env] = b"" if ended[env] else next_obs[env].tobytes()
             self.has_successor[slot - n_envs] |= continues
@@ -506,9 +506,9 @@ class CompressedReplayBuffer(SavedBuffer):
 
 
 def convolutions(shape: tuple[int, int, int]) -> nn.Sequential:
-    """DQN's three, which turn 84x84 frames into 3,136 features. They would leave nothing of a side below 36."""
+    """The three of DQN's paper, which turn 84x84 frames into 3,136 features. They need sides of 36 or more."""
     channels, height, width = shape
-    if min(height, width) < 36:  # A small grid gets MinAtar's single one: Young and Tian (2019), arXiv:1903.03176
+    if min(height, width) < 36:  # A small grid gets MinAtar's convolution: Young and Tian (2019), arXiv:1903.03176
         return nn.Sequential(nn.Conv2d(channels, 16, kernel_size=3), nn.Flatten(), nn.ReLU(inplace=True))
     return nn.Sequential(
         nn.Conv2d(channels, 32, kernel_size=8, stride=4),
@@ -771,7 +771,7 @@ def train(args: Args) -> Path:
         update = run.accelerate(gradient_step, optimizer)
         acting_network = run.accelerate(q_network)
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {"q_network": q_network, "target_network": target_network, "optimizer": optimizer, "buffer": rb}
         log = run.dataset_log(args.log_dataset, env_maker(args), envs)  # With --log-dataset, it keeps every step.
         run.resume(state, model=q_network, envs=envs, buffer=rb, updates_after=args.learning_starts)

@@ -98,7 +98,7 @@ CPU = {
 class Args(DemonstrationArgs, flags.SpeedArgs, flags.PrecisionArgs):
     """RLPD: soft actor-critic that learns from demonstrations too, with a losslessly compressed replay buffer."""
 
-    # The bases add --dataset, --cloning-steps, --image-size, --frame-stack, and the flags that shape no learning.
+    # The bases add --dataset, --cloning-steps, --image-size, --frame-stack, and the flags that change no weight.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -121,7 +121,7 @@ class Args(DemonstrationArgs, flags.SpeedArgs, flags.PrecisionArgs):
     from_pixels: flags.ForEnv[bool] = False
     """if the env's observations hold no image, learn from what it renders instead"""
     action_repeat: flags.ForEnv[flags.Length | None] = None
-    """how often each action is taken; by default twice on dm_control from pixels, and otherwise once"""
+    """how many times each action is taken; by default twice on dm_control from pixels, and otherwise once"""
 
     # The replay buffer
     compression: str = "auto"
@@ -459,8 +459,8 @@ class Actor(nn.Module):
         noise = torch.randn_like(mean)
         u = mean + log_std.exp() * noise
         log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
-        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # This form stays finite where tanh rounds to 1.
-        return u.tanh(), (log_normal - log_slope).sum(dim=1, keepdim=True)
+        log_det_jacobian = 2 * (math.log(2) - u - F.softplus(-2 * u))  # This form stays finite where tanh rounds to 1.
+        return u.tanh(), (log_normal - log_det_jacobian).sum(dim=1, keepdim=True)
 
 
 class Critics(nn.Module):
@@ -544,7 +544,10 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def widen_actions(self, bounds: gym.spaces.Box) -> None:
-        """Extend the range of a trained agent's actions to cover `bounds`, and keep what it has learnt."""
+        """Extend the range of a trained agent's actions to cover `bounds`, and keep what it has learnt.
+
+        Only --init-model needs this. It is no part of RLPD, so a first reading can skip it.
+        """
         middle, radius = self.action_middle.clone(), self.action_radius.clone()
         low, high = (torch.tensor(bound, device=middle.device) for bound in (bounds.low, bounds.high))
         grows = (low < middle - 1.001 * radius) | (high > middle + 1.001 * radius)  # Less than that is rounding.
@@ -632,7 +635,7 @@ def cloning_term(agent: Agent, features: list[torch.Tensor], actions: torch.Tens
 def critic_loss(
     agent: Agent, target: Agent, batch: Batch, args: Args
 ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-    """Returns the loss, the values Q_i(s, a), and the features of s. Only this loss trains the encoder.
+    """Returns the loss, the values Q_i(s, a), and the features of s. The actor's loss never trains the encoder.
 
         y = r + gamma (min over a random subset of Q'_i(s', a') - alpha log pi(a' | s')), or r at a termination
         L = mean over all critics of (Q_i(s, a) - y)^2, where a' is drawn from pi(. | s')
@@ -652,14 +655,14 @@ def critic_loss(
     features = agent.encoder(batch.observations, args.max_shift)
     values = agent.critics(features, agent.unit_actions(batch.actions))
     loss = (values - targets).square().mean()
-    loss = loss + cloning_term(agent, features, batch.actions, args)  # Of this term, only the encoder learns here.
+    loss = loss + cloning_term(agent, features, batch.actions, args)  # Only the encoder gets its gradient here.
     return loss, values.detach(), [each.detach() for each in features]
 
 
 def actor_loss(agent: Agent, features: list[torch.Tensor], taken: torch.Tensor, args: Args) -> tuple[torch.Tensor, ...]:
     """Returns the actor's loss, the temperature's loss and the entropy. `taken` are the batch's own actions, for BC.
 
-    L = mean of alpha log pi(a | s) - mean over all critics of Q_i(s, a), where a is drawn from pi(. | s)
+    L = mean of [alpha log pi(a | s) - the critics' mean Q_i(s, a)], where a is drawn from pi(. | s)
     L_alpha = log(alpha) (entropy - target), so alpha falls while the policy is more random than it should be
     """
     actions, log_probs = agent.actor.sample(features)
@@ -748,7 +751,7 @@ def train(args: Args) -> Path:
         update_actor = run.accelerate(actor_step, actor_optimizer)
         policy = run.accelerate(partial(agent, explore=True))
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state: dict[str, Any] = {
             "agent": agent,
             "target": target,
@@ -783,8 +786,8 @@ def train(args: Args) -> Path:
                 run.log(clone(obs, to_device(demos.actions[rows], run.device)))
                 state["cloned"] += 1
                 updates_left = args.cloning_steps - state["cloned"]
-                test_frequency = max(args.cloning_steps // 10, 1)  # ten tests, of which the last is at the end
-                if len(held_out_rows) and updates_left % test_frequency == 0:
+                validation_frequency = max(args.cloning_steps // 10, 1)  # ten times, and last at the end
+                if len(held_out_rows) and updates_left % validation_frequency == 0:
                     error = demos.error_of(partial(actions_of, agent), held_out_rows)
                     run.log({"charts/held_out_error": error})
                     in_words = describe_error(error, demos.baseline_errors(held_out_rows, training_rows))

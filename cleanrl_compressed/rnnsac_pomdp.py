@@ -43,7 +43,7 @@ _VALUE_GAIN = 10  # see QNetwork
 class Args(flags.RunArgs):
     """Discrete soft actor-critic with LSTMs for partly observed tasks."""
 
-    # The bases add the flags that shape no learning, such as --device, --run-dir and --evaluate. --help lists them.
+    # The bases add the flags that change no weight, such as --device, --run-dir and --evaluate. --help lists them.
 
     exp_name: str = Path(__file__).stem
     """the name of the experiment, used in the names of its folder, model and Hub repo"""
@@ -557,7 +557,7 @@ def train(args: Args) -> Path:
             seed=args.seed,
         )
 
-        # RESUME: if the run's folder holds a checkpoint, these are restored in place. Anything you add resumes too.
+        # RESUME: if the run's folder holds a checkpoint, all that is in `state` is restored in place. Add yours to it.
         state = {
             "actor": actor,
             "critics": critics,

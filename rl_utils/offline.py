@@ -203,7 +203,10 @@ class DemonstrationArgs(flags.RunArgs):
                 vars(self)["env_kwargs"] = _with_kwargs_of(origin, vars(self)["env_kwargs"])
         if not self.env_id:
             if self.total_timesteps or self.upload_model or self.capture_video or self.watch:
-                raise UserError("the data names no env that is installed: give --env-id, or only clone it")
+                raise UserError(
+                    "the data names no env that is installed: give --env-id, "
+                    "or for behaviour cloning alone --cloning-steps N --total-timesteps 0"
+                )
             self.eval_episodes = 0
         return sources
 

@@ -1,4 +1,4 @@
-"""The statistics of Gymnasium's `NormalizeObservation`, which are as much a part of a model as its weights."""
+"""The statistics of wrappers such as `NormalizeObservation`, which are as much a part of a model as its weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +13,22 @@ Statistics = list[dict[str, Any]]  # the mean, var and count of each such wrappe
 
 
 def _normalisers(env: gym.Env) -> list[Any]:
-    return [layer for layer in layers(env) if isinstance(layer, gym.wrappers.NormalizeObservation)]
+    """Each object with a mean, a var and a count that an observation wrapper holds, or any wrapper as `obs_rms`."""
+    return [
+        value
+        for layer in layers(env)
+        for name, value in vars(layer).items()
+        if name == "obs_rms" or isinstance(layer, gym.ObservationWrapper)
+        if {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()
+    ]
 
 
 def statistics_of(env: gym.Env) -> Statistics:
-    running = [layer.obs_rms for layer in _normalisers(env)]
-    return [{"mean": each.mean, "var": each.var, "count": each.count} for each in running]
+    return [{name: np.array(vars(each)[name]) for name in ("mean", "var", "count")} for each in _normalisers(env)]
+
+
+def _keep(*_: Any, **__: Any) -> None:
+    """Takes the place of the `update` of statistics that are frozen."""
 
 
 def pooled(of_each_env: Sequence[Statistics]) -> Statistics:
@@ -26,11 +36,12 @@ def pooled(of_each_env: Sequence[Statistics]) -> Statistics:
     result = []
     for copies in zip(*of_each_env, strict=True):
         counts = [copy["count"] for copy in copies]
+        counts = counts if sum(counts) else [1] * len(counts)  # None has seen anything yet.
         mean = np.average([copy["mean"] for copy in copies], axis=0, weights=counts)
         # The law of total variance: the variance within each env, and that of the envs' means.
         squares = [copy["var"] + (copy["mean"] - mean) ** 2 for copy in copies]
         var = np.average(squares, axis=0, weights=counts)
-        result.append({"mean": mean.tolist(), "var": var.tolist(), "count": float(sum(counts))})
+        result.append({"mean": mean.tolist(), "var": var.tolist(), "count": float(sum(c["count"] for c in copies))})
     return result
 
 
@@ -43,18 +54,17 @@ def set_statistics(env: gym.Env, statistics: Statistics | None, frozen: bool) ->
         return
     if len(normalisers) != len(statistics):
         raise UserError(
-            f"the model was trained behind {len(statistics)} NormalizeObservation wrapper(s), and this env has "
+            f"the model was trained behind {len(statistics)} wrapper(s) such as NormalizeObservation, and this env has "
             f"{len(normalisers)}: use the make_env that it was trained with"
         )
-    for layer, saved in zip(normalisers, statistics, strict=True):
-        running = layer.obs_rms
-        if np.shape(saved["mean"]) != running.mean.shape:
+    for running, saved in zip(normalisers, statistics, strict=True):
+        if np.shape(running.mean) not in ((), np.shape(saved["mean"])):  # A single number grows at its first update.
             raise UserError(
                 f"the model normalises observations of shape {np.shape(saved['mean'])}, "
-                f"and this env's have {running.mean.shape}"
+                f"and this env's have {np.shape(running.mean)}"
             )
-        running.mean = np.array(saved["mean"], running.mean.dtype)
-        running.var = np.array(saved["var"], running.var.dtype)
+        dtype = np.result_type(np.asarray(running.mean), np.float32)
+        running.mean, running.var = np.array(saved["mean"], dtype), np.array(saved["var"], dtype)
         running.count = saved["count"]
         if frozen:
-            layer.update_running_mean = False
+            running.update = _keep

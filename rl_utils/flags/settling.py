@@ -62,13 +62,14 @@ def for_model(args: RunArgs, saved: dict[str, Any], is_from_sb3: bool) -> None:
         warn_of_corrections(saved)
         # The keyword arguments of one env mean nothing to another.
         skipped = {"env_kwargs"} if args.env_id not in ("", saved.get("env_id")) else set()
+        has_changed = False
         for name in (*args.env_flags, *args.network_flags):
-            if name in skipped:
-                continue
-            if name in saved and name not in chosen and getattr(args, name) != saved[name]:
+            if name in saved and name not in chosen | skipped and getattr(args, name) != saved[name]:
                 setattr(args, name, saved[name])
                 notice(f"using the model's {flag_name(name)} {saved[name]}")
-        args.check()
+                has_changed = True
+        if has_changed:
+            args.check()
         return
     _warn_of_frame_skip(args, chosen)
     frame_flags = args.library_frames

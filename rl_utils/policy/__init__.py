@@ -14,7 +14,7 @@ import torch
 
 from rl_utils.envs import description, normalisers, rendering, spaces
 from rl_utils.envs.description import Description
-from rl_utils.envs.guard import build_env, layers
+from rl_utils.envs.guard import build_env
 from rl_utils.envs.workers import batch
 from rl_utils.errors import UserError
 from rl_utils.evaluation import policy_stream

@@ -94,7 +94,7 @@ class _Graph(nn.Module):
             entry = entry.env
         normalisers = sum(isinstance(each, gym.wrappers.NormalizeObservation) for each in self._inside)
         if normalisers < len(policy.description.statistics):
-            raise UserError("--export needs NormalizeObservation to come after make_env's other observation wrappers")
+            raise UserError("--export can hold only Gymnasium's NormalizeObservation, as make_env's last such wrapper")
         self._is_dict = isinstance(entry.observation_space, gym.spaces.Dict)
         self._parts = flatten(entry.observation_space)
         self.examples = self._examples()

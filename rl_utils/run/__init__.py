@@ -498,6 +498,7 @@ class Run:
             self._scores = None
             try:
                 with self._generators.preserved(), self._signals.abandonable():
+                    self._generators.seed_for_evaluation(args.seed)
                     yield {"capture_video": args.capture_video, "video_path": video, "watch": args.watch and at_end}
             except Abandoned:
                 self._agreed_signal, _ = self._team.share((self._signals.received, False), after_evaluation=True)

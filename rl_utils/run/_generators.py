@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_EVALUATION_STREAM = 6  # With the seed, this number names a random stream that nothing else draws from.
+
 
 class GlobalGenerators:
     """Python's, NumPy's and torch's. The scripts use only torch's, but a fork may use any."""
@@ -19,6 +21,10 @@ class GlobalGenerators:
         random.seed(seed)
         np.random.seed(seed)
         torch.manual_seed(seed)
+
+    def seed_for_evaluation(self, seed: int) -> None:
+        """An env may draw from these. Its episodes should still be the same in each evaluation, and not training's."""
+        self.seed(int(np.random.SeedSequence([seed, _EVALUATION_STREAM]).generate_state(1)[0]))
 
     def state_dict(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}

@@ -19,6 +19,7 @@ from rl_utils.errors import UserError
 from rl_utils.flags import RunArgs
 from rl_utils.hardware import machine
 
+_RANK_STREAM = 7  # With the seed, this number names a random stream that nothing else draws from.
 _SECONDS_BETWEEN_VOTES = 0.5
 _PATIENCE = timedelta(minutes=10)  # for a rank that neither answers nor closes its connection
 _PATIENCE_FOR_EVALUATIONS = timedelta(days=1)
@@ -51,7 +52,7 @@ class Team:
 
     def own_seed(self, seed: int) -> int:
         """Rank 0 has the run's. The others do not count on from it, or they would repeat the runs with those seeds."""
-        return seed if self.leads else int(np.random.SeedSequence([seed, self.rank]).generate_state(1)[0])
+        return seed if self.leads else int(np.random.SeedSequence([seed, _RANK_STREAM, self.rank]).generate_state(1)[0])
 
     def own_device(self, device: torch.device) -> torch.device:
         """The ranks on one machine each take one of its GPUs."""

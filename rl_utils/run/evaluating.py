@@ -20,6 +20,7 @@ from rl_utils.hardware import machine
 from rl_utils.models import find_model
 from rl_utils.policy import Policy
 from rl_utils.policy.export import export_onnx, require_exporter
+from rl_utils.run._generators import GlobalGenerators
 
 Play = Callable[..., list[float]]  # play(model_path, **output) returns the score of each episode
 
@@ -94,6 +95,7 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
     if args.capture_video:
         video = (model.path.parent if in_run_folder else Path()) / "videos" / f"{model.path.stem}.mp4"
     with machine.tuned(args.torch_deterministic), rendering.on_gpu_of(device):
+        GlobalGenerators(device).seed_for_evaluation(args.seed)
         if args.upload_model:
             repo_id = repo_to_push_to(args)
             if args.watch:

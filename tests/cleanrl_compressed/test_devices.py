@@ -112,7 +112,7 @@ def check_graphs(device, name):
         replays, replay = [], fake_device._Graph.replay
         fake_device._Graph.replay = lambda graph: replays.append(graph) or replay(graph)
     captured = weights(run(name, *flags, run_dir="captured"))
-    assert device != "fake" or len(set(replays)) == {"ddpg": 3, "cql": 1, "rlpd": 3}.get(name, 2)
+    assert device != "fake" or len(set(replays)) == {"ddpg": 3, "anyppo": 1, "cql": 1, "rlpd": 3}.get(name, 2)
     # A real GPU hands out random numbers differently inside a graph.
     exact = device == "fake" or name not in NOISY
     torch.testing.assert_close(captured, plain, rtol=0, atol=2e-6 if device == "fake" else 1e-4 if exact else 1e-2)

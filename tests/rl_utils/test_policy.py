@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from helpers import DATA, PONG, SCRIPTS, anyppo, ddpg, dqn, drqv2, main, refusal, rlpd, rnnsac, train
 from toy_envs import Spaces, Valve
 
@@ -268,3 +269,31 @@ def test_an_env_without_the_models_normaliser_is_refused(normalised):
     model = train(ddpg, "--env-id", "Valve-v0") / "ddpg_continuous.cleanrl_model"
     with pytest.raises(UserError, match="NormalizeObservation"):
         Games(gym.make, "Valve-v0", 1, model=model)
+
+
+class OwnNormaliser(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.seen = RunningMeanStd(shape=(1,))
+
+    def observation(self, observation):
+        self.seen.update(observation[None])
+        return ((observation - self.seen.mean) / np.sqrt(self.seen.var + 1)).astype(np.float32)
+
+
+def test_a_normaliser_of_the_users_own_is_frozen_too(monkeypatch, capsys):
+    made = []
+    monkeypatch.setattr(ddpg, "make_env", lambda name: made.append(OwnNormaliser(gym.make(name))) or made[-1])
+    train(ddpg, "--env-id", "Valve-v0")
+    expected = returns_of_evaluate(ddpg, capsys)
+    assert made[-1].seen.count == pytest.approx(made[0].seen.count)
+    np.testing.assert_allclose(made[-1].seen.mean, made[0].seen.mean)
+    np.testing.assert_allclose(returns_of_the_loop(load_policy("run")), expected, rtol=1e-4)
+
+
+def test_an_env_that_draws_from_numpy_has_the_same_episodes_in_each_evaluation(monkeypatch, capsys):
+    monkeypatch.setattr(Valve, "step", lambda *_: (np.float32([500]), np.random.random(), False, False, {}))
+    train(ddpg, "--env-id", "Valve-v0", "--eval-episodes", 2, "--eval-num-envs", 1, "--eval-frequency", 60)
+    (_, first), (_, second) = json.loads(Path("run/status.json").read_text())["episode_returns"]
+    assert first == second
+    np.testing.assert_allclose(returns_of_evaluate(ddpg, capsys), first, rtol=1e-5)
