@@ -764,8 +764,13 @@ def train(args: Args) -> Path:
             run.resume(state, model=agent, envs=envs, buffer=rb, updates_after=args.learning_starts)
         else:  # Behaviour cloning alone steps no env.
             run.resume(state, model=agent, trained_on=spaces)
+        if args.init_model and not envs:  # With no env to set the bounds, the model keeps the range that it had too.
+            middle, radius = to_numpy(agent.action_middle), to_numpy(agent.action_radius)
+            demos.single_action_space = gym.spaces.Box(middle - radius, middle + radius)
         # Behaviour cloning leaves some episodes out, to measure its error on them.
         training_rows, held_out_rows = demos.hold_out(args.holdout_fraction, args.seed) if demos else ((), ())
+        if args.cloning_steps and args.holdout_fraction and len(held_out_rows) == 0:
+            notice("the data has only one episode, so none is held out to measure the error of BC on")
 
         while True:
             # EVALUATE every --eval-frequency steps, and at the end. The model with the best score is kept.

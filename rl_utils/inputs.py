@@ -11,8 +11,10 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rl_utils.envs import rendering
+from rl_utils.envs.guard import layers
 from rl_utils.errors import UserError
 from rl_utils.observations import as_planes, flatten, is_picture, shrink
+from rl_utils.pixels import ActionRepeat
 
 __all__ = [
     "ActionMasks",
@@ -176,7 +178,7 @@ def image_shape(envs: Any) -> tuple[int, int, int]:
     if len(shape) in (3, 4) and min(shape[-2:]) >= 8:
         return math.prod(shape[:-2]), shape[-2], shape[-1]
     if len(shape) == 1:
-        cure = "use dqn_atari_compressed.py or ppo_compressed.py, or learn from what it draws with --observe-render"
+        cure = "a smaller array is a vector, so use dqn_atari_compressed.py or ppo_compressed.py, or --observe-render"
     else:
         cure = "use ppo_compressed.py, or end make_env with inputs.SingleInput(inputs.NamedInputs(env))"
     raise UserError(
@@ -222,6 +224,7 @@ class ActionMasks(gym.Wrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self)
         gym.Wrapper.__init__(self, env)
         self.has_seen_a_mask = False
+        self._repeats_actions = any(isinstance(layer, ActionRepeat) for layer in layers(env))
         self.options: np.ndarray | None = None
         """The mask that allows everything."""
         if not isinstance(env.action_space, gym.spaces.Box):
@@ -247,6 +250,8 @@ class ActionMasks(gym.Wrapper, RecordConstructorArgs):
             return observation
         if given is None or not must_act:
             return observation | {MASK: self.options}
+        if self._repeats_actions:
+            raise UserError("--frame-skip would repeat an action after the env's action_mask has forbidden it")
         self.has_seen_a_mask = True
         mask = np.zeros_like(self.options)
         mask[self.options] = self._flat(given, int(self.options.sum()))

@@ -170,9 +170,14 @@ class DemonstrationArgs(flags.RunArgs):
             raise UserError("--upload-model, --capture-video and --watch need an env: give --env-id")
         renamed = self.match_keys(model)
         self.total_timesteps = 0  # No rewards are needed.
-        demos = self.demonstrations(datasets.read_robot_data(self.dataset), None)
+        try:
+            sources = datasets.read_robot_data(self.dataset)
+        except UserError as error:
+            raise UserError(f"{error}. Give --dataset to say where the recordings are") from error
+        demos = self.demonstrations(sources, None)
         if trained_on := read_description(model.path):
             trained_on.renamed(renamed).check_against(demos.describe(), "the data")
+            demos.single_action_space = spaces.from_plain(trained_on.network_action_space)  # the errors' unit
         actor = Actor(script.act, load_model(script.make_model(demos, self), model.path, device), None, self)
 
         training_rows = rows = np.arange(len(demos))

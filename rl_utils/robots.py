@@ -69,7 +69,10 @@ class Inputs(gym.Wrapper, gym.utils.RecordConstructorArgs):
         require_continuous_actions(env.action_space)
         spaces = flatten(env.observation_space)
         if missing := [key for key in observation_keys if key not in spaces]:
-            raise UserError(f"the env has no observation {', '.join(missing)}, only {', '.join(spaces)}")
+            raise UserError(
+                f"the env has no observation {', '.join(missing)}, only {', '.join(spaces)}: choose others with "
+                "--observation-keys, or give a model's keys the env's names with --rename OLD=NEW"
+            )
         self.keys = sorted(observation_keys or spaces)
         """The names of the parts that it reads."""
         for key in self.keys:

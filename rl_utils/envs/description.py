@@ -7,6 +7,7 @@ A deployed policy takes the base's observations, and gives the base's actions. I
 
 import copy
 import dataclasses
+import itertools
 import pkgutil
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,6 +56,7 @@ class Description:
     wrappers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # names and arguments, from the inside out
     statistics: normalisers.Statistics = field(default_factory=list)
     has_action_mask: bool = False
+    added_wrappers: list[str] = field(default_factory=list)  # others' that `make_env` adds, to observations or actions
 
     def plain(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -88,8 +90,17 @@ class Description:
         normalisers.set_statistics(env, self.statistics[:count], frozen=True)
         return env
 
-    def check_against(self, other: "Description", whose: str) -> None:
-        """Refuse an env or a dataset that the model's network would misread, and name all that differs."""
+    def check_against(self, other: "Description", whose: str, needs_its_wrappers: bool = False) -> None:
+        """Refuse an env or a dataset that the model's network would misread, and name all that differs.
+
+        A model that goes on training can learn to do without a wrapper. One that is only evaluated cannot.
+        """
+        lacking = [name for name in self.added_wrappers if name not in other.added_wrappers]
+        if lacking and needs_its_wrappers:
+            raise UserError(
+                f"the model was trained behind {', '.join(lacking)}, which this make_env lacks: "
+                "use the script that trained it, which load_policy takes as script="
+            )
         observations, others = (spaces.from_plain(each.network_observation_space) for each in (self, other))
         problems = spaces.differing_keys(observations, others, whose)
         if not isinstance(observations, gym.spaces.Dict):  # The wrappers have joined the parts, in the order of names.
@@ -133,7 +144,21 @@ def of_env(env: gym.Env) -> Description:
         action_space=spaces.to_plain(base.action_space),
         wrappers=wrappers,
         has_action_mask=any(vars(layer).get("has_seen_a_mask", False) for layer in layers(env)),
+        added_wrappers=_added_wrappers(env),
     )
+
+
+def _added_wrappers(env: gym.Env) -> list[str]:
+    """Our own wrappers are left out, since they follow from the flags."""
+    outside_gym_make = itertools.takewhile(
+        lambda layer: not isinstance(layer, gym.wrappers.OrderEnforcing), layers(env)
+    )
+    return [
+        type(layer).__name__
+        for layer in outside_gym_make
+        if isinstance(layer, gym.ObservationWrapper | gym.ActionWrapper)
+        if not type(layer).__module__.startswith("rl_utils.")
+    ]
 
 
 def split(env: gym.Env) -> tuple[gym.Env, list[tuple[str, dict[str, Any]]]]:

@@ -119,9 +119,8 @@ class Games:
             self._workers = Workers(makers, env_id, processes, watch or capture_video, seed=(seed, _SEED_STREAM))
             stack.callback(self._workers.close)
             if trained_on:
-                trained_on.renamed(renamed or {}).check_against(
-                    self._workers.run(_describe, {0: None})[0][1], "the env"
-                )
+                _, of_env = self._workers.run(_describe, {0: None})[0]
+                trained_on.renamed(renamed or {}).check_against(of_env, "the env", needs_its_wrappers=True)
             # Without statistics, one env is enough to warn if any are needed.
             self._workers.run(_freeze, dict.fromkeys(range(self.num_envs if self._statistics else 1), self._statistics))
             self._recorder = None

@@ -59,7 +59,11 @@ def load_policy(
             raise UserError(f"{args.algorithm} has no --rename: give the observation's keys the model's names")
         args.rename = tuple(rename)
     check_values(args)
-    return Policy(module, args, model, device, deterministic)
+    policy = Policy(module, args, model, device, deterministic)
+    for word in rename:
+        if word.partition("=")[2] not in policy.preprocessing.parts:
+            raise UserError(f"cannot rename {word}: the model's keys are {', '.join(policy.preprocessing.parts)}")
+    return policy
 
 
 def _find_script(given: Any, saved_name: str) -> Any:
@@ -153,7 +157,7 @@ class Policy:
         """
         env = self._build_env(render_mode, env_id)
         try:
-            self.description.check_against(description.of_env(env), "the env")
+            self.description.check_against(description.of_env(env), "the env", needs_its_wrappers=True)
             self._env = EvaluationEnv(env, self.description, self.args.seed)
         except BaseException:
             rendering.close(env)

@@ -80,9 +80,8 @@ class Preprocessing:
 
     def _checked(self, observation: Any) -> Any:
         """A copy, since a camera's driver may reuse its array while a stack still holds it."""
-        if list(self.parts) == [BARE_KEY] and not isinstance(observation, Mapping):
-            return _checked_part(BARE_KEY, observation, self.parts[BARE_KEY])
-        given = flatten(observation)
+        is_one_array = list(self.parts) == [BARE_KEY] and not isinstance(observation, Mapping)
+        given = {BARE_KEY: observation} if is_one_array else flatten(observation)
         if missing := [key for key in self.parts if key not in given]:
             raise UserError(f"the observation lacks {', '.join(map(repr, missing))}: it has {', '.join(given)}")
         parts = {key: _checked_part(key, given[key], space) for key, space in self.parts.items()}

@@ -28,14 +28,15 @@ _Tensors = dict[str, torch.Tensor]
 
 # What a wrapper does, if that is left to the caller. Any other wrapper's work is done inside the file.
 _STACKING = "The stack has the oldest first, and an episode's first observation fills all of it."
+_IMAGES = (
+    "Each image is (frames, channels, height, width), with its own values in the input's dtype. Each side over "
+    "image_size is shrunk to it: uint8 with OpenCV's INTER_AREA, and any other dtype with INTER_NEAREST_EXACT."
+)
 _LEFT_TO_THE_CALLER = {
-    "NamedInputs": "Each image is (frames, channels, height, width), in its own values. A side over image_size is "
-    "shrunk to it, uint8 with OpenCV's INTER_AREA and others by the nearest pixel, and then made gray if grayscale is "
-    "set, with COLOR_RGB2GRAY. Any other part is flattened to float32, with a Discrete as one-hot, and its last "
-    f"frame_stack values are joined. {_STACKING}",
-    "Inputs": "Each image is (frames, channels, height, width), in its own values. A side over image_size is shrunk to "
-    "it, uint8 with OpenCV's INTER_AREA and others by the nearest pixel. Any other part is flattened to float32, and "
-    f"is not stacked. {_STACKING}",
+    "NamedInputs": f"{_IMAGES} It is then made gray if grayscale is set, with COLOR_RGB2GRAY. Any other part is "
+    "flattened to float32, with a Discrete, and each number of a MultiDiscrete, as one-hot. Its last frame_stack "
+    f"values are joined. {_STACKING}",
+    "Inputs": f"{_IMAGES} Any other part is flattened to float32, and is not stacked. {_STACKING}",
     "Pictures": "Each camera is resized to size x size with OpenCV's INTER_AREA, as uint8 (channels, height, width). "
     "The cameras' channels follow one another, in the order of their names.",
     "FrameStackObservation": "The last stack_size observations are stacked on a new first axis, with the oldest "
@@ -66,7 +67,8 @@ def export_onnx(policy: Policy, path: str | Path) -> None:
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
         del part.metadata_props[:]  # These are tracebacks, with this machine's paths.
     for key, value in _metadata(policy, graph).items():
-        model.metadata_props.add(key=key, value=json.dumps(value))
+        strict = json.loads(json.dumps(value), parse_constant=str)  # JSON has no Infinity, so that becomes text.
+        model.metadata_props.add(key=key, value=json.dumps(strict))
     try:
         write_bytes(Path(path).expanduser(), model.SerializeToString())
     except OSError as error:

@@ -152,3 +152,11 @@ def test_a_flag_accepts_actions_beyond_the_envs_bounds(capsys):
     assert "--clip-demonstrations" in refusal(capsys, clone, *flags, updates=1)
     clone(*flags, "--clip-demonstrations", updates=1)
     assert "clipped" in capsys.readouterr().err
+
+
+def test_a_model_that_is_tuned_on_a_narrower_range_keeps_its_own():
+    clone(record("a.demos"), "run", updates=1)
+    clone(record("b.demos", reach=0.1), "tuned", "--init-model", "run", updates=1)
+    np.testing.assert_allclose(load_policy("tuned").action_space.high, load_policy("run").action_space.high, rtol=1e-6)
+    with pytest.raises(UserError, match="cannot rename qpso=x"):
+        load_policy("run", rename=["qpso=x"])

@@ -178,3 +178,7 @@ def test_a_render_can_stand_in_for_the_observation():
     ours, bare = anyppo.make_env("CartPole-v1", observe_render=True), gym.make("CartPole-v1", render_mode="rgb_array")
     bare.reset(seed=3)
     assert np.array_equal(ours.reset(seed=3)[0]["observation"][0], bare.render().transpose(2, 0, 1))
+
+
+def test_an_action_is_never_repeated_against_a_mask(capsys):
+    assert "--frame-skip" in refusal(capsys, train, anyppo, "--env-id", "Masked-v0", "--frame-skip", 2)

@@ -297,3 +297,15 @@ def test_an_env_that_draws_from_numpy_has_the_same_episodes_in_each_evaluation(m
     (_, first), (_, second) = json.loads(Path("run/status.json").read_text())["episode_returns"]
     assert first == second
     np.testing.assert_allclose(returns_of_evaluate(ddpg, capsys), first, rtol=1e-5)
+
+
+def test_a_forks_model_is_not_scored_without_the_forks_wrapper(monkeypatch, capsys):
+    def make_env(env_id):
+        return gym.wrappers.TransformObservation(gym.make(env_id), lambda obs: -obs, None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ddpg, "make_env", make_env)
+        train(ddpg)
+    assert "trained behind TransformObservation" in refusal(capsys, main, ddpg, "--evaluate", "run")
+    with pytest.raises(UserError, match="script="):
+        load_policy("run").make_env()
