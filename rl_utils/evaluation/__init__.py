@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import gymnasium as gym
 import numpy as np
 
+from rl_utils.datasets import record_policy
 from rl_utils.envs import description, normalisers, rendering, success_rate
 from rl_utils.envs.guard import CannotRender, build_env, explaining_copies
 from rl_utils.envs.workers import Workers, batch
@@ -180,8 +181,6 @@ class Games:
         return Scores(scores, success_rate(successes))
 
     def _record(self, policy: _Policy, path: str | Path) -> None:
-        from rl_utils.datasets import record_policy
-
         state = self.rng.bit_generator.state  # The scores must not depend on whether a dataset was recorded.
         steps, num_envs = self._dataset_steps, self.num_envs
         make_env = partial(_with_statistics, self._make_env, self._statistics) if self._statistics else self._make_env

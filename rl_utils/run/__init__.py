@@ -26,6 +26,7 @@ from rl_utils.evaluation.acting import networks_of
 from rl_utils.flags import RunArgs, SpeedArgs, saved_args, settling
 from rl_utils.hardware import machine
 from rl_utils.hardware.precision import use_bfloat16
+from rl_utils.huggingface.client import writable_repo_id
 from rl_utils.models import SavedModel, find_model, load_model, read_description, save_model
 from rl_utils.run import evaluating
 from rl_utils.run._folder import RunFolder
@@ -103,7 +104,7 @@ class Run:
         if self._team.leads:
             evaluating.check_output(args)
             if args.upload_model and not self.finished:
-                self._repo_id = evaluating.repo_to_push_to(args)
+                self._repo_id = writable_repo_id(args)
             if args.track:
                 import_wandb()
         self.seed = self._team.own_seed(args.seed)

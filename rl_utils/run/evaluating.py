@@ -17,6 +17,8 @@ from rl_utils.envs import rendering
 from rl_utils.errors import UserError, notice
 from rl_utils.flags import RunArgs, saved_args, settling
 from rl_utils.hardware import machine
+from rl_utils.huggingface import push_to_hub
+from rl_utils.huggingface.client import writable_repo_id
 from rl_utils.models import find_model
 from rl_utils.policy import Policy
 from rl_utils.policy.export import export_onnx, require_exporter
@@ -97,7 +99,7 @@ def evaluate_from_flags(args: RunArgs, source: str, play: Play, script: Path | N
     with machine.tuned(args.torch_deterministic), rendering.on_gpu_of(device):
         GlobalGenerators(device).seed_for_evaluation(args.seed)
         if args.upload_model:
-            repo_id = repo_to_push_to(args)
+            repo_id = writable_repo_id(args)
             if args.watch:
                 _play(play, model.path, device, watch=True)
             scores = upload(args, play, device, repo_id, model.path, script, video, in_run_folder)
@@ -125,8 +127,6 @@ def upload(
         video = video or Path(scratch, "replay.mp4")
         scores = _play(play, model, device, video)
         try:
-            from rl_utils.huggingface import push_to_hub
-
             url = push_to_hub(args, scores, repo_id, args.algorithm, folder, video, model=model)
         except UserError as error:
             flags = ["--upload-model", "--hf-entity", repo_id.split("/")[0]]
@@ -138,10 +138,3 @@ def upload(
             raise UserError(f"{error}. The model is intact; run the same command to try again") from error
     notice(f"pushed to {url}")
     return scores
-
-
-def repo_to_push_to(args: RunArgs) -> str:
-    """The Hub's modules are imported only here and for the push, since most runs make none."""
-    from rl_utils.huggingface.client import writable_repo_id
-
-    return writable_repo_id(args)
