@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ def export_onnx(policy: Policy, path: str | Path) -> None:
     graph = _Graph(policy)
     batch = torch.export.Dim("batch")
     examples = tuple(graph.examples.values())
-    # The exporter reports each of its steps, and warns of torch's own affairs.
+    # The exporter reports each of its steps, and warns of torch's own affairs, such as a missing torchvision.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
             graph.eval(),
