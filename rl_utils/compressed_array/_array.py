@@ -72,7 +72,10 @@ class CompressedArray:
             )
         shape, dtype = tuple(int(size) for size in np.atleast_1d(shape)), np.dtype(dtype)
         if len(shape) < 3:
-            raise ValueError(f"shape {shape} has no image after its first axis: keep it in an ndarray")
+            raise ValueError(
+                f"shape {shape} has no image after its first axis: "
+                "give flattened images their rows and columns, and keep vectors in an ndarray"
+            )
         if dtype.kind not in "buifc":
             raise ValueError(f"images are made of numbers, not of {dtype}")
         if frame_axes is None and share is not None and share.shape == shape:

@@ -1,13 +1,16 @@
 """Which reference scores normalise each env's returns: those in the user's files, or else Atari's."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from rl_utils.errors import UserError
+from rl_utils.flags.keywords import parse_keywords
 from rl_utils.report._atari import CREDIT, find_game, plain_id
 from rl_utils.report._score_file import read_scores
+from rl_utils.sweep.planning import env_name
 
 
 class Reference(NamedTuple):
@@ -84,7 +87,18 @@ def find_references(envs: Sequence[str], files: dict[Path, dict[str, tuple[float
 
 def read_files(paths: Sequence[Path]) -> dict[Path, dict[str, tuple[float, float]]]:
     """For each file and each env in it, the scores that normalise to 0 and to 1."""
-    return {path: {plain_id(env): scores for env, scores in read_scores(path).items()} for path in paths}
+    return {path: {_as_in_tables(env): scores for env, scores in read_scores(path).items()} for path in paths}
+
+
+def _as_in_tables(env: str) -> str:
+    """Keyword arguments may be typed in any order."""
+    if "=" not in env:
+        return plain_id(env)
+    try:
+        env_id, *words = shlex.split(env)
+        return env_name(plain_id(env_id), parse_keywords(words))
+    except (ValueError, UserError) as error:
+        raise UserError(f"--reference-scores: {env!r} is not an env's id followed by words such as size=5") from error
 
 
 def some(names: Sequence[str]) -> str:

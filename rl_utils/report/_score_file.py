@@ -88,7 +88,7 @@ def _decimal_marks(rows: list[_Row], delimiter: str) -> list[str]:
         for cell in (row.low, row.high):
             possible = [mark for mark in ".," if _number(cell, mark) is not None]
             if not possible:
-                raise UserError(f"{row.place}: {cell!r} is no number; write {row.env}'s two scores like -20.5")
+                raise UserError(f"{row.place}: {cell!r} is no number; write the two scores of {row.env} like -20.5")
             marks = [mark for mark in marks if mark in possible]
             if not marks:
                 raise UserError(f"{row.place}: {cell} has another decimal mark than the numbers before it")

@@ -181,6 +181,8 @@ def _axis(entry: str, script: ModuleType) -> list[_Choice]:
     hints = flag_hints(script.Args)
     if not all(values):
         raise UserError(f"--grid takes entries such as learning-rate=1e-4,3e-4, not {entry!r}")
+    if name == "env_kwargs" and any(re.match(r"\w+=[^[({'\"]*,", value) for value in values):
+        raise UserError(f"--grid {entry} is ambiguous: write size=5,size=7 for two trials, or size=[5,7] for one list")
     if name in _OWN_FLAGS:
         raise UserError(f"--grid {flag}: use {_OWN_FLAGS[name]}")
     if name not in hints:

@@ -222,6 +222,13 @@ def test_other_env_kwargs_make_another_env_with_no_published_score(report):
     assert "broken: unreadable: its args.json has no valid env_kwargs" in text
 
 
+def test_a_reference_row_may_give_the_env_kwargs_in_any_order(report):
+    run("a", [3], env_id="Pendulum-v1", env_kwargs={"g": 9.5, "mode": "a b"})
+    Path("suite.csv").write_text("env_id,random,expert\nPendulum-v1 'mode=a b' g=9.50,2,6\n")
+    report("--reference-scores", "suite.csv")
+    assert [row["final_normalised"] for row in rows("scores")] == ["0.25"]
+
+
 def test_a_default_that_only_some_envs_replace_splits_no_group(report):
     run("a", [1], defaults={"plain": {"gamma": 0.99}, "by_env": []})
     of_env = {"plain": {"gamma": 0.99}, "preset": {"gamma": 0.5}, "by_env": ["gamma"]}

@@ -51,6 +51,7 @@ def test_the_plan_is_the_product_of_envs_grid_and_seeds():
         ("rnnsac_pomdp --cpus 0", "--cpus must be above 0"),
         ("rnnsac_pomdp --asha --env-ids CartPole-v1 Acrobot-v1", "one env at a time"),
         ("ddpg_continuous --asha --env-ids Pendulum-v1 --grid env-kwargs=g=1,g=2", "one env at a time"),
+        ("ddpg_continuous --env-ids Pendulum-v1 --grid env-kwargs=g=1,2", "size=5,size=7 for two trials"),
         ("ddpg_continuous --env-ids Pendulum-v1 -- --env-kwargs gravity=1", "gravity"),
         ("rnnsac_pomdp --gpus 1.5", "--gpus must be a whole number, or between"),
         ("rnnsac_pomdp --cpus 1e-9", "--cpus must be 0.0001 or more"),
