@@ -1,6 +1,7 @@
 import functools
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 
@@ -51,6 +52,12 @@ def only_marked_tests_see_a_gpu(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_sigterm_handler_of_an_earlier_test():
+    """Ray leaves its handler behind, and a later test's forked children would inherit it."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @pytest.fixture

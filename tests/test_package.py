@@ -47,7 +47,7 @@ def test_a_script_uses_every_flag_that_it_declares(name):
     script = SCRIPTS[name]
     source, declared = inspect.getsource(script), vars(script.Args)["__annotations__"]
     read_by_run = {"exp_name", "preset", "total_timesteps", "eval_frequency", "checkpoint_frequency", "epochs"}
-    read_by_run |= {"eval_episodes"}
+    read_by_run |= {"eval_episodes", "seed"}  # PPO takes `run.seed`, which differs between ranks.
     for flag in declared.keys() - read_by_run - set(script.Args.env_flags):
         if "ClassVar" not in str(declared[flag]):
             assert re.search(rf"\bargs\.{flag}\b", source), flag

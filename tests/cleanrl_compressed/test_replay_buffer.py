@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from rl_utils import checkpoint
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*keep them in an ndarray")  # These tests' images are tiny.
+
 ACTIONS = gym.spaces.Discrete(1000)
 # shape of a stack with its frames first, dtype, the axis that they are moved to, the axis that the buffer is told
 LAYOUTS = [

@@ -49,11 +49,13 @@ def test_train_push_pull_and_follow_the_card(hub, capsys):
 
     card = huggingface_hub.ModelCard(files["README.md"].decode())
     assert {"reinforcement-learning", "StatelessCartPole-v1"} <= set(card.data.tags)
-    _, play, reproduce = (shlex.split(line) for line in card.text.splitlines() if line.startswith(("hf ", "python ")))
+    play, export, reproduce = (shlex.split(line) for line in card.text.splitlines() if line.startswith("python "))
     Path("empty").mkdir()
     Path("empty", play[1]).write_bytes(files[play[1]])
     played = python(*play[1:], cwd="empty", env={"HF_HOME": str(Path("home").resolve())}).stdout
     assert card.data.eval_results[0].metric_value in played
+    main(rnnsac, *export[2:])
+    assert Path("policy.onnx").exists()
     main(rnnsac, *reproduce[2:], "--run-dir", "again")
     assert weights("again").equal(weights(run))
 

@@ -179,7 +179,7 @@ def test_the_cards_command_gives_the_flags_of_a_run_with_a_preset(hub):
     """--n-step goes back to the script's default, which the preset replaces."""
     args = cli.parse(rainbow.Args, ["--preset", "atari100k", "--n-step", "3", "--sticky-actions"])
     push("first", args=args)
-    _, training = card_commands(hub.repos[REPO])
+    *_, training = card_commands(hub.repos[REPO])
     assert cli.parse(rainbow.Args, training) == args
 
 
@@ -187,9 +187,8 @@ def test_the_card_shows_env_kwargs_as_text_and_its_commands_give_them_back(hub):
     env_kwargs = {"size": 5, "digit": "5", "goal": [3, 4], "note": "<b>$(x) `y` |\n# z", "map": "/home/alice/a.txt"}
     push("first", args=ddpg.Args(env_id="mazes:Maze-v0", env_kwargs=env_kwargs))
     card = huggingface_hub.ModelCard(hub.repos[REPO]["README.md"].decode())
-    commands = re.findall(r"^python (.*?)\n```", card.text, re.M | re.S)
-    assert len(commands) == 2
-    for command in commands:
+    evaluation, _, training = re.findall(r"^python (.*?)\n```", card.text, re.M | re.S)
+    for command in (evaluation, training):
         args = cli.parse(ddpg.Args, shlex.split(command)[1:])
         assert (args.env_id, args.env_kwargs) == ("mazes:Maze-v0", env_kwargs | {"map": "a.txt"})
     assert card.data.eval_results[0].dataset_name.startswith("mazes:Maze-v0 size=5 ")
