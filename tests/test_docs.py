@@ -54,6 +54,7 @@ SHRINK = {
     "rainbow_atari_compressed": "--total-timesteps 24 --learning-starts 20 --batch-size 2 --buffer-size 99",
     "ppo_atari_compressed": "--total-timesteps 8 --num-envs 2 --num-steps 4 --update-epochs 1",
     "ppo_compressed": "--total-timesteps 8 --num-envs 2 --num-steps 4 --update-epochs 1 --num-minibatches 2",
+    "benchmark.ranks": "--rounds 1",
     "benchmark.ppo": "--steps 1 --rounds 1",
     "ddpg_continuous": "--total-timesteps 20 --learning-starts 16 --batch-size 2 --buffer-size 99",
     "il_offline": "--updates-per-epoch 2 --eval-frequency 99 --expert-steps 50 --num-envs 1",
@@ -150,6 +151,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
         gpu,
         offline,
         pictures,
+        ranks,
         robot,
         storage,
         training,
@@ -179,6 +181,7 @@ def test_the_commands_in_the_manual(hub, short_games, monkeypatch, capsys):
     monkeypatch.setattr(offline.resource, "setrlimit", lambda *limit: None)
     monkeypatch.setattr(offline, "_whole_command", lambda path: 0)
     monkeypatch.setattr(offline, "_convert", lambda tree, source: (0, 0))
+    monkeypatch.setattr(ranks, "_steps_a_second", lambda *_: 1.0)  # test_ranks.py runs torchrun.
     timing = _race.Timing(np.ones(1), 0, 0, 0, None)
     for module in (training, gpu, tricks):
         monkeypatch.setattr(module, "race", lambda course, contestants, rounds: dict.fromkeys(contestants, timing))
