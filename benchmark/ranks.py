@@ -38,7 +38,9 @@ def _steps_a_second(ranks: int, precision: str, rollouts: int) -> float:
         script = ["-m", "cleanrl_compressed.ppo_atari_compressed", "--eval-episodes", 0, "--run-dir", folder]
         command = ["taskset", "-c", cores, sys.executable, *torchrun, *script, *settings, "--device", "cpu"]
         variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        subprocess.run(list(map(str, command)), env=variables, check=True, capture_output=True)
+        done = subprocess.run(list(map(str, command)), env=variables, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
         points = EventAccumulator(str(folder)).Reload().Scalars("charts/SPS")
     first = next(point for point in points if point.step == 1000 * ranks)
     return (points[-1].step - first.step) / (points[-1].wall_time - first.wall_time)

@@ -242,6 +242,24 @@ def test_rainbows_page_gives_the_final_score_of_every_kept_run():
         assert step == 100_000 and shown == (f"{score:,.0f}" if score >= 100 else f"{score:.1f}")
 
 
+@pytest.mark.parametrize("prefix, page", [("ppo", "ppo-any-env.md"), ("dqn", "dqn.md")])
+def test_the_pages_give_the_final_score_of_every_kept_run_outside_atari(prefix, page):
+    page = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    folders = sorted((ROOT / "benchmark/results/any-env").glob(f"{prefix}-*"))
+    assert folders
+    success_rates = []
+    for flags, status in map(kept_run, folders):
+        step, returns = status["episode_returns"][-1]
+        assert step == flags["total_timesteps"]
+        if "DoorKey" in flags["env_id"]:
+            success_rates.append(f"{np.mean(np.array(returns) > 0):.0%}")
+        else:
+            row = next(line for line in page.splitlines() if line.startswith(f"| {flags['env_id']} |"))
+            assert row.split(" | ")[flags["seed"]] == f"{np.mean(returns):,.0f}"
+    for start in range(0, len(success_rates), 3):
+        assert "| {}, {} and {} |".format(*success_rates[start : start + 3]) in page
+
+
 def test_rlpds_page_gives_the_success_rate_of_every_kept_run():
     page = (ROOT / "docs/rlpd.md").read_text(encoding="utf-8")
     table = page[page.index("| Success rate |") :].splitlines()[2:8]

@@ -546,12 +546,14 @@ class Run:
 
     def _end(self) -> None:
         """The `with` block was left with no error: after the last checkpoint, or early by `break` or `return`."""
-        if not self._team.leads:
-            return
         if self._schedule.at_end and not self._unsaved:
-            self._folder.update_status(finished=True)
-            self._completed = True
-            notice(f"finished: {self.dir}")
+            if self._team.leads:
+                self._folder.update_status(finished=True)
+                self._completed = True
+                notice(f"finished: {self.dir}")
+            self._team.wait_for_all()
+            return
+        if not self._team.leads:
             return
         # An iteration may be half done, and a checkpoint of that would resume wrongly. The weights are still good.
         saved = ""

@@ -50,6 +50,12 @@ class Team:
         if self.count > 1:
             dist.destroy_process_group()
 
+    def wait_for_all(self) -> None:
+        """A rank that exits straight after sending cannot know that its part of the checkpoint has arrived."""
+        if self.count > 1:
+            with ranks.explaining_losses():
+                dist.barrier(self._patient)
+
     def own_seed(self, seed: int) -> int:
         """Rank 0 has the run's. The others do not count on from it, or they would repeat the runs with those seeds."""
         return seed if self.leads else int(np.random.SeedSequence([seed, _RANK_STREAM, self.rank]).generate_state(1)[0])
