@@ -186,8 +186,9 @@ class DemonstrationArgs(flags.RunArgs):
             training_rows, held_out_rows = demos.hold_out(self.holdout_fraction, model.flags["seed"])
             if len(held_out_rows):
                 rows, which = held_out_rows, "the held-out"
-        error = demos.error_of(lambda obs: actor(obs, np.ones(0, bool), None), rows)
-        print(f"on {which} {len(rows):,} steps, {describe_error(error, demos.baseline_errors(rows, training_rows))}")
+        own_error = demos.error_of(lambda obs: actor(obs, np.ones(0, bool), None), rows)
+        baselines = demos.baseline_errors(rows, training_rows)
+        print(f"on {which} {len(rows):,} steps, {describe_error(own_error, baselines)}")
         return True
 
     def read_datasets(self, is_new_run: bool = True) -> list[Any]:

@@ -58,7 +58,7 @@ def _layout(device: torch.device) -> torch.memory_format:
 
 def fastest_layout(network: _Network, device: torch.device | str) -> _Network:
     """Move a network to the device, in the memory layout that is fastest there."""
-    return network.to(memory_format=_layout(torch.device(device))).to(device)  # type: ignore[call-overload]
+    return network.to(memory_format=_layout(torch.device(device))).to(device)  # type: ignore[call-overload, unused-ignore]
 
 
 def _numba_can_read(frames: torch.Tensor) -> bool:

@@ -39,7 +39,7 @@ class Team:
             )
         has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
         dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
-        self._patient = dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_EVALUATIONS)
+        self._patient: Any = dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_EVALUATIONS)
         machine.share_of_cores = machine.usable_cores() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     @property
