@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rl_utils.compressed_array import send
+from rl_utils.compressed_array.compiling import threaded_kernel
 
 __all__ = [
     "encode_pixels",
@@ -66,6 +67,18 @@ def _numba_can_read(frames: torch.Tensor) -> bool:
     return not exporting and isinstance(frames, torch.Tensor) and frames.is_cpu and frames.dtype == torch.uint8
 
 
+@threaded_kernel
+def _interleave_four(planes: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(planes)):
+        first, second, third, fourth = planes[row, 0], planes[row, 1], planes[row, 2], planes[row, 3]
+        pixels = out[row]
+        for i in range(len(first)):
+            pixels[4 * i] = np.float32(first[i]) / np.float32(255)
+            pixels[4 * i + 1] = np.float32(second[i]) / np.float32(255)
+            pixels[4 * i + 2] = np.float32(third[i]) / np.float32(255)
+            pixels[4 * i + 3] = np.float32(fourth[i]) / np.float32(255)
+
+
 def scale_pixels(frames: torch.Tensor, pixel_range: tuple[float, float] = (0, 255)) -> torch.Tensor:
     """(batch, channels, height, width) as floats from 0 to 1, laid out as convolutions on their device prefer.
 
@@ -74,6 +87,13 @@ def scale_pixels(frames: torch.Tensor, pixel_range: tuple[float, float] = (0, 25
     """
     if not isinstance(frames, torch.Tensor):  # torch.fx is tracing.
         return frames / 255
+    if _numba_can_read(frames) and frames.shape[1] == 4 and tuple(pixel_range) == (0, 255):
+        # Atari's stacks. With torch's change of layout, DQN trains 5% more slowly on a CPU. The bits are the same.
+        batch, _, rows, columns = frames.shape
+        out = torch.empty(batch, rows, columns, 4, dtype=torch.float32)
+        planes = frames.contiguous().numpy().reshape(batch, 4, rows * columns)
+        _interleave_four(planes, out.numpy().reshape(batch, rows * columns * 4))
+        return out.permute(0, 3, 1, 2)
     layout = _layout(frames.device)  # Bytes are rearranged more quickly than floats, so that comes first.
     floats = frames.contiguous(memory_format=layout).to(torch.float32, copy=True, memory_format=layout)
     black, white = pixel_range
