@@ -19,7 +19,7 @@ from rl_utils._files.locks import lock_folder
 from rl_utils.errors import UserError, notice, one_line
 from rl_utils.run.signals import Signals
 from rl_utils.sweep import _heartbeat, _ray
-from rl_utils.sweep._state import SweepFolder
+from rl_utils.sweep._state import RAY_LOG, SweepFolder
 from rl_utils.sweep.planning import SweepArgs, Trial
 
 
@@ -54,7 +54,7 @@ def run_trials(sweep: SweepArgs, script: Path, trials: list[Trial], path: Path) 
         return errors
     advice = f"to resume, run the same command with --sweep-dir {path}"
     if not signals.received:
-        raise UserError(f"Ray stopped before the sweep's end; {advice}")
+        raise UserError(f"Ray stopped before the sweep's end, and {path / RAY_LOG} may say why; {advice}")
     notice(f"interrupted; {advice}")
     raise SystemExit(130)
 

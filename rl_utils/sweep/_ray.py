@@ -2,6 +2,8 @@
 
 import logging
 import os
+import pickle
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ from typing import Any
 from rl_utils.errors import UserError, import_extra, one_line
 from rl_utils.flags.hints import flag_name
 from rl_utils.sweep import records
-from rl_utils.sweep._state import TUNE, SweepFolder
+from rl_utils.sweep._state import RAY_LOG, TUNE, SweepFolder
 from rl_utils.sweep.planning import SweepArgs, Trial
 
 _GIGABYTE = 1e9
@@ -70,6 +72,7 @@ def _check_resources(sweep: SweepArgs, resources: dict[str, float]) -> None:
 
 def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder) -> dict[int, str]:
     """Run the trials that have not ended. Returns the errors, by trial."""
+    _send_rays_messages_to(folder.path / RAY_LOG)
     os.environ["TUNE_DISABLE_STRICT_METRIC_CHECKING"] = "1"  # A trial that was done already reports nothing.
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"  # Each run has its own TensorBoard file.
     # At the end Tune looks for the files of those loggers, and would warn that each trial lacks them.
@@ -107,21 +110,49 @@ def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder
         ),
     )
     results: Any = tuner.fit()
-    # Ray wraps what a worker raised, and its own text is mostly a traceback.
-    failed = [result for result in results if result.error]
-    return {result.config["trial"]: one_line(getattr(result.error, "cause", result.error)) for result in failed}
+    return {result.config["trial"]: _cause(result.error) for result in results if result.error}
+
+
+def _cause(error: BaseException) -> str:
+    """Ray wraps what a worker raised, and its own text is mostly a traceback."""
+    from ray.exceptions import RayActorError
+
+    return "its Ray worker died" if isinstance(error, RayActorError) else one_line(getattr(error, "cause", error))
+
+
+def _send_rays_messages_to(path: Path) -> None:
+    """When a scheduler ends Ray's processes, Ray prints pages of its own tracebacks, in Python and in C++."""
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab") as log:
+        os.dup2(log.fileno(), 2)
+    # This one tells a user why no trial starts on a cluster that is too small.
+    logging.getLogger("ray.tune.execution.insufficient_resources_manager").addHandler(logging.StreamHandler(sys.stdout))
 
 
 def _bookkeeper(tune: Any, trials: list[Trial], folder: SweepFolder) -> Any:
-    """A callback that prints each evaluation, and notes in the folder which trials have ended."""
+    """A callback that prints each evaluation and failure, and notes in the folder which trials have ended."""
+
+    def say(event: dict[str, Any], text: str) -> None:
+        trial = trials[event["trial"].config["trial"]]
+        name = " ".join(filter(None, (trial.env, trial.setting, f"seed={trial.seed}")))
+        print(f"{name}: {text}", flush=True)
+
+    def cause_of(event: dict[str, Any]) -> str:
+        # Tune has just written this file. `get_pickled_error` looks for a copy, which is made only later.
+        path = event["trial"].pickled_error_file
+        return _cause(pickle.loads(Path(path).read_bytes())) if path else f"an error of Ray's, which {RAY_LOG} has"
 
     class Bookkeeper(tune.Callback):
         def on_trial_result(self, **event: Any) -> None:
             result = event["result"]
-            trial = trials[event["trial"].config["trial"]]
             if "eval_return" in result:
-                name = " ".join(filter(None, (trial.env, trial.setting, f"seed={trial.seed}")))
-                print(f"{name}: step {result['step']:,}, return {result['eval_return']:.2f}", flush=True)
+                say(event, f"step {result['step']:,}, return {result['eval_return']:.2f}")
+
+        def on_trial_recover(self, **event: Any) -> None:
+            say(event, f"will go on from its last checkpoint, after: {cause_of(event)}")
+
+        def on_trial_error(self, **event: Any) -> None:
+            say(event, f"failed with: {cause_of(event)}")
 
         def on_trial_complete(self, **event: Any) -> None:
             folder.mark_ended(event["trial"].config["trial"])

@@ -15,6 +15,7 @@ from rl_utils.sweep.planning import SweepArgs, Trial
 RESULTS = "results.md"
 CURVES = "curves.png"
 TUNE = "tune"  # Tune's own logs
+RAY_LOG = Path(TUNE, "ray.log")
 
 
 def check_folder(path: Path, sweep: SweepArgs, script: Path, trials: list[Trial]) -> list[int]:

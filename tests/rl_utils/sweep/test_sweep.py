@@ -87,6 +87,12 @@ def start_sweep(*words):
     return psutil.Popen(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, **options)
 
 
+def _title(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
+
+
 def wait_for_dawdling(process):
     path = Path("dawdling")
     while not (path.exists() and (text := path.read_text())):
@@ -108,11 +114,22 @@ def test_a_local_sweep_is_private_and_saves_when_all_its_processes_get_sigterm(m
             with contextlib.suppress(psutil.NoSuchProcess):
                 sockets += member.net_connections()
                 commands.append(" ".join(member.cmdline()))
-        for member in reversed(family):  # as Slurm does
+        # Slurm signals every process. In the worst order, Tune has the time to see that its worker has died.
+        workers = [member for member in family if _title(member).startswith("ray::ImplicitFunc")]
+        for member in workers:
+            member.send_signal(signal.SIGTERM)
+        output = ""
+        while "last checkpoint" not in output:
+            output += process.stdout.readline()
+            assert process.poll() is None, output
+        for member in reversed(family):
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.send_signal(signal.SIGTERM)
-        output = process.communicate()[0]
-    assert process.returncode == 130 and "to resume" in output and "Traceback" not in output, output
+        output += process.stdout.read()
+    assert process.returncode == 130, output
+    assert "to resume" in output
+    assert "Traceback" not in output
+    assert "Traceback" in Path("sweep/tune/ray.log").read_text()
     # Its last evaluation, and so its last checkpoint before the signal, was at step 80.
     assert 120 <= json.loads(Path("sweep/trial-1/status.json").read_text())["step"] < 160
     assert gpus == "GPUs: "
@@ -206,6 +223,7 @@ def test_asha_prunes_a_score_stops_and_a_failure_is_named_on_a_disk_without_floc
     words = "mine.py", "--grid", "quality=5,1,9,-1", *rules, "--sweep-dir", "sweep", "--", *flags
     done = python("-m", "rl_utils.sweep", *words, check=False, env={"PYTHONPATH": f"{Path('site').resolve()}:{ROOT}"})
     assert "cannot be locked" in done.stderr
+    assert "quality=-1 seed=1: failed with: KeyError: 'no such quality'" in done.stdout
     assert done.stderr.endswith("error: 1 of 4 trials failed; trial 3 with: KeyError: 'no such quality'\n"), done.stderr
     rows = [line.split(" | ") for line in Path("sweep/results.md").read_text().splitlines()[2:5]]
     assert [(row[1], row[-1]) for row in rows] == [("quality=9", "80 |"), ("quality=5", "240 |"), ("quality=1", "80 |")]
