@@ -46,6 +46,10 @@ def tables(pool):
     return pool._tiles._tiles, pool._tiles._groups, pool._residuals._table
 
 
+def all_entries(table):
+    return table.entries(np.arange(len(table)))
+
+
 def entries_in_use(array):
     return sum(int((table.counts()[1:] >= 0).sum()) for table in tables(array._pool))
 
@@ -56,7 +60,7 @@ def assert_counts(pool, ids):
         for kind, inner in enumerate(pool._pools):
             assert_counts(inner, ids[ids & 3 == kind] >> 2)
         return
-    tiles, groups, residuals = (table.all_entries() for table in tables(pool))
+    tiles, groups, residuals = (all_entries(table) for table in tables(pool))
     expected = Counter()
 
     def refer(kind, place):

@@ -2,7 +2,8 @@
 
 OMP_NUM_THREADS=1 PYTHONPATH=. python tests/make_format_samples.py v2
 
-`save_frames` and `save_newer_frames` write `formats/frames_v*.pkl`, and `save_log` the folders `formats/log_v*`.
+`save_frames`, `save_newer_frames` and `save_shared_tiles` write `formats/frames_v*.pkl`, and `save_log` the
+folders `formats/log_v*`.
 """
 
 import json
@@ -160,6 +161,18 @@ def save_newer_frames(path):
     ring = CompressedArray.from_array(long_ring())
     centred = CompressedArray.from_array(centred_images())
     path.write_bytes(pickle.dumps({"ring": save_together({"ring": ring}), "centred": centred}))
+
+
+def wrapped_tiles():
+    """An array that was overwritten, so that its tables have free places."""
+    array = CompressedArray.from_array(pictures()[0] + 1, codec="tiles")
+    array[:] = pictures()[1]
+    return array
+
+
+def save_shared_tiles(path):
+    """Version 7."""
+    path.write_bytes(pickle.dumps(wrapped_tiles().state_dict()))
 
 
 def save_log():

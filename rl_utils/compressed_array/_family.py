@@ -24,7 +24,7 @@ from ._kernels.recent import Recent
 from ._pool import Pool
 from .codecs import POOL_CODECS, codec_name
 
-_NEWEST_VERSION = 6  # of saved frames
+_NEWEST_VERSION = 7  # of saved frames
 _MANY_IDS = 2**16
 MANY_ARRAYS = 8
 

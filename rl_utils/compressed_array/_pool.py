@@ -14,12 +14,12 @@ from ._kernels.threads import for_each, get_num_threads
 from ._residuals.pool import ResidualPool
 from ._tiles.choice import Chooser, look
 from ._tiles.kernels import encode, retain
-from ._tiles.pool import VERSION as _TILES_VERSION
+from ._tiles.pool import VERSIONS as _TILES_VERSIONS
 from ._tiles.pool import TilePool, checksum
 from ._torch.sending import distinct, send_stacks
 from .compiling import kernel
 
-_VERSION = 2  # of the saved form. Frames that are all in tiles are saved in the tile pool's own form, version 1.
+_VERSION = 2  # of the saved form. Frames that are all in tiles are saved in the tile pool's own forms.
 _PIECE_BYTES = 400_000  # Frames are decoded in pieces that fit in the processor's cache.
 _BYTES_FOR_A_THREAD = {"tiles": 8_000_000, "residuals": 800_000}  # Each takes about a millisecond to decode.
 
@@ -166,12 +166,12 @@ class Pool(FramePool):
 
     def fits(self, state: dict[str, Any]) -> bool:
         """Whether this pool can take the frames of a snapshot as they are."""
-        return state["version"] in (_TILES_VERSION, _VERSION)
+        return state["version"] in (*_TILES_VERSIONS, _VERSION)
 
     def restore(self, state: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
         """Add the frames of a snapshot that `fits`, and return their new ids. A damaged one changes nothing."""
         damaged = ValueError("the saved frames are damaged")
-        if state["version"] == _TILES_VERSION:
+        if state["version"] in _TILES_VERSIONS:
             if np.shape(state.get("ids", ())) != shape:
                 raise damaged
             return self._tiles.restore(state)

@@ -130,6 +130,31 @@ def recount(tiles: np.ndarray, groups: np.ndarray, ids: np.ndarray) -> None:
 
 
 @kernel
+def count_saved(tiles: np.ndarray, groups: np.ndarray, ids: np.ndarray, depth: int, levels: np.ndarray) -> bool:
+    """Count the references in saved tables, and return whether `ids` lead through `depth` levels of groups to tiles.
+
+    `levels` starts as zeros, and gets the level of each group that is in use, from 1 for whole frames.
+    """
+    for id_ in ids:
+        if not 0 <= id_ < groups[USED]:
+            return False
+        _retain(tiles, groups, np.int64(id_))
+        levels[id_] = id_ > 0
+    for level in range(1, depth + 1):
+        for place in range(1, groups[USED]):
+            for quarter in range(4 if levels[place] == level else 0):
+                id_ = _quarter(groups, place, quarter)
+                if id_ > 0:
+                    if level == depth or id_ >= groups[USED] or 0 < levels[id_] <= level:
+                        return False
+                    levels[id_] = level + 1
+                elif id_ < 0 and (level < depth or -id_ >= tiles[USED]):
+                    return False
+                _retain(tiles, groups, id_)
+    return True
+
+
+@kernel
 def find_or_add_all(tiles: np.ndarray, groups: np.ndarray, entries: np.ndarray, ids: np.ndarray) -> None:
     """Fill `ids` for rows of int32 that are all tiles or all groups. Their table must have room."""
     for row in range(len(entries)):

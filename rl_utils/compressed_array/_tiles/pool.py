@@ -18,25 +18,26 @@ a square of zeros of any size, and is never freed.
 """
 
 import functools
-import weakref
 import zlib
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from .._kernels.table import Table
+from .._kernels.table import BLOCK, Table
 from . import kernels
 from .kernels import GROUP, TILE
 
-VERSION = 1  # of the saved form
+# The saved forms: a copy of some entries, as arrays; and all the entries, as blocks that are shared with the tables.
+_COPIED, _SHARED = VERSIONS = 1, 7
+_DAMAGED = "the saved tiles are damaged"
 _UNKNOWN_ID = "that is not the id of a frame in this pool"
 
 
-def checksum(*arrays: np.ndarray) -> int:
+def checksum(*parts: np.ndarray | bytes) -> int:
     crc = 0
-    for array in arrays:
-        crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).data, crc)
+    for part in parts:
+        crc = zlib.crc32(part if isinstance(part, bytes) else np.ascontiguousarray(part).reshape(-1).data, crc)
     return crc
 
 
@@ -50,7 +51,7 @@ class TilePool:
         self.height, self.width = height, width
         self._tiles, self._groups = Table(TILE, TILE), Table(GROUP, GROUP)
         self._tables = self._tiles.state, self._groups.state
-        self._snapshot: weakref.WeakValueDictionary[tuple[str, int], np.ndarray] = weakref.WeakValueDictionary()
+        self._bytes_restored = 0
 
         # The rows and columns of squares at each level, from the whole frame down to the tiles.
         self._grids = [(-(-height // TILE), -(-width // 8))]
@@ -92,8 +93,8 @@ class TilePool:
 
     @property
     def bytes_written(self) -> int:
-        """The memory taken by all the entries that were ever added, freed ones included."""
-        return self._tiles.writes * (8 * TILE + 11) + self._groups.writes * (8 * GROUP + 11)
+        """The memory taken by the entries of those frames. Restored frames count in neither figure."""
+        return self._tiles.writes * (8 * TILE + 11) + self._groups.writes * (8 * GROUP + 11) - self._bytes_restored
 
     def add(self, frames: np.ndarray, like: int = 0) -> np.ndarray:
         """The ids of uint8 frames (count, height, width). Naming a frame that they are `like` only saves time."""
@@ -132,6 +133,7 @@ class TilePool:
     def decode(self, ids: np.ndarray, out: np.ndarray) -> None:
         """`read`, for flat int32 ids, into a contiguous array. A negative id gives zeros."""
         if out.shape == (len(ids), *self._padded):
+            _alive = self._tiles.for_readers, self._groups.for_readers
             kernels.decode(*self._tables, self._places, len(self._grids) - 1, ids, out)
         else:  # The frames are smaller than a tile.
             padded = np.empty((len(ids), *self._padded), np.uint8)
@@ -150,43 +152,65 @@ class TilePool:
         return frames[:, : self.height, : self.width].contiguous()
 
     def save(self, ids: np.ndarray, alone: bool = False) -> dict[str, Any]:
-        """A snapshot of these ids and of the tables. Snapshots with no write between them share one copy of those.
+        """A snapshot of these ids and of the tables, whose entries it shares until a new frame is added.
 
         With `alone`, it has only the entries that the ids lead to. That suits ids that are a small part of the pool.
         """
-        state: dict[str, Any] = {"version": VERSION, "frame": (self.height, self.width)}
-        state |= self._own_entries(ids) if alone else self._all_entries(ids)
-        state["checksum"] = checksum(state["ids"], state["tiles"], state["groups"])
+        state: dict[str, Any] = {"version": _COPIED if alone else _SHARED, "frame": (self.height, self.width)}
+        if alone:
+            state |= self._own_entries(ids)
+        else:
+            state |= {"ids": ids.astype(np.int32), "tiles": self._tiles.freeze(), "groups": self._groups.freeze()}
+        state["checksum"] = checksum(state["ids"], *_blocks(state, "tiles"), *_blocks(state, "groups"))
         return state
 
     def restore(self, state: dict[str, Any]) -> np.ndarray:
         """Add the frames of a snapshot to those here, and return their new ids. A damaged one changes nothing."""
-        levels = self._reachable(state)
+        ids, tiles, groups = self._opened(state)
+        levels = np.zeros(len(groups), np.int8)
+        if not kernels.count_saved(tiles.state, groups.state, _flat(ids), len(self._grids) - 1, levels):
+            raise ValueError(_DAMAGED)
+        bytes_before = self.bytes_written
+        if state["version"] == _SHARED and len(self._tiles) == len(self._groups) == 1:
+            self._tiles.take_over(tiles)
+            self._groups.take_over(groups)
+        else:
+            ids = self._merge(tiles, groups, levels)[ids]
+            self.retain(ids)
+        self._bytes_restored += self.bytes_written - bytes_before
+        return ids
+
+    def _opened(self, state: dict[str, Any]) -> tuple[np.ndarray, Table, Table]:
+        """The ids and the two tables of a snapshot."""
+        if state.get("version") not in VERSIONS:
+            raise ValueError(f"{_DAMAGED} or newer: version {state.get('version')}, not {_SHARED}")
+        if state.get("frame") != (self.height, self.width):
+            raise ValueError(f"the saved frames are {state.get('frame')} bytes, not {(self.height, self.width)}")
+        try:
+            ids, tiles, groups = state["ids"], _blocks(state, "tiles"), _blocks(state, "groups")
+            if ids.dtype != np.int32 or checksum(ids, *tiles, *groups) != state["checksum"]:
+                raise ValueError("the checksum is wrong")
+            return ids, Table.of_saved(TILE, tiles), Table.of_saved(GROUP, groups)
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise ValueError(_DAMAGED) from error
+
+    def _merge(self, tiles: Table, groups: Table, levels: np.ndarray) -> np.ndarray:
+        """Add the entries in use of two saved tables. Returns the id here of each saved group of the top level."""
         # From the tiles up, add each level's entries with the new ids of the level below.
         new_ids = np.zeros(0, np.int32)
-        while levels:
-            is_tiles, places = len(levels) == len(self._grids), levels.pop()
-            saved, table = (state["tiles"], self._tiles) if is_tiles else (state["groups"], self._groups)
+        for level in range(len(self._grids), 0, -1):
+            is_tiles = level == len(self._grids)
+            saved, table = (tiles, self._tiles) if is_tiles else (groups, self._groups)
+            places = np.flatnonzero(tiles.counts() if is_tiles else levels == level)
             below, new_ids = new_ids, np.zeros(len(saved), np.int32)
             for start in range(0, len(places), 2**14):
                 some = places[start : start + 2**14]
-                entries = saved[some] if is_tiles else below[np.abs(saved[some])]
+                entries = saved.entries(some) if is_tiles else below[np.abs(saved.entries(some))]
                 table.make_room(len(some))
                 found = np.empty(len(some), np.int32)
-                kernels.find_or_add_all(*self._tables, np.ascontiguousarray(entries), found)
+                kernels.find_or_add_all(*self._tables, entries, found)
                 new_ids[some] = found
-        ids = new_ids[state["ids"]]
-        self.retain(ids)
-        return ids
-
-    def _all_entries(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        parts = {"ids": ids.astype(np.int32)}
-        for name, table in (("tiles", self._tiles), ("groups", self._groups)):
-            entries = self._snapshot.get((name, table.writes))
-            if entries is None:
-                entries = self._snapshot[name, table.writes] = table.all_entries()
-            parts[name] = entries
-        return parts
+        return new_ids
 
     def _own_entries(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """The entries that the ids lead to, numbered afresh from 0."""
@@ -201,35 +225,22 @@ class TilePool:
         tiles, groups = self._tiles.entries(tile_places), self._groups.entries(group_places)
         return {"ids": renumbered(ids), "tiles": tiles, "groups": renumbered(groups)}
 
-    def _reachable(self, state: dict[str, Any]) -> list[np.ndarray]:
-        """Check a snapshot, and list for each level the entries that its ids lead to."""
-        if state.get("version") != VERSION:
-            raise ValueError(f"the saved tiles are damaged or newer: version {state.get('version')}, not {VERSION}")
-        if state.get("frame") != (self.height, self.width):
-            raise ValueError(f"the saved frames are {state.get('frame')} bytes, not {(self.height, self.width)}")
-        damaged = ValueError("the saved tiles are damaged")
-        arrays = ids, tiles, groups = [np.asarray(state.get(name)) for name in ("ids", "tiles", "groups")]
-        if any(array.dtype != np.int32 for array in arrays) or checksum(*arrays) != state.get("checksum"):
-            raise damaged
-        if tiles.shape[1:] != (2 * TILE,) or groups.shape[1:] != (2 * GROUP,):
-            raise damaged
-        levels: list[np.ndarray] = []
-        for level in range(len(self._grids)):
-            is_tiles = level == len(self._grids) - 1
-            places, used = (-ids, np.zeros(len(tiles), bool)) if is_tiles else (ids, np.zeros(len(groups), bool))
-            if places.size and not 0 <= places.min() <= places.max() < len(used):
-                raise damaged
-            used[places] = True
-            levels.append(np.flatnonzero(used).astype(np.int32))
-            if not is_tiles:
-                ids = groups[levels[-1]]
-        return levels
-
     def _checked(self, ids: np.ndarray) -> np.ndarray:
         flat = _flat(ids)
         if flat.size and flat.view(np.uint32).max() >= len(self._groups):
             raise IndexError(_UNKNOWN_ID)
         return flat
+
+
+def _blocks(state: dict[str, Any], name: str) -> list[Any]:
+    """The entries of one table in a snapshot, a block at a time."""
+    saved = state[name]
+    if state["version"] == _COPIED:
+        entries = np.ascontiguousarray(saved, np.int32)
+        return [entries[start : start + BLOCK] for start in range(0, len(entries), BLOCK)]
+    if not all(type(block) is bytes for block in saved):  # A pool reads them in place, so they must never change.
+        raise TypeError("a block is not bytes")
+    return saved
 
 
 def _flat(ids: np.ndarray) -> np.ndarray:

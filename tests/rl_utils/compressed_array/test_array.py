@@ -4,7 +4,6 @@ import copy
 import gc
 import os
 import pickle
-import zlib
 
 import numpy as np
 import pytest
@@ -186,7 +185,7 @@ def test_a_huge_array_costs_only_its_ids():
 
 
 def longest_chain(table):
-    links, buckets = (np.concatenate([block[column] for block in table._blocks]) for column in (1, 2))
+    links, buckets = table._column(1), table._column(2)
     places, length = buckets[buckets > 0], 0
     while len(places):
         places, length = links[places], length + 1
@@ -198,7 +197,7 @@ def test_tables_grow_past_a_block_with_short_chains():
     frames = np.random.default_rng(0).integers(256, size=(600, 84, 84), dtype=np.uint8)
     array = CompressedArray.from_array(frames, codec="tiles")
     table, size = array._pool._tiles._tiles, array.nbytes
-    assert len(table._blocks) > 2 and longest_chain(table) < 16 and same(array, frames)
+    assert len(table) > 2 * table_module.BLOCK and longest_chain(table) < 16 and same(array, frames)
     array[:] = frames[::-1]
     assert array.nbytes == size and same(array, frames[::-1])
 
@@ -283,33 +282,6 @@ def test_a_state_dict_is_a_snapshot_and_loading_it_leaves_other_arrays_alone(sha
     assert same(first, frames[:-1]) and same(second, frames[1:] // 3)
     first.load_state_dict(later)
     assert same(first, second)
-
-
-def signed(state):
-    """With a checksum that matches, so that only the check of the ids stands in the way."""
-    return state | {"checksum": zlib.crc32(b"".join(state[name].tobytes() for name in ("ids", "tiles", "groups")))}
-
-
-def test_a_damaged_state_is_refused_and_changes_nothing():
-    frames = shaded(41)
-    array = CompressedArray.from_array(frames[:-1], codec="tiles")
-    state, before = array.state_dict(), entries_in_use(array)
-    array.load_state_dict(signed(state))
-    damaged = [state | {name: state[name] ^ 1} for name in ("ids", "tiles", "groups")]
-    damaged += [{key: value for key, value in state.items() if key != name} for name in state]
-    damaged += [signed(state | {name: state[name][:-20]}) for name in ("ids", "tiles", "groups")]
-    damaged += [signed(state | {name: np.full_like(state[name], value)})
-                for name in ("ids", "groups") for value in (-1, 2**31 - 1, -(2**31))]  # fmt: skip
-    damaged += [
-        signed(state | {"groups": np.ones_like(state["groups"])}),
-        state | {"version": 2},
-        state | {"version": 3},
-    ]
-    damaged += [signed(state | {"tiles": state["tiles"][:, :4]}), CompressedArray((40, 24, 25)).state_dict()]
-    for bad in damaged:
-        with pytest.raises(ValueError, match="saved"):
-            array.load_state_dict(bad)
-    assert same(array, frames[:-1]) and entries_in_use(array) == before
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

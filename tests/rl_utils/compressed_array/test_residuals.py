@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 import zstandard
-from array_helpers import assert_counts, drawn, entries_in_use, same, shaded
+from array_helpers import all_entries, assert_counts, drawn, entries_in_use, same, shaded
 from helpers import DATA, dqn
 from make_format_samples import mixed_pictures
 
@@ -163,7 +163,7 @@ def test_a_ring_stays_flat_and_frees_the_references_of_a_scene_that_is_gone():
                 array[row] = image
             sizes.append(array.nbytes)
         pool = array._pool._residuals
-        places = np.flatnonzero(pool._table.all_entries()[:, IS_REFERENCE] & (pool._table.counts() > 0))
+        places = np.flatnonzero(all_entries(pool._table)[:, IS_REFERENCE] & (pool._table.counts() > 0))
         references.append({pool._data[place] for place in places})
     assert same(array, lap) and max(sizes[2:5] + sizes[7:]) < 1.15 * sizes[1]
     assert references[0] and not references[0] & references[1]
