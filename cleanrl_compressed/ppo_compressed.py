@@ -635,8 +635,9 @@ def train(args: Args) -> Path:
             if args.anneal_lr:
                 # lr = learning_rate (1 - step / total), at the rollout's first step. At its last, lr would end at 0.
                 all_envs = args.num_envs * ranks.count()
-                progress = run.progress_at(run.step - all_envs)
-                remaining = 1 - progress + (args.num_steps - 1) * all_envs / args.total_timesteps
+                progress_at_last_step = run.progress_at(run.step - all_envs)
+                progress_since_first_step = (args.num_steps - 1) * all_envs / args.total_timesteps
+                remaining = 1 - progress_at_last_step + progress_since_first_step
                 # The minimum keeps the learning rate from rising again when a run is extended.
                 settings = optimizer.param_groups[0]
                 settings["lr"] = min(settings["lr"], remaining * args.learning_rate)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,3 +58,9 @@ def _value(text: str) -> Any:
             "of those. Put a word that has spaces in quotes, as in 'goal=[3, 4]'"
         )
     return text
+
+
+def env_name(env_id: str, env_kwargs: dict[str, Any]) -> str:
+    """An env's id, followed by its keyword arguments in a fixed order. Scores compare only under the same name."""
+    in_order = json.loads(json.dumps(env_kwargs, sort_keys=True))
+    return f"{env_id} {shlex.join(format_keywords(in_order))}" if env_kwargs else env_id

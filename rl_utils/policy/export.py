@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +55,7 @@ def export_onnx(policy: Policy, path: str | Path) -> None:
     graph = _Graph(policy)
     batch = torch.export.Dim("batch")
     examples = tuple(graph.examples.values())
-    # The exporter reports each of its steps, and warns of torch's own affairs, such as a missing torchvision.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad(), _quietly():
         program: Any = torch.onnx.export(
             graph.eval(),
             examples,
@@ -210,3 +209,16 @@ def _metadata(policy: Policy, graph: _Graph) -> dict[str, Any]:
         "action_space": description.action_space,
         "action_repeat": policy.preprocessing.action_repeat,
     }
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter reports each of its steps, and warns of torch's own affairs, such as a missing torchvision."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

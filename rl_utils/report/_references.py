@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rl_utils.errors import UserError
-from rl_utils.flags.keywords import parse_keywords
+from rl_utils.flags.keywords import env_name, parse_keywords
 from rl_utils.report._atari import CREDIT, find_game, plain_id
 from rl_utils.report._score_file import read_scores
-from rl_utils.sweep.planning import env_name
 
 
 class Reference(NamedTuple):

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from rl_utils._files.run_folder import CHECKPOINT, EVENTS, STATUS, read_status
 from rl_utils.errors import UserError, one_line
 from rl_utils.flags import saved_args
+from rl_utils.flags.keywords import env_name
 from rl_utils.report import _cleanrl
 from rl_utils.report._atari import plain_id
 from rl_utils.sweep import records as sweep_record
-from rl_utils.sweep.planning import env_name
 
 # Any of these marks a folder as a run's, even one that has lost the others.
 _RUN_FILES = {saved_args.FILE, STATUS, CHECKPOINT}

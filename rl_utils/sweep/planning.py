@@ -2,10 +2,8 @@
 
 import copy
 import itertools
-import json
 import math
 import re
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +16,7 @@ from rl_utils.envs.guard import build_env
 from rl_utils.errors import UserError
 from rl_utils.flags import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from rl_utils.flags.hints import Rule, at_most, check_values, flag_hints, flag_name, hint_parts
-from rl_utils.flags.keywords import format_keywords
+from rl_utils.flags.keywords import env_name, format_keywords
 from rl_utils.scripts import OUR_SCRIPTS, import_file
 from rl_utils.sweep.suites import SUITES
 
@@ -93,12 +91,6 @@ class _Choice(NamedTuple):
 
     label: str
     words: list[str]
-
-
-def env_name(env_id: str, env_kwargs: dict[str, Any]) -> str:
-    """An env's id, followed by its keyword arguments in a fixed order. Scores compare only under the same name."""
-    in_order = json.loads(json.dumps(env_kwargs, sort_keys=True))
-    return f"{env_id} {shlex.join(format_keywords(in_order))}" if env_kwargs else env_id
 
 
 def find_script(name: str) -> Path:
