@@ -26,9 +26,9 @@ from rl_utils._display.terminal import short_errors
 class _Args:
     """ppo_compressed.py beside SB3's PPO."""
 
-    steps: flags.PositiveInt = 51_200
+    steps: flags.PositiveInt = 20_480
     """steps in one turn"""
-    rounds: flags.PositiveInt = 3
+    rounds: flags.PositiveInt = 9
     """turns for each contestant"""
 
 
@@ -73,8 +73,11 @@ def _main(flags: _Args) -> None:
                 train(args)
                 seconds[train].append(time.process_time() - start)
         ours, theirs = (args.total_timesteps / statistics.median(each) for each in seconds.values())
-        rows.append([args.env_id, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"])
-    print(f"{hardware()}\n\n{table(['Env', 'Steps/s here', 'SB3', 'Ratio'], rows)}")
+        # The machine's speed drifts, so each turn is compared with the one beside it.
+        ratios = [their_time / our_time for our_time, their_time in zip(*seconds.values(), strict=True)]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([args.env_id, f"{ours:,.0f}", f"{theirs:,.0f}", ratio])
+    print(f"{hardware()}\n\n{table(['Env', 'Steps/s here', 'SB3', 'Median ratio (range)'], rows)}")
 
 
 if __name__ == "__main__":

@@ -108,6 +108,7 @@ def _floats(steps: int, envs: int = 16) -> str:
         "uint8": images,
         "x / 255 - 0.5": scaled - 0.5,
         "x / 255, less each channel's mean": scaled - scaled.mean(dim=(2, 3), keepdim=True),
+        "x / 255, less one mean for all channels": scaled - scaled.mean(dim=(2, 3, 4), keepdim=True),
     }
     sizes = {}
     for name, rollout in rollouts.items():

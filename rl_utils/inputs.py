@@ -287,6 +287,7 @@ class FlatActions(gym.ActionWrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self)
         gym.ActionWrapper.__init__(self, env)
         space: Any = env.action_space
+        self._env_space = space  # To ask for it at each step would go through every wrapper.
         if isinstance(space, gym.spaces.Box):
             self.low, self.high = (bound.astype(np.float64).reshape(-1) for bound in (space.low, space.high))
             is_bounded = (self.low > -_NO_BOUND) & (self.high < _NO_BOUND)
@@ -300,7 +301,7 @@ class FlatActions(gym.ActionWrapper, RecordConstructorArgs):
             self.start = np.reshape(getattr(space, "start", 0), -1)
 
     def action(self, action: Any) -> Any:
-        space: Any = self.env.action_space
+        space = self._env_space
         if isinstance(space, gym.spaces.Discrete):
             return int(action[0] + space.start)
         if isinstance(space, gym.spaces.Box):

@@ -107,7 +107,7 @@ class MLP(nn.Sequential):
 
 
 def _has_hooks(layer: nn.Module) -> bool:
-    return any((layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks))
+    return bool(layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks)
 
 
 # Whole modules that release 0.2 pickled name these classes.

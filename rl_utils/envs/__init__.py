@@ -86,10 +86,10 @@ class Envs:
         terminated, truncated = np.array(terminations), np.array(truncations)
         self.observations = next_observations = batch(self.single_observation_space, observations)
         self.episode_starts = terminated | truncated
-        if self.episode_starts.any():
+        if any(terminations) or any(truncations):
             finals = [info.get("final_obs", obs) for info, obs in zip(infos, observations, strict=True)]
             next_observations = batch(self.single_observation_space, finals)
-        for info in infos:
+        for info in filter(None, infos):
             # An Atari game can also end within the reset after a lost life. Its score is then in the reset's info.
             for episode in filter(None, (info.get("final_info", {}).get("episode"), info.get("episode"))):
                 self._finished.append((float(episode["r"]), int(episode["l"])))
@@ -177,7 +177,8 @@ class _Infos(gym.vector.VectorEnv):
     def of(self, infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
         batched: dict[str, Any] = {}
         for index, info in enumerate(infos):
-            self._add_info(batched, info, index)
+            if info:
+                self._add_info(batched, info, index)
         return batched
 
     def _add_info(self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int) -> dict[str, Any]:

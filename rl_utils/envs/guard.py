@@ -182,6 +182,7 @@ class Guarded(gym.Wrapper):
             env = gym.wrappers.RecordEpisodeStatistics(env)
         super().__init__(env)
         self.env_id = env_id
+        self.observation_space = env.observation_space  # To ask for it at each step would go through every wrapper.
         self._inner: list[_Inner] = []
         self._succeeded: bool | None = None
         stack: list[Any] = list(layers(self))

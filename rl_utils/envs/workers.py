@@ -40,7 +40,8 @@ def batch(space: gym.Space, observations: Sequence[Any]) -> Any:
     if isinstance(space, gym.spaces.Box):
         return np.array(observations, space.dtype)
     if isinstance(space, gym.spaces.Dict):
-        return {key: batch(part, [observation[key] for observation in observations]) for key, part in space.items()}
+        parts = space.spaces.items()
+        return {key: batch(part, [observation[key] for observation in observations]) for key, part in parts}
     out: Any = create_empty_array(space, len(observations))
     return concatenate(space, observations, out)
 
