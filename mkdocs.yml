@@ -36,6 +36,7 @@ nav:
       - docs/rnnsac.md
       - docs/imitation.md
       - docs/cql.md
+      - docs/full-length.md
   - Running them:
       - docs/runs.md
       - docs/envs.md

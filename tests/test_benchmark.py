@@ -1,11 +1,14 @@
 """The benchmarks' own machinery. No time is asserted."""
 
+import json
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import PONG, dqn
+from helpers import PONG, ROOT, dqn
 
+from benchmark import full_length
 from benchmark._race import Contestant, Course, race
 from benchmark._recording import record
 from rl_utils.envs import Envs
@@ -28,3 +31,24 @@ def test_a_race_times_each_round_of_each_contestant():
     timings = race(Course("ddpg_continuous", flags, warm_up=6, round=4, turn=2), contestants, rounds=3)
     assert [timing.speeds.shape for timing in timings.values()] == [(3,), (3,)]
     assert 0 < timings["ours"].in_buffer < 1 and timings["SB3"].in_buffer == 0 and timings["SB3"].in_envs > 0
+
+
+def test_a_full_length_run_keeps_its_tables_and_a_new_attempt_replaces_them_only_once_it_is_as_far(capsys):
+    kept = Path("kept/ddpg-2")
+
+    def train(folder, steps):
+        flags = f"--total-timesteps {steps} --learning-starts 990 --batch-size 2 --eval-episodes 1 --env-id Pendulum-v1"
+        full_length._train("ddpg-2", ROOT, Path(folder), kept, *flags.split())
+        return np.loadtxt(kept / "memory.csv", delimiter=",", skiprows=1, ndmin=2)
+
+    assert train("first", 1000)[:, 0].tolist() == [1000]
+    memory = train("first", 1010)
+    assert memory[:, 0].tolist() == [1000, 1010]
+    assert (memory[:, 1] > 100).all()  # Torch alone takes more megabytes.
+    assert np.array_equal(train("second", 1005), memory)
+    assert (kept / "status.json").read_text() == Path("first/status.json").read_text()
+
+    full_length._main(full_length._Args(results=Path("kept"), plot=Path("plot.png")))
+    score = json.loads((kept / "status.json").read_text())["evaluations"][-1][1]
+    assert f"| ddpg-2 | 1,010 | 1,010 | {score:,.0f} |" in capsys.readouterr().out
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")

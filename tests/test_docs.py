@@ -34,6 +34,7 @@ from helpers import (
 )
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from benchmark import full_length
 from rl_utils import checkpoint, cli, datasets
 from rl_utils.compressed_array._kernels import threads as _threads
 from rl_utils.evaluation import Games
@@ -76,6 +77,7 @@ SHRINK = {
     "benchmark.states": "--steps 60",
     "benchmark.scale": "--envs 3 --rows 4 --steps 4 --tensor-rows 12",
     "benchmark.storage": "--size 100",
+    "benchmark.full_length": "",
     "benchmark.curves": "--window 0",
     "benchmark.training": "--rounds 1 --release None",
     "benchmark.report": "--runs 2 --steps 4000",
@@ -258,6 +260,11 @@ def test_the_pages_give_the_final_score_of_every_kept_run_outside_atari(prefix, 
             assert row.split(" | ")[flags["seed"]] == f"{np.mean(returns):,.0f}"
     for start in range(0, len(success_rates), 3):
         assert "| {}, {} and {} |".format(*success_rates[start : start + 3]) in page
+
+
+def test_the_page_of_full_length_runs_gives_the_table_of_those_that_are_kept(capsys):
+    full_length._main(full_length._Args())
+    assert capsys.readouterr().out.strip() in (ROOT / "docs/full-length.md").read_text(encoding="utf-8")
 
 
 def test_rlpds_page_gives_the_success_rate_of_every_kept_run():
