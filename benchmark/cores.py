@@ -1,7 +1,7 @@
 """How stepping many envs, and writing their images, scale with the number of cores.
 
 python -m benchmark.cores
-python -m benchmark.cores --release f7f12de
+python -m benchmark.cores
 """
 
 import importlib
