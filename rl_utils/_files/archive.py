@@ -140,7 +140,7 @@ def _unpack(node: Any, archive: zipfile.ZipFile) -> Any:
             if sizes.min() < 0 or sizes.sum() != archive.getinfo(name).file_size:
                 raise ValueError("a member's size does not match its index")
             with archive.open(name) as member:
-                blobs = [member.read(size) for size in sizes.tolist()]
+                blobs = [member.read(int(size)) for size in sizes]
                 _expect_end(member)
             return blobs
         case {"list": items}:

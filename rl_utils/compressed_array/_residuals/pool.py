@@ -12,9 +12,11 @@ A base has no base of its own, and a reference is plain, so reading a frame neve
 Frames, bases and references are all entries of one table, and each is freed when nothing refers to it any longer.
 """
 
+import itertools
 import sys
 import warnings
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,7 @@ _OVERHEAD = sys.getsizeof(b"") + 16  # of a bytes object: that header, and mallo
 _FIRST_CANDIDATES, _MAX_CANDIDATES = 6, 64
 _REFERENCE_SHARE = 0.04
 _PIECE_BYTES = 200_000  # of the frames that a thread codes at a time
+_PIECE_ENTRIES = 2**12  # that are saved or restored at a time
 _FUTILE_FRAMES = 32  # frames in a row that do not compress, after which there is a warning
 
 
@@ -109,19 +112,22 @@ class ResidualPool:
 
     def save(self, places: np.ndarray) -> dict[str, Any]:
         """A snapshot of these frames. It shares their bytes with the pool, and so costs little memory."""
-        kept = np.union1d(places, [0])
+        is_kept = np.zeros(len(self._table), bool)
+        is_kept[0] = is_kept[places] = True
         for field in (BASE, REFERENCE):
-            kept = np.union1d(kept, self._table.entries(kept)[:, field])
-        entries = self._table.entries(kept)
-        state: dict[str, Any] = {
-            "itemsize": self._layout[2],
-            "places": kept.searchsorted(places).astype(np.int32),
-            "hashes": entries[:, :2].copy().view(np.int64)[:, 0],
-            "references": kept.searchsorted(entries[:, REFERENCE]).astype(np.int32),
-            "bases": kept.searchsorted(entries[:, BASE]).astype(np.int32),
-            "is_reference": entries[:, IS_REFERENCE].astype(bool),
-            "data": [self._data[place] for place in kept.tolist()],
-        }
+            for _, entries in self._entries_in_pieces(is_kept):
+                is_kept[entries[:, field]] = True
+        numbers = np.cumsum(is_kept, dtype=np.int32) - 1  # Each kept place gets its number among them.
+        state: dict[str, Any] = {"itemsize": self._layout[2], "places": numbers[places]}
+        dtypes = {"hashes": np.int64, "references": np.int32, "bases": np.int32, "is_reference": bool}
+        state |= {name: np.empty(numbers[-1] + 1, dtype) for name, dtype in dtypes.items()}
+        for piece, entries in self._entries_in_pieces(is_kept):
+            rows = numbers[piece]
+            state["hashes"][rows] = entries.view(np.int64)[:, 0]
+            state["references"][rows] = numbers[entries[:, REFERENCE]]
+            state["bases"][rows] = numbers[entries[:, BASE]]
+            state["is_reference"][rows] = entries[:, IS_REFERENCE]
+        state["data"] = list(itertools.compress(self._data, is_kept.tobytes()))
         return state | {"checksum": _checksum(state)}
 
     def restore(self, state: dict[str, Any]) -> np.ndarray:
@@ -132,10 +138,11 @@ class ResidualPool:
         new_places = np.zeros(len(bases), np.int32)
         # References go first, and then the frames with no base, so that an entry comes after those that it names.
         for chosen in (is_reference, ~is_reference & (bases == 0), bases != 0):
-            saved = np.flatnonzero(chosen[1:]) + 1
-            data = [state["data"][entry] for entry in saved.tolist()]
-            fields = new_places[references[saved]], new_places[bases[saved]], is_reference[saved]
-            new_places[saved] = self._find_or_add(data, state["hashes"][saved], *fields)
+            for saved in _in_pieces(chosen):
+                saved = saved[saved > 0]
+                data = [state["data"][entry] for entry in saved.tolist()]
+                fields = new_places[references[saved]], new_places[bases[saved]], is_reference[saved]
+                new_places[saved] = self._find_or_add(data, state["hashes"][saved], *fields)
         places = new_places[state["places"]]
         self.retain(places)
         for place in new_places[is_reference].tolist():
@@ -147,7 +154,7 @@ class ResidualPool:
         damaged = ValueError("the saved residuals are damaged")
         height, width = self._frame_shape
         try:
-            sizes = np.array([len(data) for data in state["data"]])
+            sizes = np.fromiter(map(len, state["data"]), np.int64)
             columns = state["hashes"], state["references"], state["bases"], state["is_reference"], state["places"]
             _, references, bases, is_reference, places = columns
             sheet_bytes = prediction.sheet_bytes(height, width // state["itemsize"], state["itemsize"])
@@ -175,6 +182,11 @@ class ResidualPool:
             raise damaged from error
         if not sound:
             raise damaged
+
+    def _entries_in_pieces(self, is_chosen: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some of the chosen places at a time, with their entries."""
+        for places in _in_pieces(is_chosen):
+            yield places, self._table.entries(places)
 
     def _find(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The frames' hashes, and the places of those that are here already, with 0 for the others."""
@@ -296,11 +308,17 @@ class ResidualPool:
         return places
 
 
+def _in_pieces(is_chosen: np.ndarray) -> Iterator[np.ndarray]:
+    """The places that a mask chooses. Handling all at once would take as much memory as small frames do."""
+    for start in range(0, len(is_chosen), _PIECE_ENTRIES):
+        yield start + np.flatnonzero(is_chosen[start : start + _PIECE_ENTRIES])
+
+
 def _checksum(state: dict[str, Any]) -> int:
     columns = [state[name] for name in ("places", "hashes", "references", "bases", "is_reference")]
-    sizes = np.array([state["itemsize"], *map(len, state["data"])], np.int64)
+    sizes = np.fromiter(itertools.chain([state["itemsize"]], map(len, state["data"])), np.int64)
     crc = 0
     part: Any
-    for part in (*map(np.ascontiguousarray, columns), sizes, *state["data"]):
+    for part in itertools.chain(map(np.ascontiguousarray, columns), [sizes], state["data"]):
         crc = zlib.crc32(part, crc)
     return crc

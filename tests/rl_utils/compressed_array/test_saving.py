@@ -13,6 +13,7 @@ from make_format_samples import long_ring
 
 from rl_utils import checkpoint
 from rl_utils.compressed_array import CompressedArray, CompressedTensor, _saving, load_together, save_together
+from rl_utils.compressed_array._residuals import pool as residual_pool
 
 IMAGES = np.concatenate((shaded(7), drawn(7)))
 
@@ -94,3 +95,16 @@ def test_a_large_column_is_written_without_a_copy():
     tracemalloc.stop()
     assert peak < column.nbytes / 4
     assert same(checkpoint.load("checkpoint.zip")["column"], column)
+
+
+def test_residuals_are_saved_and_restored_alike_in_pieces_of_any_size(monkeypatch):
+    images = shaded(60)
+    array = CompressedArray.from_array(shaded(60, seed=1), codec="residuals")
+    array[:] = images  # So the table has free places.
+    whole = array.state_dict()
+    monkeypatch.setattr(residual_pool, "_PIECE_ENTRIES", 7)
+    assert array.state_dict()["residuals"]["checksum"] == whole["residuals"]["checksum"]
+    loaded = CompressedArray(images.shape, codec="residuals")
+    loaded.load_state_dict(whole)
+    assert same(loaded, images)
+    assert_counts(loaded._pool, loaded._ids)
