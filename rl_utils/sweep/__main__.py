@@ -15,7 +15,7 @@ from rl_utils._display.terminal import short_errors
 from rl_utils.errors import UserError, import_extra, notice
 from rl_utils.sweep._commands import print_commands, reserve_stdout
 from rl_utils.sweep._driver import run_trials
-from rl_utils.sweep._state import SweepFolder, check_folder
+from rl_utils.sweep._state import SweepFolder, check_folder, trial_log
 from rl_utils.sweep.planning import SweepArgs, Trial, find_script, import_script, plan
 
 
@@ -55,10 +55,11 @@ def _run_on_ray(sweep: SweepArgs, shared_flags: list[str]) -> None:
     if len({*folder.ended, *errors}) < len(trials):  # Tune ends early and in order on SIGUSR1.
         notice(f"interrupted; to resume, run the same command with --sweep-dir {path}")
         raise SystemExit(130)
-    report(script, trials, folder)
+    report(script, trials, folder, errors)
     if errors:
         index, cause = min(errors.items())
-        raise UserError(f"{len(errors)} of {len(trials)} trials failed; trial {index} with: {cause}")
+        where = f"trial {index}, whose output is in {path / trial_log(index)}"
+        raise UserError(f"{len(errors)} of {len(trials)} trials failed; {where}, with: {cause}")
 
 
 def _main(argv: Sequence[str] | None = None) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from rl_utils.errors import UserError, import_extra, one_line
 from rl_utils.flags.hints import flag_name
 from rl_utils.sweep import records
-from rl_utils.sweep._state import RAY_LOG, TUNE, SweepFolder
+from rl_utils.sweep._state import RAY_LOG, TUNE, SweepFolder, trial_log
 from rl_utils.sweep.planning import SweepArgs, Trial
 
 _GIGABYTE = 1e9
@@ -72,7 +72,7 @@ def _check_resources(sweep: SweepArgs, resources: dict[str, float]) -> None:
 
 def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder) -> dict[int, str]:
     """Run the trials that have not ended. Returns the errors, by trial."""
-    _send_rays_messages_to(folder.path / RAY_LOG)
+    terminal = _send_rays_messages_to(folder.path / RAY_LOG)
     os.environ["TUNE_DISABLE_STRICT_METRIC_CHECKING"] = "1"  # A trial that was done already reports nothing.
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"  # Each run has its own TensorBoard file.
     # At the end Tune looks for the files of those loggers, and would warn that each trial lacks them.
@@ -88,7 +88,9 @@ def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder
         return records.should_stop(result["step"], result["eval_return"], sweep.stop_steps, sweep.stop_return)
 
     job = {
-        "trials": [(trial.argv, folder.run_dir(index)) for index, trial in enumerate(trials)],
+        "trials": [
+            (trial.argv, folder.run_dir(index), folder.path / trial_log(index)) for index, trial in enumerate(trials)
+        ],
         "script": folder.script,
         "import_path": script.parent,
         "cwd": Path.cwd(),
@@ -105,7 +107,7 @@ def fit(sweep: SweepArgs, script: Path, trials: list[Trial], folder: SweepFolder
             storage_path=str(folder.path / TUNE),
             stop=should_stop,
             failure_config=tune.FailureConfig(max_failures=sweep.max_failures),
-            callbacks=[_bookkeeper(tune, trials, folder)],
+            callbacks=[_bookkeeper(tune, trials, folder, terminal)],
             verbose=0,
         ),
     )
@@ -120,22 +122,29 @@ def _cause(error: BaseException) -> str:
     return "its Ray worker died" if isinstance(error, RayActorError) else one_line(getattr(error, "cause", error))
 
 
-def _send_rays_messages_to(path: Path) -> None:
-    """When a scheduler ends Ray's processes, Ray prints pages of its own tracebacks, in Python and in C++."""
+def _send_rays_messages_to(path: Path) -> int:
+    """Ray prints tables, and pages of its own tracebacks in Python and in C++. Returns the old stdout's descriptor."""
+    sys.stdout.flush()
+    terminal = os.dup(1)
     path.parent.mkdir(exist_ok=True)
     with path.open("ab") as log:
+        os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     # This one tells a user why no trial starts on a cluster that is too small.
-    logging.getLogger("ray.tune.execution.insufficient_resources_manager").addHandler(logging.StreamHandler(sys.stdout))
+    logger = logging.getLogger("ray.tune.execution.insufficient_resources_manager")
+    logger.addHandler(logging.StreamHandler(os.fdopen(terminal, "w", closefd=False)))
+    return terminal
 
 
-def _bookkeeper(tune: Any, trials: list[Trial], folder: SweepFolder) -> Any:
+def _bookkeeper(tune: Any, trials: list[Trial], folder: SweepFolder, terminal: int) -> Any:
     """A callback that prints each evaluation and failure, and notes in the folder which trials have ended."""
 
     def say(event: dict[str, Any], text: str) -> None:
-        trial = trials[event["trial"].config["trial"]]
+        index = event["trial"].config["trial"]
+        trial = trials[index]
         name = " ".join(filter(None, (trial.env, trial.setting, f"seed={trial.seed}")))
-        print(f"{name}: {text}", flush=True)
+        with open(terminal, "w", closefd=False) as out:  # Tune pickles its callbacks, so this holds no open file.
+            print(f"trial {index}, {name}: {text}", file=out)
 
     def cause_of(event: dict[str, Any]) -> str:
         # Tune has just written this file. `get_pickled_error` looks for a copy, which is made only later.
@@ -149,7 +158,8 @@ def _bookkeeper(tune: Any, trials: list[Trial], folder: SweepFolder) -> Any:
                 say(event, f"step {result['step']:,}, return {result['eval_return']:.2f}")
 
         def on_trial_recover(self, **event: Any) -> None:
-            say(event, f"will go on from its last checkpoint, after: {cause_of(event)}")
+            attempt = event["trial"].num_failures + 1
+            say(event, f"attempt {attempt} goes on from its last checkpoint, after: {cause_of(event)}")
 
         def on_trial_error(self, **event: Any) -> None:
             say(event, f"failed with: {cause_of(event)}")

@@ -1,6 +1,6 @@
 """The end of a sweep: a table, a plot of the curves, and the best trial's run folder.
 
-Unlike `rl_utils.report`, this is for choosing among settings, so it shows pruned trials too.
+Unlike `rl_utils.report`, this is for choosing among settings, so it shows pruned trials too. It leaves out failed ones.
 """
 
 from collections import defaultdict
@@ -17,12 +17,12 @@ from rl_utils.sweep.planning import Trial
 _Curves = dict[str, dict[str, list[np.ndarray]]]  # For each env and setting, each seed's rows of (step, score).
 
 
-def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
+def report(script: Path, trials: list[Trial], folder: SweepFolder, errors: dict[int, str]) -> None:
     curves: _Curves = defaultdict(lambda: defaultdict(list))
     best_scores: dict[str, dict[int, float]] = defaultdict(dict)  # Scores of different envs cannot be ranked.
     for index, trial in enumerate(trials):
         curve = folder.evaluations(index)
-        if len(curve):
+        if len(curve) and index not in errors:
             curves[trial.env][trial.setting or "as given"].append(curve)
             best_scores[trial.env][index] = curve[:, 1].max()
     if not curves:
@@ -34,6 +34,8 @@ def report(script: Path, trials: list[Trial], folder: SweepFolder) -> None:
         for env in sorted(curves)
     }
     lines = [as_markdown(_table(ranked)), ""]
+    if errors:
+        lines += [f"failed, and left out: {', '.join(f'trial {index}' for index in sorted(errors))}", ""]
     for by_trial in best_scores.values():
         index, score = max(by_trial.items(), key=lambda item: item[1])
         lines.append(f"best trial ({score:.2f}): {command(script, '--evaluate', folder.run_dir(index))}")

@@ -18,6 +18,11 @@ TUNE = "tune"  # Tune's own logs
 RAY_LOG = Path(TUNE, "ray.log")
 
 
+def trial_log(index: int) -> Path:
+    """Where in the sweep's folder a trial's own output goes, with any traceback."""
+    return Path(TUNE, f"trial-{index}.log")
+
+
 def check_folder(path: Path, sweep: SweepArgs, script: Path, trials: list[Trial]) -> list[int]:
     """Refuse a folder that holds another sweep, or files that this one would overwrite. Returns the ended trials."""
     if path.exists() and not path.is_dir():

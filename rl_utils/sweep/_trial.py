@@ -112,7 +112,7 @@ def _main() -> None:
     except Exception as error:
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
         outcome = {"error": kind + one_line(error)}
-        traceback.print_exc()  # This goes to the worker's log.
+        traceback.print_exc()  # This goes to the trial's log.
     # The worker now closes its pipe, and that must not cut short what libraries do at exit.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     worker.send(**outcome)

@@ -22,7 +22,7 @@ _GO_BETWEEN = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
 
 def run_trial(config: dict[str, Any], job: dict[str, Any]) -> None:
     """Train trial number `config["trial"]`. It is a `--run-dir` run, so running it again continues it."""
-    argv, folder = job["trials"][config["trial"]]
+    argv, folder, log_path = job["trials"][config["trial"]]
     if not job["script"].exists():
         raise UserError(f"this node cannot see {job['script'].parent}: put --sweep-dir on a shared disk")
     order = {
@@ -33,15 +33,17 @@ def run_trial(config: dict[str, Any], job: dict[str, Any]) -> None:
         "cpus": job["cpus"],
         "gpus": len(ray.get_gpu_ids()),
     }
-    process: Any = subprocess.Popen(
-        [sys.executable, "-c", _GO_BETWEEN, sys.executable, "-m", "rl_utils.sweep._trial", json.dumps(order)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        bufsize=0,
-        cwd=job["cwd"] if job["cwd"].is_dir() else None,  # Flags may hold relative paths.
-        env=_environment(),
-        start_new_session=True,  # Ray may also kill a worker's whole process group.
-    )
+    with log_path.open("ab") as log:
+        process: Any = subprocess.Popen(
+            [sys.executable, "-c", _GO_BETWEEN, sys.executable, "-m", "rl_utils.sweep._trial", json.dumps(order)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            bufsize=0,
+            cwd=job["cwd"] if job["cwd"].is_dir() else None,  # Flags may hold relative paths.
+            env=_environment(),
+            start_new_session=True,  # Ray may also kill a worker's whole process group.
+        )
     with process:  # Leaving this block, for any reason, closes the pipes. That asks the process to save and end.
         for line in process.stdout:
             message = json.loads(line)

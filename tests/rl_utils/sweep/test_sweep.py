@@ -46,6 +46,7 @@ def train(args):
 """
 
 # A script in the form of the first release, with no `env_maker`. Its score is its --quality.
+# With a negative one it scores too well to be pruned, and then fails.
 OWN_SCRIPT = """
 from dataclasses import dataclass
 
@@ -65,16 +66,16 @@ def make_env(env_id, render_mode=None):
 
 def train(args):
     print("this is no message to the worker")
-    if args.quality < 0:
-        raise KeyError("no such quality")
     with Run(args, script=__file__) as run:
         run.resume({}, model=torch.nn.Linear(1, 1))
         while True:
             if run.evaluation_due:
                 with run.evaluation_games(make_env):
-                    run.record([args.quality])
+                    run.record([args.quality if args.quality >= 0 else 8.5])
             if run.checkpoint_due:
                 run.save()
+            if args.quality < 0 and run.step > 80:
+                raise KeyError("no such quality")
             if run.done:
                 break
             run.advance()
@@ -224,7 +225,14 @@ def test_asha_prunes_a_score_stops_and_a_failure_is_named_on_a_disk_without_floc
     done = python("-m", "rl_utils.sweep", *words, check=False, env={"PYTHONPATH": f"{Path('site').resolve()}:{ROOT}"})
     assert "cannot be locked" in done.stderr
     assert "quality=-1 seed=1: failed with: KeyError: 'no such quality'" in done.stdout
-    assert done.stderr.endswith("error: 1 of 4 trials failed; trial 3 with: KeyError: 'no such quality'\n"), done.stderr
+    log = Path("sweep/tune/trial-3.log").resolve()
+    failure = f"error: 1 of 4 trials failed; trial 3, whose output is in {log}, with: KeyError: 'no such quality'\n"
+    assert done.stderr.endswith(failure), done.stderr
+    assert 'mine.py", line' in log.read_text()
+    assert "this is no message to the worker" in log.read_text()
+    assert "run_trial" not in done.stdout  # That is Tune's name for a trial.
+    assert "failed, and left out: trial 3" in Path("sweep/results.md").read_text()
+    assert "quality=-1" not in Path("sweep/results.md").read_text()
     rows = [line.split(" | ") for line in Path("sweep/results.md").read_text().splitlines()[2:5]]
     assert [(row[1], row[-1]) for row in rows] == [("quality=9", "80 |"), ("quality=5", "240 |"), ("quality=1", "80 |")]
     assert Path("sweep/results.md").read_text().endswith("trial-2\n")
