@@ -8,6 +8,7 @@ theme:
   highlightjs: false # That would come from another host. Pygments colours the code instead.
 
 extra_css: [docs/site.css]
+extra_javascript: [docs/site.js]
 
 markdown_extensions:
   - codehilite: { noclasses: true, guess_lang: false }

@@ -8,7 +8,7 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "benchmark/results/*.md"]
-ATTACHMENTS = ["docs/images/*", "docs/*.ipynb", "docs/site.css"]
+ATTACHMENTS = ["docs/images/*", "docs/*.ipynb", "docs/site.css", "docs/site.js"]
 # A browser would download these, so each becomes a page.
 SOURCES = ["LICENSE", "cleanrl_compressed/[a-z]*.py", "benchmark/_plain_drqv2.py", "rl_utils/**/huffman.py"]
 
