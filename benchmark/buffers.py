@@ -236,7 +236,7 @@ def _plot(game: str, results: dict[str, _Result], path: Path) -> None:
     for name, point in points.items():
         ours = name.startswith("ours") or name == _ON_ARRAYS
         axes.scatter(*point, s=50, color="tab:green" if ours else "tab:gray")
-        on_the_left = not ours or name in (_TILES, _CLIPS, "ours, zstd3")
+        on_the_left = not ours or name in (_CLIPS, "ours, zstd3", "ours, delta", "ours, lz4-block")
         offset, align = ((-8, -3), "right") if on_the_left else ((8, -3), "left")
         axes.annotate(name, point, offset, textcoords="offset points", ha=align, fontsize=9)
     axes.set(xscale="log", xlabel="resident kB for a transition", ylabel="µs to sample 32")
