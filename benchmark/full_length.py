@@ -4,7 +4,6 @@ python -m benchmark.full_length --train ppo-1 --release 3460355
 python -m benchmark.full_length --plot docs/images/full-length.png
 """
 
-import json
 import os
 import shutil
 import sys
@@ -25,6 +24,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmark._common import check_out, table
 from rl_utils import cli
 from rl_utils._display.terminal import short_errors
+from rl_utils._files.run_folder import read_status
 from rl_utils.errors import UserError
 
 _ROOT = Path(__file__).parents[1]
@@ -92,7 +92,7 @@ def _train(name: str, code: Path, folder: Path, kept: Path, *more_flags: str) ->
 
 def _keep(folder: Path, kept: Path, resident_bytes: int) -> None:
     """Copy the run's JSON files, and add a row to `memory.csv` if it has a new checkpoint."""
-    status, before = _status(folder), _status(kept)
+    status, before = read_status(folder), read_status(kept)
     if not status.get("step") or status == before:
         return
     kept.mkdir(parents=True, exist_ok=True)
@@ -108,11 +108,6 @@ def _keep(folder: Path, kept: Path, resident_bytes: int) -> None:
         shutil.copyfile(folder / name, kept / name)
 
 
-def _status(folder: Path) -> dict:
-    path = folder / "status.json"
-    return json.loads(path.read_text()) if path.exists() else {}
-
-
 def _memory(kept: Path) -> np.ndarray:
     """Rows of (step, the process's MB, the buffer's MB)."""
     return np.loadtxt(kept / "memory.csv", delimiter=",", skiprows=1, ndmin=2)
@@ -121,7 +116,7 @@ def _memory(kept: Path) -> np.ndarray:
 def _summary(kept_runs: list[Path]) -> str:
     rows = []
     for kept in kept_runs:
-        status, memory = _status(kept), _memory(kept)
+        status, memory = read_status(kept), _memory(kept)
         step, score = (status["evaluations"] or [(0, np.nan)])[-1]
         process_mb = f"{memory[:, 1].min():,.0f} to {memory[:, 1].max():,.0f}"
         rows.append(
@@ -138,7 +133,7 @@ def _plot(kept_runs: list[Path], path: Path) -> None:
     for algorithm, (returns, memory) in zip(algorithms, columns, strict=True):
         experiment = _EXPERIMENTS[algorithm]
         for number, kept in enumerate(kept for kept in kept_runs if kept.name.startswith(f"{algorithm}-")):
-            evaluations = np.reshape(_status(kept)["evaluations"], (-1, 2))
+            evaluations = np.reshape(read_status(kept)["evaluations"], (-1, 2))
             returns.plot(*evaluations.T, ".-", color=f"C{number}", label=f"here, seed {kept.name[-1]}")
             steps, process_mb, buffer_mb = _memory(kept).T
             memory.plot(steps, process_mb, color=f"C{number}", label=None if number else "process")

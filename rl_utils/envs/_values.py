@@ -69,8 +69,7 @@ def observation(value: Any, space: gym.Space, narrow_floats: bool = True) -> Any
 
 
 def _array(value: Any, space: gym.spaces.Box, narrow_floats: bool) -> np.ndarray:
-    has_its_dtype = type(value) is np.ndarray and value.dtype == space.dtype
-    array = value.copy() if has_its_dtype else _numbers(value, "observation")
+    array = value.copy() if type(value) is np.ndarray and value.dtype == space.dtype else _numbers(value, "observation")
     if array.shape != space.shape:
         # Axes of length 1 change nothing. Any other reshaping could scramble the values.
         if array.squeeze().shape != tuple(size for size in space.shape if size != 1):
@@ -79,7 +78,7 @@ def _array(value: Any, space: gym.spaces.Box, narrow_floats: bool) -> np.ndarray
     if array.dtype.kind == "f" and not _is_finite(array) and not _may_lack_readings(space):
         cure = "if that is meant, apply np.nan_to_num with gym.wrappers.TransformObservation"
         raise Unclear(f"an observation that is not finite: {_shown(array)}; {cure}")
-    if has_its_dtype or (array.dtype.kind == np.dtype(space.dtype).kind == "f" and not narrow_floats):
+    if array.dtype == space.dtype or (array.dtype.kind == np.dtype(space.dtype).kind == "f" and not narrow_floats):
         return array
     with np.errstate(all="ignore"):
         cast = array.astype(space.dtype)
