@@ -76,6 +76,16 @@ def is_test(module):
 
 
 @pytest.fixture
+def unseen_windows(monkeypatch):
+    """For --watch with no display."""
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    # SDL reads that variable only as it starts, and an earlier test may have left it running with its offscreen
+    # driver. Closing a window of that driver terminates the EGL display, which MuJoCo uses too and never reopens.
+    if pygame := sys.modules.get("pygame"):
+        pygame.display.quit()
+
+
+@pytest.fixture
 def toy_pixels(monkeypatch):
     import helpers
 

@@ -137,9 +137,8 @@ def made_up_robot_steps(policy, count):
 
 
 @pytest.fixture
-def short_games(monkeypatch):
+def short_games(monkeypatch, unseen_windows):
     monkeypatch.setitem(Games.__init__.__kwdefaults__, "max_steps", 20)
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
 
 
 @pytest.mark.slow

@@ -101,11 +101,14 @@ def test_evaluate_is_called_as_cleanrl_users_call_it(toy_pixels):
 
 
 @pytest.mark.slow
-def test_watch_opens_a_window(monkeypatch, capsys):
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
+def test_watch_needs_a_display(capsys):
+    assert "needs a display" in refusal(capsys, main, rnnsac, "--evaluate", train(rnnsac), "--watch")
+
+
+@pytest.mark.slow
+def test_watch_opens_a_window(unseen_windows, monkeypatch):
     run, modes = train(rnnsac), []
-    if sys.platform == "linux":
-        assert "needs a display" in refusal(capsys, main, rnnsac, "--evaluate", run, "--watch")
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     render = rnnsac.pomdp.StatelessCartPole.render
     monkeypatch.setattr(
         rnnsac.pomdp.StatelessCartPole, "render", lambda env: modes.append(env.render_mode) or render(env)
