@@ -1,6 +1,7 @@
 """Time and peak memory for saving and loading: checkpoints, and datasets in each streamed format.
 
 python -m benchmark.storage checkpoint
+python -m benchmark.storage vectors --size 200000 --compression none
 python -m benchmark.storage datasets --model runs/pong
 """
 
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import gymnasium as gym
 import h5py
 import numpy as np
 import tyro
@@ -18,6 +20,7 @@ from isal import igzip
 
 from benchmark._common import hardware, in_new_process, peak_growth, table
 from benchmark._recording import Recording, record
+from cleanrl_compressed import ddpg_continuous as ddpg
 from cleanrl_compressed import dqn_atari_compressed as dqn
 from cleanrl_compressed.il_offline import CompressedDataset
 from rl_utils import checkpoint, cli, datasets
@@ -34,8 +37,8 @@ from rl_utils.models import find_model, load_model
 class _Args:
     """Saving and loading at full size. Clips get a short recording repeated, which is fair to them alone."""
 
-    what: tyro.conf.Positional[Literal["checkpoint", "datasets"]]
-    """a MsPacman replay buffer, or Pong datasets"""
+    what: tyro.conf.Positional[Literal["checkpoint", "vectors", "datasets"]]
+    """a MsPacman replay buffer, DDPG's buffer with states of Humanoid's size, or Pong datasets"""
     size: int = 1_000_000
     """transitions; datasets are also measured at a tenth of this"""
     compression: str = "zstd-3"
@@ -55,7 +58,6 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float, int]:
 def _checkpoint(args: _Args, folder: Path) -> str:
     is_pool = check_compression(args.compression) in POOL_CODECS  # A pool would store a repeat for free.
     recording = record("MsPacmanNoFrameskip-v4", args.size if is_pool else min(args.size, 50_000))
-    path = folder / "checkpoint.zip"
     saved, loaded = (
         dqn.CompressedReplayBuffer(args.size, *recording.spaces, compression=args.compression, seed=0) for _ in "ab"
     )
@@ -66,8 +68,26 @@ def _checkpoint(args: _Args, folder: Path) -> str:
     for index in range(min(args.size, 5000)):
         first.add(*recording.step(index))
     first.load_state_dict(first.state_dict())
-    _, save_seconds, save_peak = _timed(lambda: checkpoint.save(path, saved.state_dict()))
-    _, load_seconds, load_peak = _timed(lambda: loaded.load_state_dict(checkpoint.load(path)))
+    return _save_and_load(saved, loaded, args, folder / "checkpoint.zip")
+
+
+def _vectors(args: _Args, folder: Path) -> str:
+    spaces = gym.spaces.Box(0, 1, (348,)), gym.spaces.Box(-1, 1, (17,))
+    saved, loaded = (
+        ddpg.CompressedReplayBuffer(args.size, *spaces, compression=args.compression, seed=0) for _ in "ab"
+    )
+    rng, obs = np.random.default_rng(0), np.zeros(348, np.float32)
+    for _ in range(args.size):
+        next_obs = rng.random(obs.shape, np.float32)
+        saved.add(obs, next_obs, next_obs[:17], 1.0, False)
+        obs = next_obs
+    return _save_and_load(saved, loaded, args, folder / "checkpoint.zip")
+
+
+def _save_and_load(saved: Any, loaded: Any, args: _Args, path: Path) -> str:
+    """As a run does."""
+    _, save_seconds, save_peak = _timed(lambda: checkpoint.save(path, checkpoint.snapshot({"rb": saved}, lend=True)))
+    _, load_seconds, load_peak = _timed(lambda: loaded.load_state_dict(checkpoint.load(path, in_place=True)["rb"]))
     if not saved.sample(256).observations.equal(loaded.sample(256).observations):
         raise AssertionError("the loaded buffer differs")
     size = saved.nbytes
@@ -133,8 +153,9 @@ def _datasets(args: _Args, folder: Path) -> str:
 
 
 def _main(args: _Args) -> None:
+    measure = {"checkpoint": _checkpoint, "vectors": _vectors, "datasets": _datasets}[args.what]
     with tempfile.TemporaryDirectory() as folder:
-        print(f"{hardware()}\n\n{(_checkpoint if args.what == 'checkpoint' else _datasets)(args, Path(folder))}")
+        print(f"{hardware()}\n\n{measure(args, Path(folder))}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from rl_utils._files.snapshots import is_savable, restore, snapshot
+from rl_utils._files.snapshots import Lent, is_savable, restore, snapshot
 from rl_utils._upgrade.buffers import upgrade_pickle, upgrade_state
 from rl_utils.codecs import as_user_error
 from rl_utils.compressed_array import CompressedArray, load_together, save_together
@@ -46,16 +46,27 @@ class SavedBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """The buffer as it is now. Later adds change nothing in the result."""
+        return self._state(lend=False)
+
+    def lent_state(self) -> dict[str, Any]:
+        """`state_dict` with no copy of the plain columns. Give it to `checkpoint.save` before the next add."""
+        has_own_state = type(self).state_dict is not SavedBuffer.state_dict
+        return self.state_dict() if has_own_state else self._state(lend=True)
+
+    def _state(self, lend: bool) -> dict[str, Any]:
         names, (used, _) = self._saved_names(), self._rows_of_a_column()
         for name in sorted(vars(self).keys() - set(names.values()) - set(self._not_saved)):
             notice(f"warning: the buffer's {name} cannot be saved: give it a state_dict(), or list it in _not_saved")
-        parts, images = {}, {}
+        state: dict[str, Any] = {"version": _VERSION}
+        images = {}
         for key, part in self._spread({key: vars(self)[name] for key, name in names.items()}).items():
             if isinstance(part, CompressedArray):
                 images[key] = part.lazy[:used] if self._is_column(part) else part
+            elif self._is_column(part):
+                rows = part if part[used:].any() else part[:used]
+                state[key] = Lent(rows) if lend and rows.dtype.kind in "biufc" else _copy(rows)
             else:
-                parts[key] = part[:used] if self._is_column(part) and not part[used:].any() else part
-        state = {"version": _VERSION} | snapshot(parts, keep=_copy)
+                state |= snapshot({key: part}, keep=_copy, lend=lend)
         # The format calls the compressed arrays "pictures".
         return state | {"pictures": save_together(images)} if images else state
 

@@ -17,6 +17,9 @@ def save(path: str | PathLike[str], state: dict[str, Any]) -> None:
     archive.write(Path(path), "checkpoint", _VERSION, state)
 
 
-def load(path: str | PathLike[str]) -> dict[str, Any]:
-    """Read a snapshot. A damaged, foreign or newer file raises UserError."""
-    return archive.read(Path(path), "checkpoint", _VERSION)
+def load(path: str | PathLike[str], *, in_place: bool = False) -> dict[str, Any]:
+    """Read a snapshot. A damaged, foreign or newer file raises UserError.
+
+    in_place: the columns that a buffer lent to the snapshot are views of the file, for it to copy from.
+    """
+    return archive.read(Path(path), "checkpoint", _VERSION, in_place=in_place)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rl_utils._files.snapshots import Lent
 from rl_utils.codecs import Codec, as_user_error
 from rl_utils.compressed_array import POOL_CODECS, spans
 from rl_utils.compressed_array.compiling import threaded_kernel
@@ -150,11 +151,27 @@ class _RowRing(RowStore):
         return out
 
     def state_dict(self) -> dict[str, Any]:
-        saved = RowStore(self._width, "none")
-        saved._first_block = max(self.end - self._capacity, 0) // self._block_rows
-        for start in range(saved._first_block * self._block_rows, self.end, self._block_rows):
-            saved.append(self.read(np.arange(start, min(start + self._block_rows, self.end))))
-        return saved.state_dict()
+        state = self._state_of_views()
+        return state | {"blocks": [bytes(block) for block in state["blocks"]]}
+
+    def lent_state(self) -> dict[str, Any]:
+        """`state_dict` with no copy of the rows, to be saved before the next append."""
+        state = self._state_of_views()
+        return state | {"blocks": Lent(state["blocks"])}
+
+    def _state_of_views(self) -> dict[str, Any]:
+        first_block = max(self.end - self._capacity, 0) // self._block_rows
+        starts = range(first_block * self._block_rows, self.end + 1, self._block_rows)
+        *blocks, tail = (self._bytes_of(start, min(start + self._block_rows, self.end)) for start in starts)
+        return {"layout": self._layout(), "blocks": blocks, "first_block": first_block, "tail": bytes(tail)}
+
+    def _bytes_of(self, start: int, stop: int) -> memoryview:
+        """These rows where they lie, or a copy if they wrap around the ring's end."""
+        slot = start % len(self._ring)
+        rows = self._ring[slot : slot + stop - start]
+        if len(rows) < stop - start:
+            rows = np.concatenate((rows, self._ring[: stop % len(self._ring)]))
+        return rows.reshape(-1).view(np.uint8).data
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = RowStore(self._width, "none")

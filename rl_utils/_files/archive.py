@@ -5,7 +5,10 @@ little memory beyond the data itself. `docs/formats.md` describes the layout.
 """
 
 import json
+import mmap
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,10 +18,12 @@ import numpy as np
 import torch
 
 from rl_utils._files.atomic import check_version, replace_atomically
+from rl_utils._files.snapshots import Lent
 from rl_utils.errors import UserError, one_line
 
 _MANIFEST = "manifest.json"
 _PIECE_BYTES = 2**18
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ZIP puts this before a member. It ends with the sizes of two more fields.
 
 
 def write(path: Path, kind: str, version: int, content: Any, *, deflate: bool = False) -> None:
@@ -51,15 +56,18 @@ def _add_content(archive: zipfile.ZipFile, kind: str, version: int, content: Any
     archive.writestr(_MANIFEST, json.dumps(manifest))
 
 
-def read(path: Path, kind: str, newest_version: int, file: IO[bytes] | None = None) -> Any:
-    """Load what `write` saved, from `file` if it is open already. A UserError says what is wrong with it."""
+def read(path: Path, kind: str, newest_version: int, file: IO[bytes] | None = None, *, in_place: bool = False) -> Any:
+    """Load what `write` saved, from `file` if it is open already. A UserError says what is wrong with it.
+
+    in_place: what was `Lent` comes back as views of the file, which take no memory of the process's own.
+    """
     try:
         with zipfile.ZipFile(file or path) as archive:
             manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else {}
             if manifest.get("format") != f"cleanrl-compressed {kind}":
                 raise UserError(f"{path} is not a cleanrl-compressed {kind}, or is damaged")
             check_version(path, manifest.get("version"), newest_version)
-            return _unpack(manifest["content"], archive)
+            return _unpack(manifest["content"], archive, in_place)
     except UserError:
         raise
     except Exception as error:  # a flipped bit can make zipfile, json or numpy raise nearly anything
@@ -94,6 +102,8 @@ def _pack(value: Any, archive: zipfile.ZipFile) -> Any:
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Lent):
+        return _pack(value.data, archive) | {"lent": True}
     if isinstance(value, np.ndarray):
         name, member = _new_member(archive, ".npy")
         with member:
@@ -105,7 +115,7 @@ def _pack(value: Any, archive: zipfile.ZipFile) -> Any:
         return {"tensor": _pack(value.numpy(force=True), archive), "channels_last": last}
     if isinstance(value, bytes):
         return {"bytes": _pack([value], archive)}
-    if isinstance(value, list) and value and all(isinstance(item, bytes) for item in value):
+    if isinstance(value, list) and value and all(isinstance(item, bytes | memoryview) for item in value):
         name, member = _new_member(archive, ".bin")
         with member:
             for item in value:
@@ -123,32 +133,62 @@ def _expect_end(member: IO[bytes]) -> None:
         raise ValueError("a member is longer than its contents")
 
 
-def _unpack(node: Any, archive: zipfile.ZipFile) -> Any:
+def _mapped(archive: zipfile.ZipFile, name: str) -> memoryview:
+    """The bytes of a member that is not compressed, where they lie in the file."""
+    assert archive.fp is not None
+    info = archive.getinfo(name)
+    whole_file = memoryview(mmap.mmap(archive.fp.fileno(), 0, access=mmap.ACCESS_COPY))
+    start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(whole_file, info.header_offset))
+    data = whole_file[start : start + info.file_size]
+    if zlib.crc32(data) != info.CRC:
+        raise ValueError(f"bad CRC-32 for {name}")
+    return data
+
+
+def _read_array(archive: zipfile.ZipFile, name: str, in_place: bool) -> np.ndarray:
+    with archive.open(name) as member:
+        if in_place:
+            np.lib.format.read_magic(member)
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
+            numbers = np.frombuffer(_mapped(archive, name)[member.tell() :], dtype)
+            return numbers.reshape(shape, order="F" if is_fortran else "C")
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        _expect_end(member)
+    return array
+
+
+def _read_blobs(archive: zipfile.ZipFile, name: str, sizes: np.ndarray, in_place: bool) -> list[Any]:
+    if sizes.min() < 0 or sizes.sum() != archive.getinfo(name).file_size:
+        raise ValueError("a member's size does not match its index")
+    if in_place:
+        data = _mapped(archive, name)
+        return [data[stop - size : stop] for size, stop in zip(sizes, sizes.cumsum(), strict=True)]
+    with archive.open(name) as member:
+        blobs = [member.read(int(size)) for size in sizes]
+        _expect_end(member)
+    return blobs
+
+
+def _unpack(node: Any, archive: zipfile.ZipFile, in_place: bool = False) -> Any:
+    def stays_in_place(name: str) -> bool:  # A user who unpacks a checkpoint and zips it again has compressed it.
+        return in_place and "lent" in node and archive.getinfo(name).compress_type == zipfile.ZIP_STORED
+
     match node:
         case {"array": name}:
-            with archive.open(name) as member:
-                array = np.lib.format.read_array(member, allow_pickle=False)
-                _expect_end(member)
-            return array
+            return _read_array(archive, name, stays_in_place(name))
         case {"tensor": array, "channels_last": last}:
             tensor = torch.from_numpy(_unpack(array, archive))
             return tensor.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
         case {"bytes": blobs}:
             return _unpack(blobs, archive)[0]
         case {"blobs": name, "sizes": sizes}:
-            sizes = _unpack(sizes, archive)
-            if sizes.min() < 0 or sizes.sum() != archive.getinfo(name).file_size:
-                raise ValueError("a member's size does not match its index")
-            with archive.open(name) as member:
-                blobs = [member.read(int(size)) for size in sizes]
-                _expect_end(member)
-            return blobs
+            return _read_blobs(archive, name, _unpack(sizes, archive), stays_in_place(name))
         case {"list": items}:
-            return [_unpack(item, archive) for item in items]
+            return [_unpack(item, archive, in_place) for item in items]
         case {"tuple": items}:
-            return tuple(_unpack(item, archive) for item in items)
+            return tuple(_unpack(item, archive, in_place) for item in items)
         case {"dict": pairs}:
-            return {_unpack(key, archive): _unpack(item, archive) for key, item in pairs}
+            return {_unpack(key, archive): _unpack(item, archive, in_place) for key, item in pairs}
         case dict() | list():
             raise ValueError("the manifest has an entry of an unknown kind")
     return node

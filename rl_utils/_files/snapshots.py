@@ -8,6 +8,7 @@ import functools
 import random
 from collections import Counter, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,19 @@ _RUNNING_STATISTICS = {"mean", "var", "count"}  # the attributes of RunningMeanS
 # ---- Saving ----
 
 
-def snapshot(objects: dict[str, Any], keep: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Lent:
+    """A buffer's live memory, to be written before it changes: an array of numbers, or a list of byte strings.
+
+    The buffer loads it by copying it into its own memory. So it needs no copy in between, in either direction.
+    """
+
+    data: np.ndarray | list[memoryview]
+
+
+def snapshot(
+    objects: dict[str, Any], keep: Callable[[Any], Any] | None = None, *, lend: bool = False
+) -> dict[str, Any]:
     """The state of each entry, as data that a checkpoint can hold. Any other entry raises a UserError that names it.
 
     An entry may be an object with `state_dict()`, a random generator, running statistics (an object with a `mean`,
@@ -31,25 +44,28 @@ def snapshot(objects: dict[str, Any], keep: Callable[[Any], Any] | None = None) 
     and sets. Devices are left out, since a run may continue on another.
 
     Arrays are shared with the result. If `keep` is given, the result holds `keep(data)` for all plain data instead.
+    With `lend`, a buffer's columns are shared too. That result is only for `save`, before the buffer changes.
     """
-    return _snapshot(objects, "", keep)
+    return _snapshot(objects, "", keep, lend)
 
 
-def _snapshot(value: Any, name: str, keep: Callable[[Any], Any] | None) -> Any:
+def _snapshot(value: Any, name: str, keep: Callable[[Any], Any] | None, lend: bool) -> Any:
+    if lend and hasattr(type(value), "lent_state"):  # not that of a buffer which `value` only forwards to
+        return value.lent_state()
     if hasattr(value, "state_dict"):
         return value.state_dict()
     if isinstance(value, _GENERATORS):
         return _generator_state(value)
     if _is_running_statistics(value):
-        return _snapshot(vars(value), name, keep)
+        return _snapshot(vars(value), name, keep, lend)
     if isinstance(value, dict):
         _require_plain(list(value), f"the keys of {name or 'the state'}")
         entries = {key: entry for key, entry in value.items() if not isinstance(entry, torch.device)}
-        return {key: _snapshot(entry, _entry_name(name, key), keep) for key, entry in entries.items()}
+        return {key: _snapshot(entry, _entry_name(name, key), keep, lend) for key, entry in entries.items()}
     if keep and _is_plain(value):
         return keep(value)
     if isinstance(value, list | tuple | deque | set):
-        items = [_snapshot(item, _entry_name(name, index), keep) for index, item in enumerate(value)]
+        items = [_snapshot(item, _entry_name(name, index), keep, lend) for index, item in enumerate(value)]
         return _collection_state(value, items)
     _require_plain(value, name)
     if isinstance(value, np.generic):  # As a Python number it would change the dtype of the arithmetic that uses it.

@@ -43,7 +43,7 @@ class Saver:
         path = self._folder.path / CHECKPOINT
         of_each_rank = []
         if self._team.leads:
-            whole = upgrade_checkpoint(checkpoint.load(path))
+            whole = upgrade_checkpoint(checkpoint.load(path, in_place=True))
             states = [whole["state"], *whole.pop("other_ranks", [])]
             if len(states) != self._team.count:
                 raise UserError(
@@ -79,7 +79,8 @@ class Saver:
         _, *other_ranks = self._team.collect(None)
         try:
             self.write_latest_model()  # The model goes first: it is small, and what a user would miss most.
-            content = {"state": checkpoint.snapshot(self._state), **self._schedule.state_dict(), **beside}
+            state = checkpoint.snapshot(self._state, lend=True)  # A copy would double a buffer of vectors.
+            content = {"state": state, **self._schedule.state_dict(), **beside}
             content |= {"other_ranks": other_ranks} if other_ranks else {}
             checkpoint.save(self._folder.path / CHECKPOINT, content)
             is_saved = True
