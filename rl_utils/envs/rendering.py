@@ -104,13 +104,16 @@ def isolate(env: gym.Env) -> None:
     As they come, they draw into whichever OpenGL context is current, which may be another env's or none. They leave
     their buffers to the garbage collector, which frees them there too. And closing one terminates GLFW for all.
     """
+    for renderer in _mujoco_renderers(env):
+        if "render" not in vars(renderer):
+            vars(renderer).update(render=partial(_draw, renderer), close=partial(_free, renderer))
+
+
+def _mujoco_renderers(env: gym.Env) -> list[Any]:
     module = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
     if module is None:  # Then no env has such a renderer.
-        return
-    for layer in layers(env):
-        for renderer in vars(layer).values():
-            if isinstance(renderer, module.MujocoRenderer) and "render" not in vars(renderer):
-                vars(renderer).update(render=partial(_draw, renderer), close=partial(_free, renderer))
+        return []
+    return [part for layer in layers(env) for part in vars(layer).values() if isinstance(part, module.MujocoRenderer)]
 
 
 def _draw(renderer: Any, *arguments: Any, **options: Any) -> Any:
@@ -155,6 +158,11 @@ def close(env: gym.Env) -> None:
                 stack.callback(setattr, module, function, getattr(module, function))
                 setattr(module, function, lambda: None)
         env.close()
+    # `isolate` made each renderer refer to itself. That would keep the whole simulation of every evaluation's env in
+    # memory until a full garbage collection, which a run seldom has.
+    for renderer in _mujoco_renderers(env):
+        vars(renderer).pop("render", None)
+        vars(renderer).pop("close", None)
 
 
 # ---- Images ----

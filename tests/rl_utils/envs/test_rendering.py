@@ -1,6 +1,8 @@
 """What one env draws depends on no other env, on no display, and on no setting of ours."""
 
+import gc
 import os
+import weakref
 from contextlib import closing
 from pathlib import Path
 
@@ -53,6 +55,24 @@ def test_an_evaluation_leaves_the_training_envs_images_alone(make_env, env_id):
     expected = images(lambda: None)
     assert expected.std() > 10
     assert np.array_equal(images(evaluate), expected)
+
+
+def test_an_evaluations_simulations_are_freed_without_a_garbage_collection():
+    renderers = []
+
+    def make_env(env_id, render_mode=None):
+        env = gym.make(env_id)
+        renderers.append(weakref.ref(env.unwrapped.mujoco_renderer))  # It holds MuJoCo's model and data.
+        return env
+
+    gc.disable()
+    try:
+        with Games(make_env, "InvertedPendulum-v5", 2, max_steps=2) as games:
+            games.play(lambda obs: np.ones((2, 1), np.float32))
+        del games
+        assert [renderer() for renderer in renderers] == [None, None]
+    finally:
+        gc.enable()
 
 
 WITH_WORKERS = """
