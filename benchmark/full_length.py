@@ -78,19 +78,20 @@ def _train(name: str, code: Path, folder: Path, kept: Path, *more_flags: str) ->
     script, *flags = _EXPERIMENTS[algorithm].command.split()
     flags += ["--seed", seed, "--run-dir", str(folder.resolve()), *more_flags]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(code)}
-    recent_bytes = deque([0], maxlen=20)  # one for each second
+    recent_bytes = deque([(0, 0)], maxlen=20)  # resident and private, for each second
     with psutil.Popen([sys.executable, "-m", f"cleanrl_compressed.{script}", *flags], cwd=code, env=variables) as run:
         while run.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                recent_bytes.append(run.memory_info().rss)
+                memory = run.memory_info()
+                recent_bytes.append((memory.rss, memory.rss - getattr(memory, "shared", 0)))
             time.sleep(1)
-            _keep(folder, kept, max(recent_bytes))  # The very last figure may be of a process that is ending.
-    _keep(folder, kept, max(recent_bytes))
+            _keep(folder, kept, *max(recent_bytes))  # The very last figure may be of a process that is ending.
+    _keep(folder, kept, *max(recent_bytes))
     if run.returncode:
         raise UserError(f"{name} stopped with exit code {run.returncode}; the same command continues it")
 
 
-def _keep(folder: Path, kept: Path, resident_bytes: int) -> None:
+def _keep(folder: Path, kept: Path, resident_bytes: int, private_bytes: int) -> None:
     """Copy the run's JSON files, and add a row to `memory.csv` if it has a new checkpoint."""
     status, before = read_status(folder), read_status(kept)
     if not status.get("step") or status == before:
@@ -99,17 +100,17 @@ def _keep(folder: Path, kept: Path, resident_bytes: int) -> None:
     if status["id"] != before.get("id"):
         if status["step"] < before.get("step", 0):
             return  # An earlier attempt stays until this one has come as far.
-        (kept / "memory.csv").write_text("step,process_mb,buffer_mb\n")
+        (kept / "memory.csv").write_text("step,process_mb,buffer_mb,private_mb\n")
     if (status["id"], status["step"]) != (before.get("id"), before.get("step")):
         buffer_mb = EventAccumulator(str(folder)).Reload().Scalars("buffer/megabytes")[-1].value
         with (kept / "memory.csv").open("a") as file:
-            file.write(f"{status['step']},{resident_bytes / 1e6:.0f},{buffer_mb:.2f}\n")
+            file.write(f"{status['step']},{resident_bytes / 1e6:.0f},{buffer_mb:.2f},{private_bytes / 1e6:.0f}\n")
     for name in ("args.json", "status.json"):
         shutil.copyfile(folder / name, kept / name)
 
 
 def _memory(kept: Path) -> np.ndarray:
-    """Rows of (step, the process's MB, the buffer's MB)."""
+    """Rows of (step, the process's MB, the buffer's MB, the process's MB that are no file's pages, or nan)."""
     return np.loadtxt(kept / "memory.csv", delimiter=",", skiprows=1, ndmin=2)
 
 
@@ -118,11 +119,15 @@ def _summary(kept_runs: list[Path]) -> str:
     for kept in kept_runs:
         status, memory = read_status(kept), _memory(kept)
         step, score = (status["evaluations"] or [(0, np.nan)])[-1]
-        process_mb = f"{memory[:, 1].min():,.0f} to {memory[:, 1].max():,.0f}"
-        rows.append(
-            [kept.name, f"{step:,}", f"{status['total']:,}", f"{score:,.0f}", process_mb, f"{memory[-1, 2]:,.1f}"]
-        )
-    return table(["Run", "Last evaluation at", "Of", "Return", "Process MB", "Buffer MB at the end"], rows)
+        megabytes = _range(memory[:, 1]), _range(memory[:, 3]), f"{memory[-1, 2]:,.1f}"
+        rows.append([kept.name, f"{step:,}", f"{status['total']:,}", f"{score:,.0f}", *megabytes])
+    return table(
+        ["Run", "Last evaluation at", "Of", "Return", "Process MB", "Private MB", "Buffer MB at the end"], rows
+    )
+
+
+def _range(values: np.ndarray) -> str:
+    return "" if np.isnan(values).all() else f"{np.nanmin(values):,.0f} to {np.nanmax(values):,.0f}"
 
 
 def _plot(kept_runs: list[Path], path: Path) -> None:
@@ -135,8 +140,9 @@ def _plot(kept_runs: list[Path], path: Path) -> None:
         for number, kept in enumerate(kept for kept in kept_runs if kept.name.startswith(f"{algorithm}-")):
             evaluations = np.reshape(read_status(kept)["evaluations"], (-1, 2))
             returns.plot(*evaluations.T, ".-", color=f"C{number}", label=f"here, seed {kept.name[-1]}")
-            steps, process_mb, buffer_mb = _memory(kept).T
+            steps, process_mb, buffer_mb, private_mb = _memory(kept).T
             memory.plot(steps, process_mb, color=f"C{number}", label=None if number else "process")
+            memory.plot(steps, private_mb, ":", color=f"C{number}", label=None if number else "private")
             memory.plot(steps, buffer_mb, "--", color=f"C{number}", label=None if number else "buffer")
         if curve := experiment.published_curve:
             returns.plot(1e6 * np.arange(1, len(curve) + 1), curve, "o-", color="gray", label="RL Zoo")

@@ -45,6 +45,7 @@ def test_a_full_length_run_keeps_its_tables_and_a_new_attempt_replaces_them_only
     memory = train("first", 1010)
     assert memory[:, 0].tolist() == [1000, 1010]
     assert (memory[:, 1] > 100).all()  # Torch alone takes more megabytes.
+    assert ((memory[:, 2] < memory[:, 3]) & (memory[:, 3] <= memory[:, 1])).all()  # buffer, private and all
     assert np.array_equal(train("second", 1005), memory)
     assert (kept / "status.json").read_text() == Path("first/status.json").read_text()
 
