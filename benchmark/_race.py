@@ -71,6 +71,7 @@ def race(course: Course, contestants: dict[str, Contestant], rounds: int) -> dic
                     print(file=process.stdin, flush=True)
                     if result := _listen(name, process):
                         timings[name] = Timing(np.array(result.pop("speeds")), **result)
+                        process.wait()  # Python takes a second to shut torch down, which would slow the next turn.
     return {name: timings[name] for name in contestants}
 
 
