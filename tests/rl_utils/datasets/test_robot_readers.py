@@ -113,7 +113,8 @@ def test_every_episode_of_one_hevc_stream_starts_at_its_own_frame():
 def test_a_depth_video_gives_metres(about, expected):
     folder = write_lerobot("robot", [2], videos={CAMERA: about})
     codes = np.tile(np.array([0, 1365, 4095], np.uint16), (2, 64, 22))
-    write_video(folder / f"{CAMERA}.mp4", codes, "gray12le", "gray12le", ":lossless=1")
+    # With B-frames, x265 takes the time stamps of so short a video from uninitialised memory.
+    write_video(folder / f"{CAMERA}.mp4", codes, "gray12le", "gray12le", ":lossless=1:bframes=0")
     if isinstance(expected, str):
         with pytest.raises(UserError, match=f"mp4.*{expected}"):
             whole(folder)
