@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from rl_utils._files.snapshots import Lent, is_savable, restore, snapshot
+from rl_utils._files.snapshots import NUMBER_KINDS, Lent, is_savable, restore, snapshot
 from rl_utils._upgrade.buffers import upgrade_pickle, upgrade_state
 from rl_utils.codecs import as_user_error
 from rl_utils.compressed_array import CompressedArray, load_together, save_together
@@ -64,7 +64,7 @@ class SavedBuffer:
                 images[key] = part.lazy[:used] if self._is_column(part) else part
             elif self._is_column(part):
                 rows = part if part[used:].any() else part[:used]
-                state[key] = Lent(rows) if lend and rows.dtype.kind in "biufc" else _copy(rows)
+                state[key] = Lent(rows) if lend and rows.dtype.kind in NUMBER_KINDS else _copy(rows)
             else:
                 state |= snapshot({key: part}, keep=_copy, lend=lend)
         # The format calls the compressed arrays "pictures".

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from rl_utils._files.atomic import check_version, replace_atomically
-from rl_utils._files.snapshots import Lent
+from rl_utils._files.snapshots import NUMBER_KINDS, Lent
 from rl_utils.errors import UserError, one_line
 
 _MANIFEST = "manifest.json"
@@ -87,7 +87,7 @@ def _new_member(archive: zipfile.ZipFile, suffix: str) -> tuple[str, IO[bytes]]:
 
 
 def _write_array(member: IO[bytes], array: np.ndarray) -> None:
-    if array.nbytes <= _PIECE_BYTES or not array.flags.c_contiguous or array.dtype.kind not in "biufc":
+    if array.nbytes <= _PIECE_BYTES or not array.flags.c_contiguous or array.dtype.kind not in NUMBER_KINDS:
         np.lib.format.write_array(member, array, allow_pickle=False)
         return
     # NumPy would copy 16 MB at a time, which is much beside a compressed buffer.
@@ -137,9 +137,12 @@ def _mapped(archive: zipfile.ZipFile, name: str) -> memoryview:
     """The bytes of a member that is not compressed, where they lie in the file."""
     assert archive.fp is not None
     info = archive.getinfo(name)
-    whole_file = memoryview(mmap.mmap(archive.fp.fileno(), 0, access=mmap.ACCESS_COPY))
-    start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(whole_file, info.header_offset))
-    data = whole_file[start : start + info.file_size]
+    archive.fp.seek(info.header_offset)
+    start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(archive.fp.read(_LOCAL_HEADER.size)))
+    # Only this member is mapped, since a mapping counts in full against `ulimit -v`. It has to begin on a page.
+    page = info.header_offset - info.header_offset % mmap.ALLOCATIONGRANULARITY
+    mapping = mmap.mmap(archive.fp.fileno(), start + info.file_size - page, access=mmap.ACCESS_COPY, offset=page)
+    data = memoryview(mapping)[start - page :]
     if zlib.crc32(data) != info.CRC:
         raise ValueError(f"bad CRC-32 for {name}")
     return data

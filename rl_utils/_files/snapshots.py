@@ -16,6 +16,7 @@ import torch
 
 from rl_utils.errors import UserError
 
+NUMBER_KINDS = "biufc"  # NumPy's letters for bool, int, unsigned, float and complex
 _TYPE = "__type__"
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _RUNNING_STATISTICS = {"mean", "var", "count"}  # the attributes of RunningMeanStd in Gymnasium, SB3 and Tianshou

@@ -1,11 +1,13 @@
 """A checkpoint is written from a buffer's own columns, and read back into them, with no copy in between."""
 
+import sys
 import tracemalloc
 import zipfile
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from helpers import ddpg, dqn, interrupted_at, train
 
@@ -108,6 +110,18 @@ def test_a_checkpoint_that_was_zipped_again_still_loads(script):
         for name in old.namelist():
             new.writestr(name, old.read(name))
     np.testing.assert_equal(checkpoint.load("again.zip", in_place=True)["rb"], buffer.state_dict())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_in_place_takes_the_files_size_in_address_space_once():
+    buffer = dqn.CompressedReplayBuffer(500, STATES, gym.spaces.Discrete(2))
+    for step in range(500):
+        buffer.add(np.full((1, WIDTH), step), np.full((1, WIDTH), step + 1), [0], [step], [False])
+    save(buffer)
+    file = Path("saved.zip").resolve()
+    state = checkpoint.load(file, in_place=True)
+    mapped_bytes = sum(part.size for part in psutil.Process().memory_maps() if part.path == str(file))
+    assert 2 * state["rb"]["observations"].nbytes <= mapped_bytes < 1.25 * file.stat().st_size
 
 
 def test_a_users_own_state_dict_is_what_is_saved():
