@@ -22,9 +22,9 @@ import torch
 from rl_utils.errors import UserError
 
 
-def resident() -> int:
-    """Resident bytes that are not shared with files, such as library code."""
-    memory = psutil.Process().memory_info()
+def resident(pid: int | None = None) -> int:
+    """Resident bytes that are not shared with files, such as library code. With no `pid`, those of this process."""
+    memory = psutil.Process(pid).memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 
 

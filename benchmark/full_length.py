@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmark._common import check_out, table
+from benchmark._common import check_out, resident, table
 from rl_utils import cli
 from rl_utils._display.terminal import short_errors
 from rl_utils._files.run_folder import read_status
@@ -82,8 +82,7 @@ def _train(name: str, code: Path, folder: Path, kept: Path, *more_flags: str) ->
     with psutil.Popen([sys.executable, "-m", f"cleanrl_compressed.{script}", *flags], cwd=code, env=variables) as run:
         while run.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                memory = run.memory_info()
-                recent_bytes.append((memory.rss, memory.rss - getattr(memory, "shared", 0)))
+                recent_bytes.append((run.memory_info().rss, resident(run.pid)))
             time.sleep(1)
             _keep(folder, kept, *max(recent_bytes))  # The very last figure may be of a process that is ending.
     _keep(folder, kept, *max(recent_bytes))

@@ -26,6 +26,7 @@ from rl_utils.compressed_array import CompressedArray, read_together
 from rl_utils.hardware import machine
 
 _STACK, _N_STEP, _BATCH, _LAPS = 3, 3, 256, 10  # The first three are DrQ-v2's.
+_WARM_UP_STEPS = 100  # On float depth, `auto` needs one of its kernels only after a few dozen frames.
 _TASKS = ("cartpole-swingup", "cheetah-run", "walker-walk")
 _OTHER_KINDS = ("sensor-noise", "depth-float32", "depth-uint16", "uniform-noise")
 
@@ -201,9 +202,10 @@ def _fill(contestant: _Contestant, frames: np.ndarray) -> np.ndarray:
 
 def _warmed_up(make: Callable[[int, np.ndarray], _Contestant], frames: np.ndarray) -> None:
     """Compile and import before anything is measured. The rows are written twice, so that frames are freed too."""
-    contestant = make(10, frames[:_STACK])
-    for start in (0, 5):
-        _fill(contestant, frames[start : start + 10 + _STACK])
+    rows = min(_WARM_UP_STEPS, len(frames) - _STACK)
+    contestant = make(rows, frames[:_STACK])
+    _fill(contestant, frames[: rows + _STACK])
+    _fill(contestant, frames[-rows - _STACK :])
     contestant.sample(2)
 
 
@@ -265,7 +267,7 @@ def _fresh(frames: np.ndarray, start: int, count: int, rng: np.random.Generator)
 
 def _growth(args: _Args) -> str:
     frames, rng, rows = _frames(args.tasks[-1], args), np.random.default_rng(0), []
-    _warmed_up(_Arrays, _fresh(frames, 0, 20, rng))
+    _warmed_up(_Arrays, _fresh(frames, 0, 2 * _WARM_UP_STEPS, rng))
     before, arrays = settled_resident(), _Arrays(_LAPS * args.steps, frames[:_STACK])
     whole = arrays.obs, arrays.next_obs
     for part in range(_LAPS):
