@@ -1,4 +1,4 @@
-"""What each departure from plain torch gains in a whole run. One that gains no more than 3% has to go.
+"""What each departure from plain torch gains in a whole run. One must gain over 3% on some machine to stay.
 
 python -m benchmark.tricks
 """

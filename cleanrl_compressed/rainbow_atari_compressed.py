@@ -574,7 +574,7 @@ class QNetwork(nn.Module):
         elif min(shape[1:]) < 25:
             raise UserError(f"--encoder data-efficient needs images with sides of 25 or more, not {shape[1:]}")
         else:
-            # A PatchEncoder is an nn.Sequential that a CPU computes faster. These two reach only 75 of the 84 pixels.
+            # A PatchEncoder is an nn.Sequential that is faster on some CPUs. These two reach only 75 of 84 pixels.
             self.network = PatchEncoder(
                 nn.Conv2d(shape[0], 32, kernel_size=5, stride=5),
                 nn.ReLU(inplace=True),

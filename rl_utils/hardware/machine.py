@@ -61,7 +61,7 @@ def tuned(deterministic: bool) -> Iterator[None]:
     cudnn.deterministic, cudnn.benchmark = deterministic, not deterministic
     # NumPy 1 works out a type's limits when it is first asked, and warns if denormals are flushed by then.
     np.finfo(np.float32), np.finfo(np.float64)
-    # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
+    # Adam's moments decay into denormal numbers, on which some CPUs are many times slower.
     _flush_denormals(True)
     keep_freed_memory()
     try:
