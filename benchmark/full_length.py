@@ -133,7 +133,7 @@ def _plot(kept_runs: list[Path], path: Path) -> None:
     """A column for each experiment, with the returns above and the memory below."""
     algorithms = [name for name in _EXPERIMENTS if any(kept.name.startswith(f"{name}-") for kept in kept_runs)]
     figure = Figure((4.2 * len(algorithms), 5.5), layout="constrained")
-    columns = figure.subplots(2, len(algorithms), squeeze=False, height_ratios=(2, 1)).T
+    columns = figure.subplots(2, len(algorithms), sharex="col", squeeze=False, height_ratios=(2, 1)).T
     for algorithm, (returns, memory) in zip(algorithms, columns, strict=True):
         experiment = _EXPERIMENTS[algorithm]
         for number, kept in enumerate(kept for kept in kept_runs if kept.name.startswith(f"{algorithm}-")):
