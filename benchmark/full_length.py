@@ -26,6 +26,7 @@ from rl_utils import cli
 from rl_utils._display.terminal import short_errors
 from rl_utils._files.run_folder import read_status
 from rl_utils.errors import UserError
+from rl_utils.run.signals import Signals
 
 _ROOT = Path(__file__).parents[1]
 
@@ -79,13 +80,19 @@ def _train(name: str, code: Path, folder: Path, kept: Path, *more_flags: str) ->
     flags += ["--seed", seed, "--run-dir", str(folder.resolve()), *more_flags]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(code)}
     recent_bytes = deque([(0, 0)], maxlen=20)  # resident and private, for each second
-    with psutil.Popen([sys.executable, "-m", f"cleanrl_compressed.{script}", *flags], cwd=code, env=variables) as run:
-        while run.poll() is None:
+    command = [sys.executable, "-m", f"cleanrl_compressed.{script}", *flags]
+    with Signals() as signals, psutil.Popen(command, cwd=code, env=variables) as run:
+        while run.poll() is None and not signals.received:
             with suppress(psutil.NoSuchProcess):
                 recent_bytes.append((run.memory_info().rss, resident(run.pid)))
             time.sleep(1)
             _keep(folder, kept, *max(recent_bytes))  # The very last figure may be of a process that is ending.
+        # A signal may have come to this process alone. The run saves on SIGTERM, but not on a second SIGINT.
+        with suppress(psutil.NoSuchProcess):
+            run.terminate()
     _keep(folder, kept, *max(recent_bytes))
+    if signals.received:
+        raise UserError(f"{name} was interrupted; the same command continues it")
     if run.returncode:
         raise UserError(f"{name} stopped with exit code {run.returncode}; the same command continues it")
 

@@ -1,10 +1,16 @@
 """The benchmarks' own machinery. No time is asserted."""
 
 import json
-from contextlib import closing
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from helpers import PONG, ROOT, dqn
 
@@ -53,3 +59,28 @@ def test_a_full_length_run_keeps_its_tables_and_a_new_attempt_replaces_them_only
     score = json.loads((kept / "status.json").read_text())["evaluations"][-1][1]
     assert f"| ddpg-2 | 1,010 | 1,010 | {score:,.0f} |" in capsys.readouterr().out
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
+def test_a_signal_to_the_full_length_command_ends_its_run_and_keeps_the_last_checkpoint(send, number):
+    flags = "--env-id Pendulum-v1 --learning-starts 100 --checkpoint-frequency 300 --batch-size 2"
+    program = (
+        "from pathlib import Path; from benchmark.full_length import _ROOT, _train;"
+        f"_train('ddpg-2', _ROOT, Path('run'), Path('kept'), *{flags.split()})"
+    )
+    variables = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = subprocess.Popen([sys.executable, "-c", program], env=variables, start_new_session=True)
+    try:
+        while command.poll() is None and not Path("kept/status.json").exists():
+            time.sleep(0.1)
+        (run,) = psutil.Process(command.pid).children()
+        signalled_at = full_length._memory(Path("kept"))[0, 0]
+        send(command.pid, number)
+        assert command.wait(60) == 1
+        assert not run.is_running()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(command.pid, signal.SIGKILL)
+    status = json.loads(Path("run/status.json").read_text())
+    assert status["step"] > signalled_at  # The signal made a checkpoint of its own.
+    assert json.loads(Path("kept/status.json").read_text()) == status
