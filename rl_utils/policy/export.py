@@ -59,11 +59,11 @@ def export_onnx(policy: Policy, path: str | Path) -> None:
         program: Any = torch.onnx.export(
             graph.eval(),
             examples,
-            input_names=list(graph.examples),
             output_names=["action", "next_hidden_state"] if graph.is_recurrent else ["action"],
             dynamic_shapes=(tuple({0: batch} for _ in examples),),
             dynamo=True,
         )
+    _name_inputs(program.model, list(graph.examples))
     model = program.model_proto
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
         del part.metadata_props[:]  # These are tracebacks, with this machine's paths.
@@ -78,6 +78,15 @@ def export_onnx(policy: Policy, path: str | Path) -> None:
 
 def require_exporter() -> None:
     import_extra("onnxscript", "onnx", "--export")
+
+
+def _name_inputs(model: Any, names: list[str]) -> None:
+    """ONNX has one namespace, and a key such as "view" or "action" may be taken. The other value then gives way."""
+    from onnx_ir.passes.common import NameFixPass
+
+    for value, name in zip(model.graph.inputs, names, strict=True):
+        value.name = name
+    NameFixPass()(model)
 
 
 class _Graph(nn.Module):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from gymnasium.wrappers.utils import RunningMeanStd
 from helpers import DATA, PONG, SCRIPTS, anyppo, ddpg, dqn, drqv2, main, refusal, rlpd, rnnsac, train
-from toy_envs import Spaces, Valve
+from toy_envs import OBSERVATIONS, Spaces, Valve
 
 from rl_utils.envs import normalisers
 from rl_utils.errors import UserError
@@ -117,6 +117,17 @@ def test_the_same_on_other_spaces(script, flags, capsys):
     train(script, *flags)
     expected = returns_of_evaluate(script, capsys, "--export", "policy.onnx")
     np.testing.assert_allclose(returns_of_the_loop(load_policy("run")), expected, rtol=1e-5)
+    assert_the_file_acts_as_the_policy()
+
+
+@pytest.mark.slow
+def test_an_onnx_input_has_its_keys_name_though_the_output_or_a_layer_would_have_it_too(monkeypatch):
+    names = "action", "action_1", "linear", "cat", "tensors_0", "arm.état 1"
+    parts = {name: gym.spaces.Box(-1, 1, (2,)) for name in names} | {"view": OBSERVATIONS["rgb"]}
+    monkeypatch.setitem(OBSERVATIONS, "clashing", gym.spaces.Dict(parts))
+    train(anyppo, *on_spaces("clashing", "box"))
+    main(anyppo, "--evaluate", "run", "--export", "policy.onnx", "--eval-episodes", 0)
+    assert {each.name for each in onnxruntime.InferenceSession("policy.onnx").get_inputs()} == set(parts)
     assert_the_file_acts_as_the_policy()
 
 
