@@ -155,12 +155,14 @@ def _plot(kept_runs: list[Path], path: Path) -> None:
         for label, score in experiment.published_scores.items():
             returns.axhline(score, linestyle=":", color="black", label=label)
         returns.set(title=experiment.title, ylabel="evaluation return")
-        memory.set(xlabel="steps", ylabel="MB")
+        memory.set(xlabel="steps", ylabel="MB", ylim=(0, 1.25 * memory.get_ylim()[1]))  # with room for the legend
+        returns.legend(fontsize="small")
+        memory.legend(fontsize="small", loc="upper center", ncols=3)
         for axes in (returns, memory):
             axes.set_xlim(left=0)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            axes.legend(fontsize="small")
             axes.grid(alpha=0.3)
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
 

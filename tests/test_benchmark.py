@@ -55,10 +55,10 @@ def test_a_full_length_run_keeps_its_tables_and_a_new_attempt_replaces_them_only
     assert np.array_equal(train("second", 1005), memory)
     assert (kept / "status.json").read_text() == Path("first/status.json").read_text()
 
-    full_length._main(full_length._Args(results=Path("kept"), plot=Path("plot.png")))
+    full_length._main(full_length._Args(results=Path("kept"), plot=Path("new/plot.png")))
     score = json.loads((kept / "status.json").read_text())["evaluations"][-1][1]
     assert f"| ddpg-2 | 1,010 | 1,010 | {score:,.0f} |" in capsys.readouterr().out
-    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("new/plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
